@@ -1,0 +1,29 @@
+"""The exception that every refusal raises, and the argument checks that share its wording."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class LPKError(Exception):
+    """Something lpk was given cannot be used. The message names the cause and the remedy."""
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise LPKError(f"{name}={value!r} is not known; choose one of {', '.join(map(repr, choices))}.")
+
+
+def require_fraction(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise LPKError(f"{name}={value!r} is out of range; pass a number between 0 and 1, both excluded.")
+
+
+def require_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise LPKError(f"{name}={value!r} is out of range; pass a whole number of at least 1.")
+
+
+def require_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise LPKError(f"{name}={value!r} is out of range; pass a finite number above 0.")
