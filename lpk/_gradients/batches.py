@@ -1,0 +1,137 @@
+"""Batches as users have them: any nesting of tensors, with one axis that runs over samples."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._errors import LPKError
+
+LossFn = Callable[[Any, Any], Tensor]
+
+
+def _is_column(tree: Any) -> bool:
+    """Whether this is a list with one plain value per sample, as the default collation makes of strings."""
+    return isinstance(tree, list | tuple) and len(tree) > 0 and all(isinstance(v, str | int | float) for v in tree)
+
+
+def _children(tree: Any) -> Mapping[Any, Any] | None:
+    if isinstance(tree, Tensor) or _is_column(tree):
+        return None
+    if isinstance(tree, Mapping):
+        return tree
+    if isinstance(tree, list | tuple):
+        return dict(enumerate(tree))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return None
+
+
+def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Every leaf with the keys that lead to it."""
+    children = _children(tree)
+    if children is None:
+        yield path, tree
+    else:
+        for key, child in children.items():
+            yield from leaves(child, (*path, key))
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A tree of the same container types, with `function` applied to the leaves in the order of `leaves`."""
+    children = _children(tree)
+    if children is None:
+        return function(tree)
+    mapped = {key: map_leaves(function, child) for key, child in children.items()}
+    if isinstance(tree, list | tuple):
+        kind: Any = type(tree)
+        return kind(*mapped.values()) if hasattr(tree, "_fields") else kind(mapped.values())
+    if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
+        return mapped
+    result = copy.copy(tree)
+    for key, child in mapped.items():
+        if isinstance(result, MutableMapping):
+            result[key] = child
+        else:
+            object.__setattr__(result, key, child)
+    return result
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def _shape(leaf: Any) -> tuple[int, ...]:
+    if isinstance(leaf, Tensor | np.ndarray):
+        return tuple(leaf.shape)
+    return (len(leaf),) if _is_column(leaf) else ()
+
+
+def possible_sizes(data: Any) -> list[int]:
+    """What the number of samples in `data` may be, likeliest first."""
+    shapes = [shape for _, leaf in leaves(data) if (shape := _shape(leaf))]
+    leading = list(dict.fromkeys(shape[0] for shape in shapes))
+    sequence_first = [shape[1] for shape in shapes if len(shape) > 1 and all(s[1:2] == shape[1:2] for s in shapes)]
+    return sorted(leading, key=lambda size: -sum(size in shape[:2] for shape in shapes)) + sequence_first[:1]
+
+
+def require_losses(losses: Any, size: int) -> Tensor:
+    """The result of a `loss_fn`, checked to be one loss for each of `size` samples."""
+    if not isinstance(losses, Tensor):
+        raise LPKError(f"loss_fn returned a {type(losses).__name__}; it must return a tensor of one loss per sample.")
+    if losses.shape != (size,):
+        remedy = 'Pass reduction="none".' if losses.ndim == 0 else "Sum or average each sample's terms."
+        raise LPKError(
+            f"loss_fn returned shape {tuple(losses.shape)} for a batch of {size}; "
+            f"it must return one loss per sample, shape ({size},). {remedy}"
+        )
+    return losses
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What `loss_fn` takes, and the number of samples in it. A leaf's first axis of that length runs over them."""
+
+    data: Any
+    size: int
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(map_tensors(lambda tensor: tensor.to(device), self.data), self.size)
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> "Batch":
+        index = torch.as_tensor(np.asarray(rows), dtype=torch.long)
+
+        def take_leaf(leaf: Any) -> Any:
+            shape = _shape(leaf)
+            if self.size not in shape:
+                return leaf
+            if isinstance(leaf, Tensor):
+                return leaf.index_select(shape.index(self.size), index.to(leaf.device))
+            if isinstance(leaf, np.ndarray):
+                return leaf.take(index.numpy(), shape.index(self.size))
+            return type(leaf)(leaf[row] for row in rows)
+
+        return Batch(map_leaves(take_leaf, self.data), len(index))
+
+    def stacked_form(self) -> list[Any] | None:
+        """Equal for batches that `concatenate` can join; None unless all leaves are tensors with samples first."""
+        found = list(leaves(self.data))
+        if all(isinstance(leaf, Tensor) and leaf.shape[:1] == (self.size,) for _, leaf in found):
+            return [(path, leaf.shape[1:], leaf.dtype) for path, leaf in found]
+        return None
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    columns = zip(*(tensors(batch.data) for batch in batches), strict=True)
+    return Batch(map_tensors(lambda _: torch.cat(next(columns)), batches[0].data), sum(batch.size for batch in batches))

@@ -1,0 +1,66 @@
+"""Per-sample gradients of convolution weights, in one to three dimensions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lpk._gradients.rows import Rows
+from lpk._gradients.terms import Dense, Factors, Term
+
+
+def _per_axis(value: Any, axes: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * axes if len(values) == 1 else values
+
+
+def _pad(image: Tensor, padding: Any, reach: list[int]) -> Tensor:
+    if padding == "valid":
+        return image
+    if padding == "same":
+        sides = [((length - 1) // 2, length // 2) for length in reach]
+    else:
+        sides = [(amount, amount) for amount in _per_axis(padding, len(reach))]
+    return F.pad(image, [amount for pair in reversed(sides) for amount in pair])
+
+
+def _weight_gradients(arguments: Mapping[str, Any], image: Tensor, response: Tensor, rows: Rows) -> Term | None:
+    """The weight pairs each position of `response` with a patch of `image`."""
+    shape = arguments["weight"].shape
+    axes, groups = len(shape) - 2, arguments.get("groups", 1)
+    if image.ndim != axes + 2 or not rows.before(1):
+        return None
+    stride, dilation = _per_axis(arguments.get("stride", 1), axes), _per_axis(arguments.get("dilation", 1), axes)
+    reach = [spacing * (length - 1) + 1 for spacing, length in zip(dilation, shape[2:], strict=True)]
+    patches = _pad(image, arguments.get("padding", 0), reach)
+    for axis in range(axes):
+        patches = patches.unfold(2 + axis, reach[axis], stride[axis])[..., :: dilation[axis]]
+        patches = patches.narrow(2 + axis, 0, response.shape[2 + axis])
+    height, columns = shape[0], math.prod(shape[1:])
+    # From (sample, image, channel, *position, *offset) to (sample, channel, *offset, image, *position).
+    patches = rows.split(patches).permute(0, 2, *range(3 + axes, 3 + 2 * axes), 1, *range(3, 3 + axes))
+    responses = rows.split(response).transpose(1, 2).reshape(rows.size, height, -1)
+    positions = responses.shape[2]
+    if groups == 1 and positions * (height + columns) < height * columns:
+        return Factors(responses.mT.contiguous(), patches.reshape(rows.size, columns, -1).mT.contiguous(), height)
+    values = response.new_empty(rows.size, groups, height // groups, columns)
+    step = max(1, 2**19 // (groups * columns * positions))  # the patches of one step stay in the cache
+    for start in range(0, rows.size, step):
+        part = slice(start, start + step)
+        torch.bmm(
+            responses[part].reshape(-1, height // groups, positions),
+            patches[part].reshape(-1, columns, positions).mT,
+            out=values[part].flatten(0, 1),
+        )
+    return Dense(values.view(rows.size, -1))
+
+
+def convolution_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
+    return _weight_gradients(arguments, arguments["input"], grad, rows)
+
+
+def transposed_convolution_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
+    return _weight_gradients(arguments, grad, arguments["input"], rows)

@@ -1,0 +1,94 @@
+"""The gradients of a set of samples with respect to all parameters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lpk._gradients.terms import Dense, Factors, Term, gram, merge
+
+Weights = dict[str, Tensor]
+# A diagonal metric: for each parameter a number, or a tensor of its shape. A parameter left out has weight 0.
+Metric = Mapping[str, float | Tensor]
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Products are never taken in half precision."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def rounding_tolerance(epsilon: float) -> float:
+    """The relative difference that rounding can put between two ways of computing one gradient."""
+    return max(epsilon, min(epsilon ** (2 / 3), 1e-3))
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """For each parameter, the terms that add up to each sample's gradient. A parameter left out has gradient 0."""
+
+    size: int
+    terms: dict[str, list[Term]] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(term.nbytes for terms in self.terms.values() for term in terms)
+
+    def take(self, rows: slice) -> "Gradients":
+        taken = {name: [term.take(rows) for term in terms] for name, terms in self.terms.items()}
+        return Gradients(len(range(self.size)[rows]), taken)
+
+    def scaled(self, weights: Tensor) -> "Gradients":
+        return Gradients(self.size, {name: [t.scaled(weights) for t in terms] for name, terms in self.terms.items()})
+
+    def spread(self, rows: Tensor, size: int) -> "Gradients":
+        """These gradients at `rows` of a larger set whose other rows are zero."""
+
+        def pad(tensor: Tensor) -> Tensor:
+            return tensor.new_zeros(size, *tensor.shape[1:]).index_copy_(0, rows.to(tensor.device), tensor)
+
+        def pad_term(term: Term) -> Term:
+            if isinstance(term, Dense):
+                return Dense(pad(term.values))
+            return Factors(pad(term.left), pad(term.right), term.height)
+
+        return Gradients(size, {name: [pad_term(term) for term in terms] for name, terms in self.terms.items()})
+
+    def totals(self) -> Weights:
+        """The sum over samples, flattened."""
+        return {name: torch.stack([term.total() for term in terms]).sum(0) for name, terms in self.terms.items()}
+
+    def dot(self, direction: Mapping[str, Tensor], room: int) -> Tensor:
+        """Each sample's inner product with `direction`: float64 on the CPU, shape (size,)."""
+        products = [
+            term.dot(direction[name].reshape(1, -1), room)
+            for name, terms in self.terms.items()
+            if name in direction
+            for term in terms
+        ]
+        if not products:
+            return torch.zeros(self.size, dtype=torch.float64)
+        return torch.cat(products, 1).cpu().sum(1, dtype=torch.float64)
+
+    def gram(self, other: "Gradients", metric: Metric | None, room: int) -> Tensor:
+        """Inner products of all pairs: float64 on the CPU, shape (size, other.size)."""
+        result = None
+        for name, terms in self.terms.items():
+            weight = 1.0 if metric is None else metric.get(name, 0.0)
+            diagonal, scalar = (weight.flatten(), 1.0) if isinstance(weight, Tensor) else (None, weight)
+            if scalar == 0:
+                continue
+            for a in terms:
+                for b in other.terms.get(name, ()):
+                    block = gram(a, b, diagonal, room)
+                    result = block.mul_(scalar) if result is None else result.add_(block, alpha=scalar)
+        return torch.zeros(self.size, other.size, dtype=torch.float64) if result is None else result.cpu().double()
+
+
+def add_gradients(summands: Sequence[Gradients]) -> Gradients:
+    """The sample-by-sample sum."""
+    collected: dict[str, list[Term]] = {}
+    for gradients in summands:
+        for name, terms in gradients.terms.items():
+            collected.setdefault(name, []).extend(terms)
+    return Gradients(summands[0].size, {name: merge(terms) for name, terms in collected.items()})

@@ -1,0 +1,184 @@
+"""Closed forms for each sample's gradient with respect to one argument of one torch function.
+
+A rule takes the call's arguments, the gradient of its output and the samples' place in that output. It returns
+None for a call outside its reach, which then takes the general path.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lpk._gradients.convolution import convolution_weight, transposed_convolution_weight
+from lpk._gradients.rows import Rows
+from lpk._gradients.terms import Dense, Factors, Term
+
+Arguments = Mapping[str, Any]
+Rule = Callable[[Arguments, Tensor, Rows], Term | None]
+
+
+def _outer(left: Tensor, right: Tensor, rows: Rows) -> Term | None:
+    if left.ndim != right.ndim or not rows.before(left.ndim - 1):
+        return None
+    return Factors(rows.positions(left, left.shape[-1]), rows.positions(right, right.shape[-1]), left.shape[-1])
+
+
+def _linear_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+    return _outer(grad, arguments["input"], rows)
+
+
+def _right_matrix(data: str, matrix: str) -> Rule:
+    def rule(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+        if arguments[matrix].ndim == 1:
+            return _outer(arguments[data], grad[..., None], rows)
+        if arguments[matrix].ndim == 2:
+            return _outer(arguments[data], grad if "alpha" not in arguments else grad * arguments["alpha"], rows)
+        return None
+
+    return rule
+
+
+def _reduce(grad: Tensor, shape: tuple[int, ...], rows: Rows) -> Term | None:
+    """Sum `grad` over the axes along which a tensor of `shape` was broadcast, keeping samples apart."""
+    padded = (1,) * (grad.ndim - len(shape)) + tuple(shape)
+    if rows.layout.axis is not None and padded[rows.layout.axis] != 1:
+        return None
+    return Dense(rows.split(grad).sum_to_size(rows.size, *padded).reshape(rows.size, -1))
+
+
+def _added(name: str, coefficient: str = "", sign: int = 1) -> Rule:
+    def rule(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+        term, factor = _reduce(grad, arguments[name].shape, rows), sign * arguments.get(coefficient, 1)
+        return term if term is None or factor == 1 else Dense(term.dense() * factor)
+
+    return rule
+
+
+def _multiplied(name: str, by: str) -> Rule:
+    return lambda arguments, grad, rows: _reduce(grad * arguments[by], arguments[name].shape, rows)
+
+
+def _per_channel(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+    if grad.shape[1:2] != (arguments["bias"] if arguments.get("bias") is not None else arguments["weight"]).shape:
+        return None
+    return _reduce(grad, (grad.shape[1],) + (1,) * (grad.ndim - 2), rows)
+
+
+def _embedding_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+    if arguments.get("scale_grad_by_freq") or not rows.before(grad.ndim - 1):
+        return None
+    height = arguments["weight"].shape[0]
+    index = rows.positions(arguments["input"].long(), 1)[..., 0]
+    values = rows.positions(grad, grad.shape[-1])
+    if arguments.get("padding_idx") is not None:
+        values = values * (index != arguments["padding_idx"] % height)[..., None]
+    return Factors(index, values, height)
+
+
+def _layer_norm_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+    shape = arguments["weight"].shape
+    return _reduce(F.layer_norm(arguments["input"], shape, eps=arguments.get("eps", 1e-5)).mul_(grad), shape, rows)
+
+
+def _rms_norm_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+    shape = arguments["weight"].shape
+    return _reduce(F.rms_norm(arguments["input"], shape, eps=arguments.get("eps")) * grad, shape, rows)
+
+
+def _group_norm_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+    normal = F.group_norm(arguments["input"], arguments["num_groups"], eps=arguments.get("eps", 1e-5))
+    return _per_channel(arguments, normal.mul_(grad), rows)
+
+
+def _statistics_norm_weight(normalize: Callable[..., Tensor], own_statistics: str) -> Rule:
+    def rule(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+        own = arguments[own_statistics]
+        mean, variance = (None if own else arguments[name] for name in ("running_mean", "running_var"))
+        normal = normalize(arguments["input"], mean, variance, None, None, own, 0.0, arguments["eps"])
+        return _per_channel(arguments, normal.mul_(grad), rows)
+
+    return rule
+
+
+def _repeated(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+    shape = arguments["input"].shape
+    tiled = any(length not in (1, full) for length, full in zip(reversed(shape), reversed(grad.shape), strict=False))
+    return None if tiled or math.prod(shape) == 0 else _reduce(grad, shape, rows)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The names of a function's positional arguments, and a rule for each that may be a parameter."""
+
+    positional: tuple[str, ...]
+    by_argument: Mapping[str, Rule]
+
+
+RULES: dict[Any, Rules] = {}
+
+
+def _register(functions: list[Any], positional: str, **by_argument: Rule) -> None:
+    RULES.update(dict.fromkeys(functions, Rules(tuple(positional.split()), by_argument)))
+
+
+def _spellings(*names: str) -> list[Any]:
+    return [getattr(owner, name) for name in names for owner in (torch, Tensor) if hasattr(owner, name)]
+
+
+# Functions that can put a parameter on every row of a batch without touching any data.
+BROADCASTS = _spellings("expand", "expand_as", "broadcast_to", "repeat", "tile")
+
+_register([F.linear], "input weight bias", weight=_linear_weight, bias=_added("bias"))
+_register(_spellings("addmm"), "input mat1 mat2", mat2=_right_matrix("mat1", "mat2"), input=_added("input", "beta"))
+_register(_spellings("matmul", "__matmul__", "mm", "mv"), "input other", other=_right_matrix("input", "other"))
+_register(
+    [F.conv1d, F.conv2d, F.conv3d],
+    "input weight bias stride padding dilation groups",
+    weight=convolution_weight,
+    bias=_per_channel,
+)
+_register(
+    [F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d],
+    "input weight bias stride padding output_padding groups dilation",
+    weight=transposed_convolution_weight,
+    bias=_per_channel,
+)
+_register([F.embedding], "input weight padding_idx max_norm norm_type scale_grad_by_freq", weight=_embedding_weight)
+_register([F.layer_norm], "input normalized_shape weight bias eps", weight=_layer_norm_weight, bias=_added("bias"))
+_register([F.rms_norm], "input normalized_shape weight eps", weight=_rms_norm_weight)
+_register([F.group_norm], "input num_groups weight bias eps", weight=_group_norm_weight, bias=_per_channel)
+_register(
+    [F.batch_norm],
+    "input running_mean running_var weight bias training momentum eps",
+    weight=_statistics_norm_weight(F.batch_norm, "training"),
+    bias=_per_channel,
+)
+_register(
+    [F.instance_norm],
+    "input running_mean running_var weight bias use_input_stats momentum eps",
+    weight=_statistics_norm_weight(F.instance_norm, "use_input_stats"),
+    bias=_per_channel,
+)
+_register(
+    _spellings("add", "add_", "__add__", "__radd__", "__iadd__"),
+    "input other",
+    input=_added("input"),
+    other=_added("other", "alpha"),
+)
+_register(
+    _spellings("sub", "sub_", "__sub__", "__isub__"),
+    "input other",
+    input=_added("input"),
+    other=_added("other", "alpha", sign=-1),
+)
+_register(
+    _spellings("mul", "__mul__", "__rmul__"),
+    "input other",
+    input=_multiplied("input", "other"),
+    other=_multiplied("other", "input"),
+)
+_register(BROADCASTS, "input", input=_repeated)

@@ -1,0 +1,252 @@
+"""The two forms of one parameter's per-sample gradients, and the products between them.
+
+A parameter is taken as a matrix of its first axis by all the others. `room` is the number of elements
+that a temporary may have.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Temporaries beyond this many elements fall out of the cache and cost page faults, so more room would be slower.
+CACHE_ROOM = 2**21
+
+
+def spans(count: int, each: int, room: int) -> Iterator[slice]:
+    """Slices of `count` items, as long as fit in `room` at `each` elements an item."""
+    length = max(1, room // max(1, each))
+    return (slice(start, min(count, start + length)) for start in range(0, count, length))
+
+
+@dataclass(frozen=True)
+class Dense:
+    """The gradients themselves: `values` has shape (samples, elements)."""
+
+    values: Tensor
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def elements(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def take(self, rows: slice | Tensor) -> "Dense":
+        return Dense(self.values[rows])
+
+    def scaled(self, weights: Tensor) -> "Dense":
+        return Dense(self.values * weights.to(self.values)[:, None])
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def total(self) -> Tensor:
+        return self.values.sum(0)
+
+    def sketch(self, signs: Tensor) -> Tensor:
+        return self.total().view(-1, len(signs)) @ signs
+
+    def dot(self, vectors: Tensor, room: int) -> Tensor:
+        return self.values @ vectors.T
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Sample i's gradient is the sum over positions p of left[i, p] right[i, p]^T.
+
+    `right` has shape (samples, positions, columns). `left` has shape (samples, positions, height), or holds
+    integers of shape (samples, positions) that stand for one-hot rows, as in an embedding.
+    """
+
+    left: Tensor
+    right: Tensor
+    height: int
+
+    def __len__(self) -> int:
+        return len(self.right)
+
+    @property
+    def one_hot(self) -> bool:
+        return self.left.ndim == 2
+
+    @property
+    def positions(self) -> int:
+        return self.right.shape[1]
+
+    @property
+    def columns(self) -> int:
+        return self.right.shape[2]
+
+    @property
+    def elements(self) -> int:
+        return self.height * self.columns
+
+    @property
+    def width(self) -> int:
+        """The numbers kept for one position."""
+        return self.columns + (1 if self.one_hot else self.height)
+
+    @property
+    def nbytes(self) -> int:
+        return self.left.nbytes + self.right.nbytes
+
+    def take(self, rows: slice | Tensor) -> "Factors":
+        return Factors(self.left[rows], self.right[rows], self.height)
+
+    def scaled(self, weights: Tensor) -> "Factors":
+        weights = weights.to(self.right)[:, None, None]
+        if self.one_hot or self.columns < self.height:
+            return Factors(self.left, self.right * weights, self.height)
+        return Factors(self.left * weights, self.right, self.height)
+
+    def dense(self) -> Tensor:
+        """Shape (samples, elements), always in memory of its own."""
+        if not self.one_hot:
+            return torch.bmm(self.left.mT, self.right).flatten(1)
+        offsets = torch.arange(len(self), device=self.left.device)[:, None] * self.height
+        table = self.right.new_zeros(len(self) * self.height, self.columns)
+        return table.index_add_(0, (self.left + offsets).flatten(), self.right.flatten(0, 1)).view(len(self), -1)
+
+    def total(self) -> Tensor:
+        merged = Factors(self.left.flatten(0, 1)[None], self.right.flatten(0, 1)[None], self.height)
+        return merged.dense()[0]
+
+    def sketch(self, signs: Tensor) -> Tensor:
+        """The sum of the gradients times a vector, shape (height,), without forming the sum."""
+        projected = self.right.flatten(0, 1) @ signs
+        if self.one_hot:
+            return projected.new_zeros(self.height).index_add_(0, self.left.flatten(), projected)
+        return projected @ self.left.flatten(0, 1)
+
+    def dot(self, vectors: Tensor, room: int) -> Tensor:
+        """Inner products with `vectors` of shape (count, elements): shape (samples, count)."""
+        count = len(vectors)
+        work = self.positions * (self.columns if self.one_hot else self.elements)
+        if (count - 1) * work > (count + 8) * self.elements:  # forming the gradients once is then the cheaper way
+            parts = spans(len(self), self.elements, min(room, CACHE_ROOM))
+            return torch.cat([self.take(part).dense() @ vectors.T for part in parts])
+        matrices = vectors.view(count, self.height, self.columns)
+        each = self.positions * (self.columns if self.one_hot else self.height)
+        result = vectors.new_empty(len(self), count)
+        for rows in spans(len(self), each, room):
+            part = self.take(rows)
+            for chunk in spans(count, each * len(part), min(room, CACHE_ROOM)):
+                result[rows, chunk] = part._contract(matrices[chunk])
+        return result
+
+    def _contract(self, matrices: Tensor) -> Tensor:
+        if self.one_hot:
+            return (matrices[:, self.left] * self.right).sum((2, 3)).T
+        mapped = self.right.flatten(0, 1) @ matrices.flatten(0, 1).T
+        return (mapped.view(len(self), self.positions, -1, self.height) * self.left[:, :, None]).sum((1, 3))
+
+
+Term = Dense | Factors
+
+
+def _left_products(a: Factors, b: Factors) -> Tensor:
+    """Inner products of the left factors of sample i in `a` and in `b`, shape (samples, a's positions, b's)."""
+    if a.one_hot and b.one_hot:
+        return a.left[:, :, None] == b.left[:, None, :]
+    if a.one_hot:
+        return _left_products(b, a).mT
+    if b.one_hot:
+        return a.left.gather(2, b.left[:, None, :].expand(-1, a.positions, -1))
+    return a.left @ b.left.mT
+
+
+def _position_products(a: Factors, b: Factors) -> Tensor:
+    """Uses <d a^T, d' a'^T> = <d, d'> <a, a'>, so no gradient is ever formed."""
+    return (a.right @ b.right.mT).mul_(_left_products(a, b))
+
+
+def _factored_gram(a: Factors, b: Factors, room: int) -> Tensor:
+    def as_one_sample(term: Factors) -> Factors:
+        return Factors(term.left.flatten(0, 1)[None], term.right.flatten(0, 1)[None], term.height)
+
+    result = a.right.new_empty(len(a), len(b))
+    pair = a.positions * b.positions
+    room = min(room, CACHE_ROOM)
+    for columns in spans(len(b), b.positions, int(room**0.5) * 2):
+        others = as_one_sample(b.take(columns))
+        width = columns.stop - columns.start
+        for rows in spans(len(a), pair * width, room):
+            products = _position_products(as_one_sample(a.take(rows)), others)
+            if pair > 1:
+                products = products.view(-1, a.positions, width, b.positions).sum(1).sum(2)
+            result[rows, columns] = products.view(-1, width)
+    return result
+
+
+def gram(a: Term, b: Term, metric: Tensor | None, room: int) -> Tensor:
+    """Inner products of all pairs under an optional diagonal metric, shape (len(a), len(b)), by the cheapest route."""
+    if metric is None and isinstance(a, Factors) and isinstance(b, Factors):
+        forming = sum(len(term) * (8 if term.one_hot else term.positions) for term in (a, b)) * a.elements
+        pairs = len(a) * len(b)
+        if pairs * a.positions * b.positions * min(a.width, b.width) < forming + pairs * a.elements:
+            return _factored_gram(a, b, room)
+    # One side has to be dense: the side that already is, or else the shorter one.
+    if (isinstance(b, Factors) or metric is not None, len(b)) > (isinstance(a, Factors) or metric is not None, len(a)):
+        return gram(b, a, metric, room).T
+    blocks = []
+    for part in spans(len(b), b.elements, room):
+        vectors = b.take(part).dense()
+        blocks.append(a.dot(vectors if metric is None else vectors * metric, room))
+    return torch.cat(blocks, 1)
+
+
+def dense_sum(terms: Sequence[Term]) -> Tensor:
+    return sum((term.dense() for term in terms[1:]), terms[0].dense())
+
+
+def squared_norms(terms: Sequence[Term], metric: Tensor | None, room: int) -> Tensor:
+    """Squared norms of the sum of `terms` under an optional diagonal metric, shape (samples,)."""
+    first = terms[0]
+    room = min(room, CACHE_ROOM)
+    factors = [term for term in terms if isinstance(term, Factors)]
+    if len(factors) == len(terms):
+        positions = sum(term.positions for term in factors)
+        if positions == 1 and not factors[0].one_hot:
+            left, right = factors[0].left[:, 0], factors[0].right[:, 0]
+            if metric is None:
+                return (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square()
+            return ((right.square() @ metric.view(left.shape[1], -1).T) * left.square()).sum(1)
+        if all(term.one_hot for term in factors) or (
+            metric is None and positions * max(term.width for term in factors) < first.elements
+        ):
+            each = positions * max(positions, factors[0].columns)
+            parts = ([term.take(rows) for term in factors] for rows in spans(len(first), each, room))
+            return torch.cat([_factored_norms(part, metric) for part in parts]).clamp_(min=0)
+    blocks = []
+    for rows in spans(len(first), first.elements, room):
+        values = dense_sum([term.take(rows) for term in terms])
+        blocks.append(torch.linalg.vector_norm(values, dim=1).square() if metric is None else values.square() @ metric)
+    return torch.cat(blocks)
+
+
+def _factored_norms(terms: Sequence[Factors], metric: Tensor | None) -> Tensor:
+    weighted = terms
+    if metric is not None:  # one-hot rows each meet a single row of the metric
+        weighted = [Factors(t.left, t.right * metric.view(t.height, -1)[t.left], t.height) for t in terms]
+    return torch.stack([_position_products(a, b).sum((1, 2)) for a in weighted for b in terms]).sum(0)
+
+
+def merge(terms: Sequence[Term]) -> list[Term]:
+    """The sum of `terms` in its smallest form: one Dense, or at most one Factors of each kind."""
+    factors = [term for term in terms if isinstance(term, Factors)]
+    if len(factors) < len(terms) or sum(term.positions * term.width for term in factors) > terms[0].elements:
+        return [Dense(dense_sum(terms))]
+    merged: list[Term] = []
+    for one_hot in (False, True):
+        kind = [term for term in factors if term.one_hot == one_hot]
+        if len(kind) > 1:
+            left, right = torch.cat([t.left for t in kind], 1), torch.cat([t.right for t in kind], 1)
+            kind = [Factors(left, right, kind[0].height)]
+        merged += kind
+    return merged
