@@ -122,6 +122,15 @@ class Batch:
 
         return Batch(map_leaves(take_leaf, self.data), len(index))
 
+    def samples_first(self, leaf: Any) -> list[Any]:
+        """A leaf's values in the order of the samples; nothing for a leaf that all samples share."""
+        shape = _shape(leaf)
+        if self.size not in shape:
+            return []
+        if isinstance(leaf, Tensor):
+            return [leaf.movedim(shape.index(self.size), 0)]
+        return [np.moveaxis(leaf, shape.index(self.size), 0)] if isinstance(leaf, np.ndarray) else list(leaf)
+
     def stacked_form(self) -> list[Any] | None:
         """Equal for batches that `concatenate` can join; None unless all leaves are tensors with samples first."""
         found = list(leaves(self.data))

@@ -1,6 +1,6 @@
 """One call in which parameters met samples, and each sample's share of its parameter gradients."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lpk._gradients.batches import map_tensors, tensors
 from lpk._gradients.gradients import working_dtype
+from lpk._gradients.interception import unobserved
 from lpk._gradients.isolation import Sandbox, set_random_state
 from lpk._gradients.rows import Rows
 from lpk._gradients.rules import RULES
@@ -27,12 +28,16 @@ class Site(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tap:
+class Result:
+    site: Site
+    shape: torch.Size
+
+
+@dataclass(frozen=True)
+class Tap(Result):
     """The point in the autograd graph where the gradient of a result arrives."""
 
-    site: Site
     edge: GradientEdge
-    shape: torch.Size
 
     @staticmethod
     def on(result: Tensor, site: Site, sources: Collection[int]) -> "Tap":
@@ -41,7 +46,18 @@ class Tap:
         if base is None or base.grad_fn is None or id(base) in sources:
             base = result
         whole = base.numel() == result.numel() and base.is_contiguous() and result.is_contiguous()
-        return Tap(site, get_gradient_edge(base if whole else result), result.shape)
+        return Tap(site, result.shape, get_gradient_edge(base if whole else result))
+
+    def on_gradient(self, callback: Callable[[Result, Tensor], None]) -> None:
+        # The hook must not refer to its own node: Python cannot collect a cycle that runs through the graph.
+        result, position = Result(self.site, self.shape), self.edge.output_nr
+
+        def hook(grads: tuple[Tensor | None, ...]) -> None:
+            if (grad := grads[position]) is not None:
+                with unobserved(), torch.no_grad():
+                    callback(result, grad.detach().reshape(result.shape))
+
+        self.edge.node.register_prehook(hook)
 
 
 @dataclass
@@ -63,7 +79,7 @@ class Call:
         self.args, self.kwargs, self.sources = (), {}, {}
 
     def shares(
-        self, tap: Tap, grad: Tensor, rows: Rows, sandbox: Sandbox, skip: Collection[str], rerun: Collection[str]
+        self, tap: Result, grad: Tensor, rows: Rows, sandbox: Sandbox, skip: Collection[str], rerun: Collection[str]
     ) -> Iterator[tuple[str, Term, bool]]:
         """Each parameter's name, its per-sample gradients through `tap`, and whether rules gave them.
 
@@ -71,7 +87,6 @@ class Call:
         """
         wanted = {key: source for key, source in self.sources.items() if not all(n in skip for n in source.names)}
         ruled = [key for key, source in wanted.items() if not any(name in rerun for name in source.names)]
-        grad = grad.reshape(tap.shape)
         terms = self._by_rules(ruled, grad, rows)
         general = self._by_rerun([key for key in wanted if key not in terms], tap, grad, rows, sandbox)
         for key, term in (terms | general).items():
@@ -104,7 +119,7 @@ class Call:
                 terms[id(value)] = term
         return terms
 
-    def _by_rerun(self, keys: list[int], tap: Tap, grad: Tensor, rows: Rows, sandbox: Sandbox) -> dict[int, Term]:
+    def _by_rerun(self, keys: list[int], tap: Result, grad: Tensor, rows: Rows, sandbox: Sandbox) -> dict[int, Term]:
         """Run the call again as it was, and pull back each sample's rows of the gradient."""
         if not keys:
             return {}

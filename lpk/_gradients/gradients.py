@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lpk._gradients.terms import Dense, Factors, Term, gram, merge
+from lpk._gradients.terms import Dense, Factors, Term, gram, merge, squared_norms
+from lpk._plain import stored
 
 Weights = dict[str, Tensor]
 # A diagonal metric: for each parameter a number, or a tensor of its shape. A parameter left out has weight 0.
@@ -23,6 +24,7 @@ def rounding_tolerance(epsilon: float) -> float:
     return max(epsilon, min(epsilon ** (2 / 3), 1e-3))
 
 
+@stored
 @dataclass(frozen=True)
 class Gradients:
     """For each parameter, the terms that add up to each sample's gradient. A parameter left out has gradient 0."""
@@ -34,9 +36,9 @@ class Gradients:
     def nbytes(self) -> int:
         return sum(term.nbytes for terms in self.terms.values() for term in terms)
 
-    def take(self, rows: slice) -> "Gradients":
+    def take(self, rows: slice | Tensor) -> "Gradients":
         taken = {name: [term.take(rows) for term in terms] for name, terms in self.terms.items()}
-        return Gradients(len(range(self.size)[rows]), taken)
+        return Gradients(len(rows if isinstance(rows, Tensor) else range(self.size)[rows]), taken)
 
     def scaled(self, weights: Tensor) -> "Gradients":
         return Gradients(self.size, {name: [t.scaled(weights) for t in terms] for name, terms in self.terms.items()})
@@ -57,6 +59,11 @@ class Gradients:
     def totals(self) -> Weights:
         """The sum over samples, flattened."""
         return {name: torch.stack([term.total() for term in terms]).sum(0) for name, terms in self.terms.items()}
+
+    def norms(self, room: int) -> Tensor:
+        """Float64 on the CPU, shape (size,)."""
+        squares = [squared_norms(terms, None, room)[0] for terms in self.terms.values()]
+        return torch.stack(squares or [torch.zeros(self.size)]).cpu().double().sum(0).sqrt()
 
     def dot(self, direction: Mapping[str, Tensor], room: int) -> Tensor:
         """Each sample's inner product with `direction`: float64 on the CPU, shape (size,)."""

@@ -79,6 +79,9 @@ class Sandbox:
             if parameter.device != self.device:
                 raise LPKError(f"{name} is on {parameter.device} and others on {self.device}; use one device.")
 
+    def epsilon(self) -> float:
+        return max(torch.finfo(parameter.dtype).eps for parameter in self.parameters.values())
+
     def buffers(self) -> dict[str, Tensor]:
         return {f"{prefix}.{name}".lstrip("."): buffer for prefix, _, name, buffer in self._buffer_slots()}
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lpk._errors import LPKError
 from lpk._gradients.batches import Batch, LossFn, require_losses
-from lpk._gradients.calls import Call, Site, Tap
+from lpk._gradients.calls import Call, Result, Site, Tap
 from lpk._gradients.gradients import Gradients, rounding_tolerance, working_dtype
 from lpk._gradients.isolation import Sandbox, weights_set
 from lpk._gradients.recorder import Recorder
@@ -32,13 +32,13 @@ class Plan:
     epsilon: float = 0.0
     bytes_per_sample: int = 0
 
-    def rows(self, tap: Tap, size: int) -> Rows | None:
+    def rows(self, tap: Result, size: int) -> Rows | None:
         layout = self.layouts.get(tap.site)
         return Rows(layout, size) if layout is not None and layout.fits(tap.shape, size) else None
 
     def shares(
         self,
-        arrived: Iterable[tuple[Call, Tap, Tensor]],
+        arrived: Iterable[tuple[Call, Result, Tensor]],
         size: int,
         sandbox: Sandbox,
         skip: Collection[str],
@@ -195,7 +195,7 @@ def weighted_check(
             if name not in totals or name not in expected:
                 failed.add(name)
                 continue
-            scale = float(squared_norms(gradients.terms[name], None, 2**20).sum().sqrt() + expected[name].norm())
+            scale = float(squared_norms(gradients.terms[name], None, 2**20)[0].sum().sqrt() + expected[name].norm())
             if (totals[name] - expected[name]).norm() > rounding_tolerance(epsilon) * (scale + floor):
                 failed.add(name)
         return failed

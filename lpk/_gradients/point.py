@@ -1,34 +1,49 @@
 """A set of samples at one point in weight space."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lpk._gradients.gradients import Gradients, Metric, Weights
-from lpk._gradients.isolation import weights_set
+from lpk._gradients.isolation import Sandbox, weights_set
 from lpk._gradients.samples import Evaluation, Samples
+
+
+@contextmanager
+def model_at(sandbox: Sandbox, weights: Weights, buffers: Weights) -> Iterator[None]:
+    with weights_set(sandbox.parameters, weights), sandbox.buffers_set(buffers):
+        yield
 
 
 class Point:
     """Evaluates blocks on demand, and keeps as many as the budget allows.
 
-    Weights and buffers that are not given are the model's own.
+    Weights and buffers that are not given are the model's own. Weights may come from a function, called if needed.
     """
 
-    def __init__(self, samples: Samples, weights: Weights, buffers: Weights) -> None:
-        self.samples, self.weights, self.buffers = samples, weights, buffers
+    def __init__(self, samples: Samples, weights: Weights | Callable[[], Weights], buffers: Weights) -> None:
+        self.samples, self._weights, self.buffers = samples, weights, buffers
         self._kept: dict[int, Evaluation] = {}
-        self._losses: dict[int, np.ndarray] = {}
+        self._losses: dict[int, Tensor] = {}
         self._room_left = samples.engine.budget // 4
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        sandbox = self.samples.engine.sandbox
-        with weights_set(sandbox.parameters, self.weights), sandbox.buffers_set(self.buffers):
-            yield
+    @staticmethod
+    def holding(samples: Samples, gradients: list[Gradients]) -> "Point":
+        """Given gradients for each block, such as means along a step, to take products of."""
+        point = Point(samples, {}, {})
+        point._kept = {block: Evaluation(torch.empty(0), found) for block, found in enumerate(gradients)}
+        return point
+
+    @cached_property
+    def weights(self) -> Weights:
+        return self._weights() if callable(self._weights) else self._weights
+
+    def entered(self) -> AbstractContextManager[None]:
+        return model_at(self.samples.engine.sandbox, self.weights, self.buffers)
 
     def evaluate(self, block: int, rows: np.ndarray | None = None) -> Evaluation:
         if rows is None and block in self._kept:
@@ -41,13 +56,16 @@ class Point:
 
     def keep(self, block: int, evaluation: Evaluation) -> None:
         self._losses[block] = evaluation.losses
-        if evaluation.gradients.nbytes <= self._room_left:
+        if block not in self._kept and evaluation.gradients.nbytes <= self._room_left:
             self._room_left -= evaluation.gradients.nbytes
             self._kept[block] = evaluation
 
-    def losses(self) -> np.ndarray:
+    def gradients(self) -> Iterator[Gradients]:
+        return (self.evaluate(block).gradients for block in range(len(self.samples.blocks)))
+
+    def losses(self) -> Tensor:
         blocks = range(len(self.samples.blocks))
-        return np.concatenate([self._losses[b] if b in self._losses else self.evaluate(b).losses for b in blocks])
+        return torch.cat([self._losses[b] if b in self._losses else self.evaluate(b).losses for b in blocks])
 
     def gram(
         self,

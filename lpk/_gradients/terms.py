@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lpk._plain import stored
+
 # Temporaries beyond this many elements fall out of the cache and cost page faults, so more room would be slower.
 CACHE_ROOM = 2**21
 
@@ -20,6 +22,7 @@ def spans(count: int, each: int, room: int) -> Iterator[slice]:
     return (slice(start, min(count, start + length)) for start in range(0, count, length))
 
 
+@stored
 @dataclass(frozen=True)
 class Dense:
     """The gradients themselves: `values` has shape (samples, elements)."""
@@ -46,6 +49,9 @@ class Dense:
     def dense(self) -> Tensor:
         return self.values
 
+    def add_to(self, values: Tensor, weight: float) -> None:
+        values.add_(self.values, alpha=weight)
+
     def total(self) -> Tensor:
         return self.values.sum(0)
 
@@ -56,6 +62,7 @@ class Dense:
         return self.values @ vectors.T
 
 
+@stored
 @dataclass(frozen=True)
 class Factors:
     """Sample i's gradient is the sum over positions p of left[i, p] right[i, p]^T.
@@ -109,9 +116,18 @@ class Factors:
         """Shape (samples, elements), always in memory of its own."""
         if not self.one_hot:
             return torch.bmm(self.left.mT, self.right).flatten(1)
-        offsets = torch.arange(len(self), device=self.left.device)[:, None] * self.height
-        table = self.right.new_zeros(len(self) * self.height, self.columns)
-        return table.index_add_(0, (self.left + offsets).flatten(), self.right.flatten(0, 1)).view(len(self), -1)
+        values = self.right.new_zeros(len(self), self.elements)
+        self.add_to(values, 1.0)
+        return values
+
+    def add_to(self, values: Tensor, weight: float) -> None:
+        """Add `weight` times the gradients to `values`, of shape (samples, elements)."""
+        if self.one_hot:
+            offsets = torch.arange(len(self), device=self.left.device)[:, None] * self.height
+            rows = (self.left + offsets).flatten()
+            values.view(-1, self.columns).index_add_(0, rows, self.right.flatten(0, 1), alpha=weight)
+        else:
+            values.view(len(self), self.height, -1).baddbmm_(self.left.mT, self.right, alpha=weight)
 
     def total(self) -> Tensor:
         merged = Factors(self.left.flatten(0, 1)[None], self.right.flatten(0, 1)[None], self.height)
@@ -205,8 +221,8 @@ def dense_sum(terms: Sequence[Term]) -> Tensor:
     return sum((term.dense() for term in terms[1:]), terms[0].dense())
 
 
-def squared_norms(terms: Sequence[Term], metric: Tensor | None, room: int) -> Tensor:
-    """Squared norms of the sum of `terms` under an optional diagonal metric, shape (samples,)."""
+def squared_norms(terms: Sequence[Term], metric: Tensor | None, room: int) -> tuple[Tensor, Tensor]:
+    """Squared norms of the sum of `terms`, each of shape (samples,): plain, and under a diagonal metric if given."""
     first = terms[0]
     room = min(room, CACHE_ROOM)
     factors = [term for term in terms if isinstance(term, Factors)]
@@ -214,27 +230,30 @@ def squared_norms(terms: Sequence[Term], metric: Tensor | None, room: int) -> Te
         positions = sum(term.positions for term in factors)
         if positions == 1 and not factors[0].one_hot:
             left, right = factors[0].left[:, 0], factors[0].right[:, 0]
+            plain = (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square()
             if metric is None:
-                return (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square()
-            return ((right.square() @ metric.view(left.shape[1], -1).T) * left.square()).sum(1)
+                return plain, plain
+            return plain, ((right.square() @ metric.view(left.shape[1], -1).T) * left.square()).sum(1)
         if all(term.one_hot for term in factors) or (
             metric is None and positions * max(term.width for term in factors) < first.elements
         ):
             each = positions * max(positions, factors[0].columns)
-            parts = ([term.take(rows) for term in factors] for rows in spans(len(first), each, room))
-            return torch.cat([_factored_norms(part, metric) for part in parts]).clamp_(min=0)
-    blocks = []
+            parts = [[term.take(rows) for term in factors] for rows in spans(len(first), each, room)]
+            plain = torch.cat([_factored_norms(part, None) for part in parts])
+            return plain, plain if metric is None else torch.cat([_factored_norms(part, metric) for part in parts])
+    plains, weighted = [], []
     for rows in spans(len(first), first.elements, room):
         values = dense_sum([term.take(rows) for term in terms])
-        blocks.append(torch.linalg.vector_norm(values, dim=1).square() if metric is None else values.square() @ metric)
-    return torch.cat(blocks)
+        plains.append(torch.linalg.vector_norm(values, dim=1).square())
+        weighted.append(plains[-1] if metric is None else values.square() @ metric)
+    return torch.cat(plains), torch.cat(weighted)
 
 
 def _factored_norms(terms: Sequence[Factors], metric: Tensor | None) -> Tensor:
     weighted = terms
     if metric is not None:  # one-hot rows each meet a single row of the metric
         weighted = [Factors(t.left, t.right * metric.view(t.height, -1)[t.left], t.height) for t in terms]
-    return torch.stack([_position_products(a, b).sum((1, 2)) for a in weighted for b in terms]).sum(0)
+    return torch.stack([_position_products(a, b).sum((1, 2)) for a in weighted for b in terms]).sum(0).clamp_(min=0)
 
 
 def merge(terms: Sequence[Term]) -> list[Term]:

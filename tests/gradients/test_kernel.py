@@ -79,7 +79,9 @@ def test_a_loader_equals_its_samples_and_nothing_is_disturbed():
 def test_batches_may_be_sequence_first():
     model = Net(lambda m, x: m.net(x).mean(0), net=mlp()).double()
     x, y = floats(6, 4)(5)
-    expected = reference.tangent_kernel(model, lambda m, b: cross_entropy(m, (b[0].transpose(0, 1), b[1])), *[(x, y)] * 2)
+    expected = reference.tangent_kernel(
+        model, lambda m, b: cross_entropy(m, (b[0].transpose(0, 1), b[1])), *[(x, y)] * 2
+    )
     kernel = lpk.loss_tangent_kernel(model, cross_entropy, (x.transpose(0, 1), y), memory_budget=20_000)
     assert reference.relative_error(kernel, expected) < 1e-9
 

@@ -1,0 +1,81 @@
+"""A generalization bound, and how one run gives it."""
+
+import math
+import textwrap
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lpk._errors import LPKError, require_choice, require_fraction
+from lpk._run.notes import ASSUMPTIONS
+
+if TYPE_CHECKING:
+    from lpk._run.run import Run
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Bound:
+    """An estimate of a bound on the generalization gap that holds with probability 1 - `delta`."""
+
+    method: str
+    complexity: float
+    confidence: float
+    delta: float
+    assumptions_not_met: tuple[str, ...]
+
+    @property
+    def value(self) -> float:
+        return 2 * self.complexity + self.confidence
+
+    @property
+    def vacuous(self) -> bool:
+        """The gap of a loss in [0, 1] is at most 1 anyway."""
+        return not self.value < 1
+
+    def _parts(self) -> list[str]:
+        return [f"2 x complexity {self.complexity:.4g} + confidence {self.confidence:.4g} at delta = {self.delta:g}"]
+
+    def __repr__(self) -> str:
+        verdict = ", which is vacuous (1 or more)" if self.vacuous else ""
+        lines = [f"Bound on the generalization gap ({self.method}): {self.value:.4g}{verdict}"]
+        lines += [f"  {part}" for part in self._parts()]
+        lines.append("  This is an estimate, not a guarantee.")
+        if self.assumptions_not_met:
+            lines.append("  Assumptions not met:")
+        for assumption in self.assumptions_not_met:
+            lines.append(textwrap.fill(assumption, 100, initial_indent="  - ", subsequent_indent="    "))
+        return "\n".join(lines)
+
+
+def confidence_term(delta: float, samples: int) -> float:
+    require_fraction("delta", delta)
+    return 3 * math.sqrt(math.log(2 / delta) / (2 * samples))
+
+
+def broken_assumptions(run: "Run") -> list[str]:
+    details = run._details
+    low, high = details.loss_range
+    broken = []
+    if low < 0 or high > 1:
+        broken.append(
+            f"the loss must lie in [0, 1], and was {f'above 1, up to {high:.3g}' if high > 1 else f'{low:.3g}'}"
+        )
+    broken += [text for key, text in ASSUMPTIONS.items() if key in details.notes]
+    if details.stopped is not None:
+        broken.append(f"the bound covers only part of training: {details.stopped}")
+    return broken
+
+
+def one_run_bound(run: "Run", delta: float, method: str) -> Bound:
+    require_choice("method", method, ("path", "rkhs"))
+    samples, broken = len(run.times_seen), broken_assumptions(run)
+    if not len(run.history.time):
+        raise LPKError(f"This run has no steps, so it has no bound. {run._details.stopped or 'Train first.'}")
+    if method == "path":
+        complexity = float(run.history.complexity[-1])
+    else:  # the trace of K_T over the training set is n times the summed self-influence
+        complexity = float(run.history.rkhs_norm[-1]) * math.sqrt(float(run.self_influence.sum()) / samples)
+        if run._details.method != "flow":
+            broken.append('method="rkhs" is derived for full-batch gradient flow')
+    if unseen := int((run.times_seen == 0).sum()):
+        broken.append(f"{unseen} of the {samples} samples that count towards n were never trained on")
+    return Bound(method, complexity, confidence_term(delta, samples), delta, tuple(broken))

@@ -1,0 +1,29 @@
+"""What can be noticed during a run, by the short keys under which it is stored."""
+
+# Why a ledger may not add up, each with its remedy.
+CAUSES = {
+    "gradient": (
+        "the optimizer's gradient was not the sum of the samples' shares. Likely causes are an undeclared regularizer "
+        "(pass it as penalty=), noise added to the gradient, or a missing zero_grad()"
+    ),
+    "update": (
+        "the weights moved by something other than the optimizer's update rule. Likely causes are weights edited "
+        "between steps, a second optimizer, or an optimizer subclass with a rule of its own (see register_update_rule)"
+    ),
+    "precision": "the weights are in half precision, whose rounding alters each update. Use float32 weights and autocast",
+}
+
+# What the theorems behind the bounds assume and a run can break.
+ASSUMPTIONS = {
+    "steps": "training took finite steps, and the theorem is for gradient flow",
+    "kinks": "the loss has kinks, as from ReLU, so the flow was followed in short straight steps",
+    "optimizer": "the optimizer is not plain SGD; no theorem covers the bound there",
+    "regularizer": "weight decay or a penalty moved the weights along with the loss",
+    "batch_statistics": "BatchNorm in training mode gives a sample no gradient of its own; its share stood in",
+    "other_loss": (
+        "the loop trains another loss than loss_fn (label smoothing, mixup or reordered rows, say), "
+        "so the gradient norms are approximate"
+    ),
+    "gradient": "the gradient had a part that no sample accounts for",
+    "update": "the weights moved by something other than the optimizer's update",
+}

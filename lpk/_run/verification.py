@@ -1,0 +1,108 @@
+"""Whether a run's ledger adds up to the change in loss that was measured."""
+
+import math
+import textwrap
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lpk._errors import LPKError, require_positive
+from lpk._run.notes import CAUSES
+
+if TYPE_CHECKING:
+    from lpk._run.run import Run
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Verification:
+    """`residual`, shape (probes,), is the measured change less the stored contributions and `other`.
+
+    `relative_error` is its norm over that of the change. `cause` is None if the run passed.
+    """
+
+    passed: bool
+    relative_error: float
+    residual: Tensor
+    rtol: float
+    cause: str | None
+    _change: Tensor = field(compare=False)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        verdict = "passed" if self.passed else "FAILED"
+        lines = [f"Equivalence {verdict}: relative error {self.relative_error:.2e} (rtol {self.rtol:g})"]
+        if self.passed and self.relative_error > self.rtol:
+            lines.append("  The loss barely moved, and the residual is within the rounding of the loss itself.")
+        worst = int(self.residual.abs().nan_to_num(math.inf).argmax())
+        columns = (self._change, self._change - self.residual, self.residual)
+        lines.append(f"  {'change in loss':<24}{'measured':>12}{'explained':>12}{'residual':>12}")
+        lines.append(
+            f"  {f'norm over {len(self.residual)} probes':<24}" + "".join(f"{c.norm():12.4g}" for c in columns)
+        )
+        lines.append(f"  {f'worst probe, {worst}':<24}" + "".join(f"{c[worst]:12.4g}" for c in columns))
+        if self.cause:
+            lines.append(textwrap.fill(f"Cause: {self.cause}", 100, initial_indent="  ", subsequent_indent="  "))
+        return "\n".join(lines)
+
+
+def rounding_floor(losses: Tensor, epsilon: float) -> float:
+    """The residual that the rounding of measured losses can cause. Half precision gets no more than float32."""
+    return 8 * min(epsilon, torch.finfo(torch.float32).eps) * float(losses.norm())
+
+
+def verify(run: "Run", rtol: float | None) -> Verification:
+    details = run._details
+    if not len(run.initial_loss):
+        raise LPKError("This run has no probes, so there is nothing to verify. Pass probes= to the Tracker.")
+    rtol = details.rtol if rtol is None else rtol
+    require_positive("rtol", rtol)
+    change = run.final_loss - run.initial_loss
+    residual = change - run.contributions.sum(1) - sum(run.other.values())
+    error, scale = float(residual.norm()), float(change.norm())
+    allowed = max(rtol * scale, rounding_floor(run.initial_loss, details.epsilon))
+    passed = error <= allowed < math.inf and details.stopped is None
+    relative_error = error / scale if scale else (math.inf if error else 0.0)
+    return Verification(passed, relative_error, residual, rtol, None if passed else _cause(run, residual, rtol), change)
+
+
+def _cause(run: "Run", residual: Tensor, rtol: float) -> str:
+    details = run._details
+    if details.stopped is not None:
+        return f"{details.stopped} The run holds the steps before it."
+    parts = (run.unattributed, details.quadrature_error, residual - run.unattributed - details.quadrature_error)
+    unattributed, quadrature, mismatch = (float(part.norm().nan_to_num(math.inf)) for part in parts)
+    seen = [f"From step {step}, {CAUSES[key]}." for key, step in details.notes.items() if key in CAUSES]
+    if mismatch > max(unattributed, quadrature):
+        return (
+            "the stored contributions do not add up to the movement integrated along the path. Either the run "
+            "was altered after it was made, or gradients were rounded too coarsely (by autocast, say) for this rtol."
+        )
+    if unattributed > quadrature or "precision" in details.notes:
+        seen = seen or ["It is momentum that outlasted the sweep's window; track with a smaller rtol to lengthen it."]
+        return f"a change of norm {unattributed:.3g} is unattributed. {' '.join(seen)}"
+    return " ".join([f"quadrature error of norm {quadrature:.3g}. {_quadrature_remedy(run, rtol)}", *seen])
+
+
+def _quadrature_remedy(run: "Run", rtol: float) -> str:
+    details = run._details
+    if details.quadrature in ("left", "trapezoid"):
+        where = "its start" if details.quadrature == "left" else "its ends"
+        return (
+            f'quadrature="{details.quadrature}" takes the gradient of a step only at {where}, and it changes along '
+            'the step. Use quadrature="adaptive", or a smaller learning rate.'
+        )
+    if "kinks" in details.notes and rtol < 1e-3:
+        return "The loss has kinks, as from ReLU, and such a flow is followed to 1e-3 only. Call verify(rtol=1e-3)."
+    if rtol < details.rtol:
+        return f"The run was made for rtol={details.rtol:g}; make it again with rtol={rtol:g}."
+    moved = (run.history.loss - run.initial_loss).norm(dim=1)
+    if len(moved) and moved[-1] < moved.max() / 2:
+        return "The probes' losses came back near their start, which leaves less room for error; use a smaller rtol."
+    return (
+        "Refinement reached its limit: the loss is too rough along the path (kinks, jumps or rounding) for this rtol. "
+        "Use a larger rtol, float64, or a smooth activation."
+    )
