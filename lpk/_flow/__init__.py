@@ -1,0 +1,1 @@
+"""Training by gradient flow, with the loss path kernel integrated along the solution."""

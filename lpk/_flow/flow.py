@@ -1,0 +1,107 @@
+"""The entry point of gradient flow."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lpk._errors import LPKError, require_choice, require_count, require_fraction
+from lpk._fingerprint import weights_fingerprint
+from lpk._flow.field import Field
+from lpk._flow.integrals import Integrals
+from lpk._flow.kinked import KinkedSolver
+from lpk._flow.smooth import Kinked, SmoothSolver
+from lpk._gradients.batches import LossFn
+from lpk._gradients.engine import Engine, trainable_parameters
+from lpk._gradients.isolation import Sandbox
+from lpk._gradients.samples import Samples
+from lpk._memory import resolve_budget
+from lpk._path.ledger import NotFinite
+from lpk._progress import progress_bar
+from lpk._run.run import KERNEL_MODES, Run
+
+
+def gradient_flow(
+    model: nn.Module,
+    loss_fn: LossFn,
+    train: Any,
+    probes: Any = "train",
+    *,
+    times: Sequence[float] | Tensor | np.ndarray,
+    rtol: float = 1e-5,
+    kernel: str = "final",
+    batch_size: int | None = None,
+    memory_budget: int | None = None,
+    progress: bool = True,
+) -> Run:
+    """Train `model` in place, in eval mode, by dw/dt = -grad of the mean loss on `train`.
+
+    `train` and `probes` are batches or DataLoaders; sample ids are places in `train`, so do not shuffle it. The
+    history has a row at each of `times`, which increase from 0. With `batch_size`, each interval between two times
+    follows one mini-batch, drawn epoch by epoch from torch's random state.
+    """
+    require_fraction("rtol", rtol)
+    require_choice("kernel", kernel, KERNEL_MODES)
+    grid = _checked_times(times)
+    if probes is None or isinstance(probes, str) and probes != "train":
+        raise LPKError(f'probes={probes!r} is not known to gradient_flow; pass a batch, a DataLoader or "train".')
+    engine = Engine(Sandbox(model, trainable_parameters(model)), loss_fn, resolve_budget(memory_budget))
+    if batch_size is not None:
+        require_count("batch_size", batch_size)
+    seed = 0 if batch_size is None else int(torch.randint(2**62, ()))
+    fingerprint = weights_fingerprint(model)
+    with engine.sandbox.isolated():
+        training = Samples(engine, train, "train")
+        if batch_size is not None and batch_size > training.size:
+            raise LPKError(f"batch_size is {batch_size}, and train has only {training.size} samples.")
+        field = Field(training, training if isinstance(probes, str) else Samples(engine, probes, "probes"))
+        integrals = Integrals(field, kernel, len(grid))
+        with progress_bar(progress, "gradient flow", total=grid[-1], unit="t", unit_scale=True) as bar:
+            notes, stopped = _solve(field, integrals, grid, _batches(training.size, batch_size, seed), rtol, bar)
+        run = integrals.result("flow" if batch_size is None else "stochastic flow", rtol, notes, stopped, fingerprint)
+    with torch.no_grad():
+        for name, weight in field.unflatten(integrals.last.weights).items():
+            engine.sandbox.parameters[name].copy_(weight)
+    return run
+
+
+def _solve(
+    field: Field, integrals: Integrals, times: list[float], batches: Iterator[np.ndarray], rtol: float, bar: Any
+) -> tuple[dict[str, int], str | None]:
+    """Returns what was noticed, and why the flow stopped if it did."""
+    start, notes = integrals.last, {}
+    smooth = SmoothSolver(field, start, times[-1], rtol)
+    solver: SmoothSolver | KinkedSolver = smooth
+    for interval, (stop, ids) in enumerate(zip(times[1:], batches, strict=False), 1):
+        integrals.follow(ids)
+        while integrals.last.time < stop:
+            try:
+                integrals.book(solver.advance(integrals.last, stop))
+            except Kinked:
+                solver, notes = KinkedSolver(field, start, smooth.time_scale, rtol), {"kinks": interval}
+            except NotFinite:
+                integrals.close_row()
+                return notes, f"At time {integrals.last.time:g}, a loss or gradient became NaN or infinite."
+            bar.update(integrals.last.time - bar.n)
+        integrals.close_row()
+    return notes, None
+
+
+def _checked_times(times: Any) -> list[float]:
+    try:
+        grid = np.asarray(times.cpu() if isinstance(times, Tensor) else times, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise LPKError(f"times must be a sequence of numbers ({error}).") from error
+    if grid.ndim != 1 or len(grid) < 2 or grid[0] != 0 or not np.isfinite(grid).all() or (np.diff(grid) <= 0).any():
+        raise LPKError("times must be at least two finite numbers that start at 0 and increase, such as [0, 100].")
+    return grid.tolist()
+
+
+def _batches(samples: int, size: int | None, seed: int) -> Iterator[np.ndarray]:
+    generator = np.random.default_rng(seed)
+    while True:
+        order = np.arange(samples) if size is None else generator.permutation(samples)
+        for start in range(0, samples - (size or samples) + 1, size or samples):
+            yield np.sort(order[start : start + (size or samples)])

@@ -1,0 +1,92 @@
+"""The integrals along a flow's path, and the Run that they make."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._flow.field import Field, Node, Panel
+from lpk._memory import require_room
+from lpk._run.run import OTHER_TERMS, Details, History, Run
+
+
+class Integrals:
+    """`last` is the latest panel booked."""
+
+    def __init__(self, field: Field, kernel: str, times: int) -> None:
+        self._field = field
+        m, n = field.probes.size, field.training.size
+        kernels = {"none": 0, "final": 3, "history": 3 + 2 * times}[kernel]
+        what = f"A run of {m} probes and {n} samples with kernel={kernel!r}"
+        require_room(8 * m * (2 * n + kernels * m), what, 'Pass fewer probes, or kernel="none".')
+        self.last = field.start()
+        self._initial = self._predicted = self.last.losses
+        zeros = self._initial.new_zeros
+        self._contributions, self._self_influence, self._seen = zeros(m, n), zeros(n), zeros(n)
+        self._kernel = None if kernel == "none" else zeros(m, m)
+        self._kernels: list[Tensor] | None = [] if kernel == "history" else None
+        self._length = self._energy = 0.0
+        self._loss_range = [math.inf, -math.inf]
+        self._note_losses(field.training.losses())
+        self._rows: list[tuple[Any, ...]] = []
+        self.close_row()
+
+    def follow(self, ids: np.ndarray) -> None:
+        self._field.follow(ids)
+        self._ids = torch.from_numpy(ids)
+        self._seen[self._ids] += 1
+
+    def book(self, panel: Panel) -> None:
+        for node in panel.nodes:
+            self._book_node(node)
+        self.last = Panel([], panel.time, panel.weights, panel.losses, panel.drift)
+
+    def _book_node(self, node: Node) -> None:
+        share, products = node.weight / len(self._ids), node.probes.gram(node.batch)
+        self._predicted = self._predicted - share * products.sum(1)
+        if len(self._ids) == len(self._seen):
+            self._contributions.sub_(products, alpha=share)
+        else:
+            self._contributions.index_add_(1, self._ids, products, alpha=-share)
+        if self._kernel is not None:
+            self._kernel.add_(products if node.batch is node.probes else node.probes.gram(), alpha=node.weight)
+        squares = torch.cat([gradients.norms(self._field.room) for gradients in node.batch.gradients()]).square()
+        self._self_influence[self._ids] += share * squares
+        self._length += node.weight * node.speed * math.sqrt(squares.mean())
+        self._energy += node.weight * node.power
+        self._note_losses(node.batch.losses())
+
+    def _note_losses(self, losses: Tensor) -> None:
+        low, high = self._loss_range
+        self._loss_range = [min(low, float(losses.min())), max(high, float(losses.max()))]
+
+    def close_row(self) -> None:
+        if self._rows and self._rows[-1][0] == self.last.time:
+            return
+        complexity = self._length / math.sqrt(len(self._seen))
+        self._rows.append((self.last.time, self.last.losses, self._predicted, complexity, math.sqrt(self._energy)))
+        if self._kernels is not None and self._kernel is not None:
+            self._kernels.append(self._kernel.clone())
+
+    def result(self, method: str, rtol: float, notes: dict[str, int], stopped: str | None, weights: str) -> Run:
+        time, loss, predicted, complexity, norm = (
+            torch.stack([torch.as_tensor(value, dtype=torch.float64) for value in column])
+            for column in zip(*self._rows, strict=True)
+        )
+        drift, kernels = self.last.drift, torch.stack(self._kernels) if self._kernels else None
+        epsilon = self._field.training.engine.sandbox.epsilon()
+        return Run(
+            initial_loss=self._initial,
+            final_loss=self.last.losses.clone(),
+            contributions=self._contributions,
+            other={name: torch.zeros_like(drift) for name in OTHER_TERMS},
+            unattributed=torch.zeros_like(drift),
+            kernel=self._kernel,
+            self_influence=self._self_influence,
+            times_seen=self._seen,
+            history=History(time, loss, predicted, complexity, norm, kernels),
+            fingerprints={"weights": weights, "probes": self._field.probes.fingerprint()},
+            _details=Details(method, "gauss", float(rtol), epsilon, notes, stopped, self._loss_range, drift, None),
+        )

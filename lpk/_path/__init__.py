@@ -1,0 +1,1 @@
+"""Along a step: quadrature, optimizer update rules and the reverse sweep."""

@@ -1,0 +1,153 @@
+"""The mean of each probe's gradient along the straight line of one step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._gradients.gradients import Gradients, Weights, add_gradients
+from lpk._gradients.samples import Evaluation
+from lpk._plain import stored
+
+QUADRATURES = ("adaptive", "trapezoid", "left")
+
+_NARROWEST_PANEL = 2.0**-11
+# A loss that is noise at every scale would have all panels split to the narrowest. Nodes are therefore rationed:
+# a block starts with a reserve for violent steps, and earns more with each step.
+NODE_RESERVE, _NODES_EARNED = 4096, 64
+# The part of rtol that quadrature may use up; the rest is for rounding, and for losses that turn back.
+_SHARE_OF_RTOL = 0.5
+
+
+@stored
+@dataclass(frozen=True)
+class Integral:
+    """`movement` is the inner product of `mean` with the step, and `nodes` counts the passes inside the step."""
+
+    mean: Gradients
+    movement: Tensor
+    nodes: int
+
+
+def nodes_after(nodes_left: int, integral: Integral) -> int:
+    return min(NODE_RESERVE, nodes_left - integral.nodes + _NODES_EARNED)
+
+
+@dataclass
+class Tolerance:
+    """Decides which probes may stop refining. A panel's error is known: the loss is measured at both its ends.
+
+    `drift` is each probe's error so far, which has to stay within `allowance`. An error that would take it further
+    out must be small enough for all later steps to repeat; any other may be as large as if errors had random signs.
+    """
+
+    drift: np.ndarray
+    allowance: float
+    step: int
+    epsilon: float
+    typical_loss: float
+    nodes_left: int
+
+    @staticmethod
+    def for_step(
+        step: int, initial: Tensor, losses: Tensor, drift: Tensor, rtol: float, epsilon: float, nodes_left: int
+    ) -> "Tolerance":
+        """`initial` and `losses` are those of all probes, and `drift` is that of the block to integrate."""
+        allowance = _SHARE_OF_RTOL * rtol * float((losses - initial).square().mean().sqrt())
+        return Tolerance(drift.numpy().copy(), allowance, step, epsilon, float(initial.abs().mean()), nodes_left)
+
+    def accept(self, rows: np.ndarray, errors: np.ndarray, losses: np.ndarray, width: float, final: bool) -> np.ndarray:
+        size, drift = np.abs(errors), self.drift[rows]
+        harmless = np.abs(drift + errors) <= np.maximum(self.allowance, np.abs(drift))
+        limit = np.where(harmless, math.sqrt(width / self.step), 0.1 * width / self.step) * self.allowance
+        accepted = ~(size > np.maximum(limit, self.epsilon * (2 * np.abs(losses) + self.typical_loss)))
+        if final and (width <= _NARROWEST_PANEL or self.nodes_left <= 0):
+            accepted[:] = True
+        self.drift[rows[accepted]] += errors[accepted]
+        return accepted
+
+
+class _Node:
+    """`losses`, `slopes` and quadrature `weights` have an entry for each row of the block, evaluated or not."""
+
+    def __init__(self, evaluation: Evaluation, rows: np.ndarray, size: int, step: Weights, room: int) -> None:
+        self.gradients, self.rows = evaluation.gradients, rows
+        self.losses, self.slopes, self.weights = np.zeros((3, size))
+        self.losses[rows] = evaluation.losses.numpy()
+        self.slopes[rows] = evaluation.gradients.dot(step, room).numpy()
+
+
+class _Refinement:
+    """Depth first, so that only a few nodes are held at a time."""
+
+    def __init__(self, evaluate: Callable[[float, np.ndarray], _Node], tolerance: Tolerance, size: int) -> None:
+        self.evaluate, self.tolerance = evaluate, tolerance
+        self.summands: list[Gradients] = []
+        self.movement = np.zeros(size)
+
+    def panel(self, start: _Node, end: _Node, rows: np.ndarray, low: float, high: float) -> None:
+        """Try the trapezoid rule, then Simpson's, then the two halves."""
+        width, centre = high - low, (low + high) / 2
+        rows = self._settle(rows, width, ((start, 1 / 2), (end, 1 / 2)))
+        if not len(rows):
+            return
+        self.tolerance.nodes_left -= 1
+        middle = self.evaluate(centre, rows)
+        rows = self._settle(rows, width, ((start, 1 / 6), (middle, 2 / 3), (end, 1 / 6)))
+        if len(rows):
+            self.panel(start, middle, rows, low, centre)
+            self.panel(middle, end, rows, centre, high)
+        self.retire(middle)
+
+    def _settle(self, rows: np.ndarray, width: float, rule: tuple[tuple[_Node, float], ...]) -> np.ndarray:
+        """Apply `rule` to the rows for which it is good enough, and return the others."""
+        before, after = rule[0][0].losses[rows], rule[-1][0].losses[rows]
+        errors = after - before - width * sum(weight * node.slopes[rows] for node, weight in rule)
+        accepted = self.tolerance.accept(rows, errors, after, width, final=len(rule) == 3)
+        for node, weight in rule:
+            node.weights[rows[accepted]] += width * weight
+        return rows[~accepted]
+
+    def retire(self, node: _Node) -> None:
+        self.movement += node.weights * node.slopes
+        summand = node.gradients.scaled(torch.from_numpy(node.weights[node.rows]))
+        if len(node.rows) < len(node.weights):
+            summand = summand.spread(torch.from_numpy(node.rows), len(node.weights))
+        self.summands.append(summand)
+        if len(self.summands) > 3:
+            self.summands = [add_gradients(self.summands)]
+
+
+def fixed_rule(nodes: list[Evaluation], step: Weights, room: int) -> Integral:
+    """Equal weights: the left rule with one node, and the trapezoid rule with two."""
+    mean = add_gradients([node.gradients for node in nodes])
+    if len(nodes) > 1:
+        mean = mean.scaled(torch.full((mean.size,), 1 / len(nodes)))
+    return Integral(mean, mean.dot(step, room), 0)
+
+
+def adaptive_rule(
+    start: Evaluation,
+    end: Evaluation,
+    inside: Callable[[float, np.ndarray | None], Evaluation],
+    step: Weights,
+    tolerance: Tolerance,
+    room: int,
+) -> Integral:
+    """`inside(s, rows)` evaluates some rows, or all for None, at the fraction s of the step."""
+    size, nodes_before = len(start.losses), tolerance.nodes_left
+    rows = np.arange(size)
+
+    def evaluate(fraction: float, rows: np.ndarray) -> _Node:
+        return _Node(inside(fraction, rows if len(rows) < size else None), rows, size, step, room)
+
+    refinement = _Refinement(evaluate, tolerance, size)
+    first, last = _Node(start, rows, size, step, room), _Node(end, rows, size, step, room)
+    refinement.panel(first, last, rows, 0.0, 1.0)
+    refinement.retire(first)
+    refinement.retire(last)
+    movement = torch.from_numpy(refinement.movement)
+    return Integral(add_gradients(refinement.summands), movement, nodes_before - tolerance.nodes_left)
