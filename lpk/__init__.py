@@ -1,6 +1,23 @@
 """Loss path kernels: account for a PyTorch training run sample by sample."""
 
+from lpk import ntk
 from lpk._errors import LPKError
+from lpk._flow.flow import gradient_flow
 from lpk._gradients.kernel import loss_tangent_kernel
+from lpk._path.updates import Update, register_update_rule
+from lpk._replay import replay
+from lpk._run.run import Run, load
+from lpk._tracking.tracker import Tracker
 
-__all__ = ["LPKError", "loss_tangent_kernel"]
+__all__ = [
+    "LPKError",
+    "Run",
+    "Tracker",
+    "Update",
+    "gradient_flow",
+    "load",
+    "loss_tangent_kernel",
+    "ntk",
+    "register_update_rule",
+    "replay",
+]

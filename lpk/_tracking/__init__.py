@@ -1,0 +1,1 @@
+"""The user's training loop, and turning it into step records."""

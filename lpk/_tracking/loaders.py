@@ -1,0 +1,135 @@
+"""Learning which samples a DataLoader puts in each batch, without changing what it yields."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from lpk._errors import LPKError
+
+
+def as_ids(ids: Any) -> Tensor:
+    try:
+        found = torch.atleast_1d(torch.as_tensor(list(ids) if isinstance(ids, range) else ids, device="cpu"))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise LPKError(f"Sample ids must be integers, and these are not ({error}).") from error
+    if found.ndim != 1 or not len(found):
+        raise LPKError(f"Sample ids have shape {tuple(found.shape)}; pass one integer for each sample of the batch.")
+    if found.is_floating_point() or found.dtype == torch.bool or found.min() < 0:
+        raise LPKError(f"Sample ids must be integers from 0 up; got dtype {found.dtype} with minimum {found.min()}.")
+    return found.to(torch.long, copy=True)
+
+
+class _SamplerTap:
+    """Stays lazy, since listing a sampler early changes the shuffle, and starts a fresh queue at each pass."""
+
+    def __init__(self, sampler: Any, queue: "IdQueue") -> None:
+        self._sampler, self._queue = sampler, queue
+
+    def __iter__(self) -> Iterator[Any]:
+        indices, waiting = iter(self._sampler), self._queue.restart()
+
+        def noted() -> Iterator[Any]:
+            for item in indices:
+                waiting.append(list(item) if isinstance(item, list) else item)  # a sampler may reuse its list
+                yield item
+
+        return noted()
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._sampler, name)
+
+
+class IdQueue:
+    """The ids of the batches that a loader has begun on, oldest first."""
+
+    def __init__(self, loader: Any) -> None:
+        if not isinstance(loader, DataLoader):
+            raise LPKError(
+                f"A {type(loader).__name__} is not a DataLoader, so lpk cannot learn which samples it yields. "
+                "Call tracker.observe(batch, ids) before each forward pass instead."
+            )
+        self.loader: Any = getattr(loader, "base_dataloader", loader)  # accelerate's wrapper
+        if self.loader.num_workers and not getattr(self.loader, "in_order", True):
+            raise LPKError(
+                "With in_order=False batches cannot be paired with their ids; use in_order=True, or observe."
+            )
+        self.streamed = isinstance(self.loader.dataset, IterableDataset)
+        self.restart()
+
+    def restart(self) -> deque[Any]:
+        self._waiting: deque[Any] = deque()
+        self._arrived = 0
+        return self._waiting
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Passes over the loader that begin inside are followed to their end."""
+        if self.streamed:
+            yield
+            return
+        loader = self.loader
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        sampler = getattr(loader, name)
+
+        def install(value: Any) -> None:
+            vars(loader)[name] = value  # DataLoader forbids setting it
+            if loader._iterator is not None:  # persistent workers
+                loader._iterator._index_sampler = value
+
+        install(_SamplerTap(sampler, self))
+        try:
+            yield
+        finally:
+            install(sampler)
+
+    def skip(self, batches: int) -> None:
+        for _ in range(0 if self.streamed else batches):
+            self._waiting.popleft()
+
+    def pop(self, size: Callable[[], int]) -> Tensor:
+        """The ids of the next batch. A stream's samples are numbered as they arrive, which takes its `size`."""
+        if self.streamed:
+            first, self._arrived = self._arrived, self._arrived + size()
+            return torch.arange(first, self._arrived, device="cpu")
+        if not self._waiting:
+            raise LPKError("The loader yielded a batch that its sampler did not list; use tracker.observe(batch, ids).")
+        return as_ids(self._waiting.popleft())
+
+
+class WatchedLoader:
+    """What `Tracker.watch` returns. `follow(queue, batches)` passes on the batches of one pass."""
+
+    def __init__(self, loader: Any, follow: Callable[[IdQueue, Iterator[Any]], Iterator[Any]]) -> None:
+        self._loader, self._follow = loader, follow
+
+    def __iter__(self) -> Iterator[Any]:
+        queue = IdQueue(self._loader)
+        with queue.listening():
+            iterator = iter(self._loader)  # now, not at the first batch: it draws from the random state
+
+        def batches() -> Iterator[Any]:
+            with queue.listening():  # a subclass may begin its pass only when asked for a batch
+                first = [batch for _, batch in zip(range(1), iterator, strict=False)]
+            while first:
+                yield first.pop()
+            yield from iterator
+
+        return self._follow(queue, batches())
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
