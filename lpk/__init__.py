@@ -1,6 +1,6 @@
 """Loss path kernels: account for a PyTorch training run sample by sample."""
 
-from lpk import ntk
+from lpk import influence, ntk
 from lpk._errors import LPKError
 from lpk._flow.flow import gradient_flow
 from lpk._gradients.kernel import loss_tangent_kernel
@@ -15,6 +15,7 @@ __all__ = [
     "Tracker",
     "Update",
     "gradient_flow",
+    "influence",
     "load",
     "loss_tangent_kernel",
     "ntk",
