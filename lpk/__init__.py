@@ -1,6 +1,6 @@
 """Loss path kernels: account for a PyTorch training run sample by sample."""
 
-from lpk import influence, ntk
+from lpk import influence, ntk, plot
 from lpk._errors import LPKError
 from lpk._flow.flow import gradient_flow
 from lpk._gradients.kernel import loss_tangent_kernel
@@ -19,6 +19,7 @@ __all__ = [
     "load",
     "loss_tangent_kernel",
     "ntk",
+    "plot",
     "register_update_rule",
     "replay",
 ]

@@ -1,0 +1,199 @@
+"""Figures of a run. Each function draws on the matplotlib axes `ax`, or on a new figure, and returns the axes."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk import influence
+from lpk._errors import LPKError, require_count
+from lpk._run.bound import confidence_term
+from lpk._run.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["bound", "equivalence", "kernel", "ledger", "residual", "samples"]
+
+_LOWERED, _RAISED = "#2166ac", "#b2182b"
+_MOST_TICKS = 30
+
+
+def equivalence(run: Run, *, count: int = 5, ax: "Axes | None" = None) -> "Axes":
+    """The measured and the predicted loss over time, for `count` probes spread evenly by their change in loss."""
+    require_count("count", count)
+    time, measured, predicted = _course(run)
+    order = (run.final_loss - run.initial_loss).argsort()
+    shown = order[((torch.arange(count) + 0.5) * len(order) / count).long().unique()]
+    marked = np.unique(np.linspace(0, len(time) - 1, 20).round().astype(int))
+    ax = _axes(ax)
+    for place, probe in enumerate(shown):
+        ax.plot(time, measured[:, probe], color=f"C{place}", linewidth=1.2, label=None if place else "measured")
+        dots: dict[str, Any] = {"color": f"C{place}", "fillstyle": "none", "markersize": 4.5}
+        ax.plot(time[marked], predicted[marked, probe], "o", label=None if place else "predicted", **dots)
+    ax.set(title=f"Loss of {len(shown)} of {len(order)} probes", xlabel=_time_label(run), ylabel="loss")
+    ax.legend()
+    return ax
+
+
+def residual(run: Run, *, ax: "Axes | None" = None) -> "Axes":
+    """The measured less the predicted loss over time, beside the change in loss, as norms over the probes."""
+    time, measured, predicted = _course(run)
+    ax = _axes(ax)
+    curves = {"change in loss": measured - run.initial_loss, "measured − predicted": measured - predicted}
+    for (name, values), color in zip(curves.items(), ("0.3", _RAISED), strict=True):
+        ax.plot(time, values.norm(dim=1), color=color, linewidth=1.2, label=name)
+    if any(values.any() for values in curves.values()):
+        ax.set_yscale("log", nonpositive="mask")
+    ax.set(title="Residual", xlabel=_time_label(run), ylabel="norm over probes (loss units)")
+    ax.legend()
+    return ax
+
+
+def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None) -> "Axes":
+    """What changed a probe's loss, term by term, above the measured change. None means the probes' mean loss."""
+    row, subject = influence._row(run, probe)
+    others = {name: term for name, term in run._ledger().items() if name != "samples"}
+    others["measured change"] = run.final_loss - run.initial_loss
+    terms = {"helpful samples": float(row.clamp(max=0).sum()), "harmful samples": float(row.clamp(min=0).sum())}
+    terms |= {name: float(term.mean() if probe is None else term[int(probe)]) for name, term in others.items()}
+    colors = [_LOWERED if value < 0 else _RAISED for value in terms.values()]
+    ax = _axes(ax)
+    bars = ax.barh(range(len(terms)), list(terms.values()), color=[*colors[:-1], "0.3"])
+    ax.bar_label(bars, fmt="%+.3g", padding=3, fontsize="small")
+    ax.set_yticks(range(len(terms)), list(terms), parse_math=False)
+    ax.axvline(0, color="black", linewidth=0.6)
+    ax.use_sticky_edges = False
+    ax.margins(x=0.3)
+    ax.set(title=f"Ledger of {subject}", xlabel=influence._UNIT, ylim=(len(terms) - 0.4, -0.6))
+    return ax
+
+
+def bound(run: Run, gap: Any = None, *, delta: float = 0.01, ax: "Axes | None" = None) -> "Axes":
+    """`run.bound(delta)` over time, against the measured `gap`: held-out less training loss.
+
+    `gap` is one number, for the end of the run, or one for each row of the history.
+    """
+    run.bound(delta)  # it refuses a run that has none
+    time, complexity = run.history.time, run.history.complexity
+    if gap is not None:
+        gap = torch.as_tensor(gap).detach().cpu().flatten()
+        if len(gap) not in (1, len(time)):
+            raise LPKError(f"gap has {len(gap)} values; pass one, or one for each of the history's {len(time)} rows.")
+    values = 2 * complexity + confidence_term(delta, len(run.times_seen))
+    ax = _axes(ax)
+    ax.plot(time, values, color=_RAISED, label=f"bound at δ = {delta:g}")
+    ax.plot(time, 2 * complexity, "--", color=_RAISED, linewidth=1, label="2 × complexity")
+    if gap is not None:
+        ax.plot(time[-len(gap) :], gap, "o" if len(gap) == 1 else "-", color=_LOWERED, label="measured gap")
+    if values.max() > 1:
+        ax.axhline(1, color="0.5", linestyle=":", label="vacuous above 1")
+    ax.set(title="Bound (an estimate)", xlabel=_time_label(run), ylabel="loss units")
+    ax.legend()
+    return ax
+
+
+def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None) -> "Axes":
+    """The cosines K(z, z') / sqrt(K(z, z) K(z', z')) among the probes, ordered by `labels`, one for each probe."""
+    if run.kernel is None or not len(run.kernel):
+        raise LPKError('This run has no kernel. Make it with probes, and with kernel="final".')
+    lengths = run.kernel.diagonal().sqrt()
+    cosines = (run.kernel / lengths / lengths[:, None]).nan_to_num(0)  # a probe may have no gradient at all
+    if labels is not None:
+        names, classes = influence._grouped(labels, len(cosines), "labels", "probes")
+        order = classes.argsort(stable=True)
+        cosines = cosines[order][:, order]
+    ax = _axes(ax)
+    image = ax.imshow(cosines, cmap="RdBu_r", vmin=-1, vmax=1)
+    ax.figure.colorbar(image, ax=ax, label="cosine; positive: training on one lowers the other", shrink=0.9)
+    axis_label = "probe" if labels is None else "probes by class"
+    ax.set(title="Loss path kernel", xlabel=axis_label, ylabel=axis_label)
+    if labels is None:
+        ax.locator_params(integer=True)
+        return ax
+    sizes, every = classes.bincount(), -(-len(names) // _MOST_TICKS)
+    middles, texts = (sizes.cumsum(0) - sizes / 2 - 0.5)[::every], [_short(name, 20) for name in names[::every]]
+    ax.set_xticks(middles, texts, parse_math=False, rotation=90 if max(map(len, texts)) > 2 else 0)
+    ax.set_yticks(middles, texts, parse_math=False)
+    return ax
+
+
+def samples(
+    run: Run, probe: int, probe_image: Any, images: Any, *, labels: Any = None, count: int = 5, ax: "Axes | None" = None
+) -> "Axes":
+    """A probe beside its most helpful and most harmful training images.
+
+    `images[i]` is training sample i's image, or a tuple that starts with it, as a Dataset gives. An image has shape
+    (height, width), with or without 1 or 3 channels first or last. `labels`, one for each sample, go in the captions.
+    """
+    tables = {
+        "most helpful": (influence.helpful(run, probe, count=count), _LOWERED),
+        "most harmful": (influence.harmful(run, probe, count=count), _RAISED),
+    }
+    n = len(run.times_seen)
+    if len(images) != n:
+        raise LPKError(f"images has {len(images)} entries; pass one for each of the {n} training samples.")
+    if labels is not None:
+        names, classes = influence._grouped(labels, n, "labels", "training samples")
+    cells = [(0.0, 0.8, _picture(probe_image), influence._row(run, probe)[1], "black")]
+    for row, (table, color) in enumerate(tables.values()):
+        for column, (sample, value) in enumerate(zip(table.keys.tolist(), table.contributions, strict=True)):
+            label = "" if labels is None else f": {_short(names[classes[sample]], 9)}"
+            caption = f"#{sample}{label}\n{value:+.3g}"
+            cells.append((1.7 + 1.15 * column, 1.6 * row, _picture(images[sample]), caption, color))
+    ax = _axes(ax, (1.7 + 1.15 * count, 3.6))
+    for left, top, picture, caption, color in cells:
+        height, width = np.array(picture.shape[:2]) / max(picture.shape[:2]) / 2
+        extent = (left + 0.5 - width, left + 0.5 + width, top + 0.5 + height, top + 0.5 - height)
+        ax.imshow(picture, cmap="gray", vmin=0, vmax=1, extent=extent)
+        ax.text(left + 0.5, top + 1.05, caption, color=color, ha="center", va="top", size="small", parse_math=False)
+    for row, (name, (_, color)) in enumerate(tables.items()):
+        ax.text(1.52, 1.6 * row + 0.5, name, color=color, rotation=90, ha="center", va="center", size="small")
+    ax.set(xlim=(-0.1, 1.65 + 1.15 * count), ylim=(3.1, -0.1))
+    ax.set_title(f"Contributions ({influence._UNIT})", size="medium")
+    ax.set_axis_off()
+    return ax
+
+
+def _axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4)) -> "Axes":
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=size, layout="constrained")[1]
+
+
+def _course(run: Run) -> tuple[Tensor, Tensor, Tensor]:
+    """Time, shape (rows,), and measured and predicted losses, shape (rows, probes), from the start of the run."""
+    if not len(run.initial_loss):
+        raise LPKError("This run has no probes, so it has no losses to draw. Pass probes= to the Tracker.")
+    history, start = run.history, run.initial_loss[None]
+    if len(history.time) and history.time[0] == 0:
+        return history.time, history.loss, history.predicted_loss
+    time = torch.cat([history.time.new_zeros(1), history.time])
+    return time, torch.cat([start, history.loss]), torch.cat([start, history.predicted_loss])
+
+
+def _time_label(run: Run) -> str:
+    return "time" if run._details.method in ("flow", "stochastic flow") else "time (sum of learning rates)"
+
+
+def _short(name: Any, length: int) -> str:
+    text = " ".join(str(name).split())
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
+def _picture(image: Any) -> np.ndarray:
+    """Shape (height, width) or (height, width, 3), stretched to [0, 1] to undo any normalization."""
+    image = image[0] if isinstance(image, tuple) else image
+    pixels = np.asarray(image.detach().cpu().double() if isinstance(image, Tensor) else image, dtype=np.float64)
+    shape = pixels.shape
+    if pixels.ndim == 3 and shape[0] in (1, 3):
+        pixels = np.moveaxis(pixels, 0, -1)
+    if pixels.ndim != 2 and pixels.shape[2:] not in ((1,), (3,)):
+        raise LPKError(
+            f"An image has shape {shape}; it must be (height, width), with or without 1 or 3 channels. "
+            "Reshape flattened images first."
+        )
+    return (pixels - pixels.min()) / (np.ptp(pixels) or 1)
