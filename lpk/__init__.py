@@ -1,6 +1,6 @@
 """Loss path kernels: account for a PyTorch training run sample by sample."""
 
-from lpk import influence, ntk, plot
+from lpk import bounds, influence, nas, ntk, plot
 from lpk._errors import LPKError
 from lpk._flow.flow import gradient_flow
 from lpk._gradients.kernel import loss_tangent_kernel
@@ -14,10 +14,12 @@ __all__ = [
     "Run",
     "Tracker",
     "Update",
+    "bounds",
     "gradient_flow",
     "influence",
     "load",
     "loss_tangent_kernel",
+    "nas",
     "ntk",
     "plot",
     "register_update_rule",

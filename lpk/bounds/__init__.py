@@ -1,0 +1,24 @@
+"""Generalization bounds from several runs, the bounds they are compared with, and the measured gap."""
+
+from lpk._run.bound import Bound
+from lpk.bounds._baselines import Baseline, arora, cao_gu, infinite_width, spectral, vc
+from lpk.bounds._gap import Gap, held_out_gap
+from lpk.bounds._rademacher import RademacherBound, rademacher
+from lpk.bounds._resample import resample
+from lpk.bounds._table import table
+
+__all__ = [
+    "Baseline",
+    "Bound",
+    "Gap",
+    "RademacherBound",
+    "arora",
+    "cao_gu",
+    "held_out_gap",
+    "infinite_width",
+    "rademacher",
+    "resample",
+    "spectral",
+    "table",
+    "vc",
+]

@@ -1,0 +1,172 @@
+"""The Rademacher complexity of the functions that training reaches from one start on different training sets."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lpk._errors import LPKError, require_fraction
+from lpk._run.bound import Bound, confidence_term
+from lpk._run.run import Run
+from lpk.bounds._member import Member
+
+
+@dataclass(frozen=True, eq=False)
+class BoundHistory:
+    """The bound at each row of the runs' history, all of shape (rows,). `u1` needs kernel="history".
+
+    Where `u1` is None, `complexity` is `u2`.
+    """
+
+    time: Tensor
+    u1: Tensor | None
+    u2: Tensor
+    complexity: Tensor
+    value: Tensor
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class RademacherBound(Bound):
+    """`complexity` is the smaller of `u1` and `u2`, or `u2` where `u1` is None.
+
+    `growth[k]`, shape (runs,), is the complexity from the first k + 1 runs; it starts at 0 and never falls.
+    """
+
+    u1: float | None
+    u2: float
+    history: BoundHistory
+    growth: Tensor
+    _without_u1: str | None
+
+    def _parts(self) -> list[str]:
+        runs = len(self.growth)
+        counts = sorted({min(runs, max(2, runs * quarter // 4)) for quarter in (1, 2, 3, 4)})
+        u1 = f"no U1: {self._without_u1}" if self.u1 is None else f"U1 = {self.u1:.4g}"
+        growth = ", ".join(f"{self.growth[count - 1]:.4g} from {count}" for count in counts)
+        return [
+            *super()._parts(),
+            f"U2 = {self.u2:.4g}; {u1}",
+            f"complexity by number of runs: {growth}; more runs can only raise it",
+        ]
+
+
+def rademacher(runs: Iterable[Run], delta: float = 0.01) -> RademacherBound:
+    """Estimate the bound from runs that share their initial weights and probes S, and differ in their training sets.
+
+    With n probes, and max and min over the runs,
+
+        U1 = (max B / n) sqrt(max tr K + sum over i != j of (max K_ij - min K_ij) / 2)
+        U2 = the largest mean absolute difference between two runs' losses on S
+
+    On mini-batches U1 is summed over the intervals. Runs are read one at a time, so pass a generator to save memory.
+    """
+    if isinstance(runs, Run):
+        runs = [runs]
+    if not isinstance(runs, Iterable):
+        raise LPKError(f"runs is a {type(runs).__name__}; pass a list or a generator of Runs.")
+    return combine(map(Member.of, runs, itertools.count(1)), delta)
+
+
+def combine(members: Iterator[Member], delta: float) -> RademacherBound:
+    require_fraction("delta", delta)
+    sampled = _SampledClass()
+    for member in members:
+        sampled.add(member)
+        del member  # or its kernels would live on while the next run trains
+    return sampled.bound(delta)
+
+
+class _Envelope:
+    """The extremes over runs that U1 needs, at each row or on each interval."""
+
+    def __init__(self, kernels: Tensor, by_interval: bool) -> None:
+        self._by_interval = by_interval
+        self._high, self._low = torch.full_like(kernels, -torch.inf), torch.full_like(kernels, torch.inf)
+        self._trace, self._energy = kernels.new_zeros(len(kernels)), kernels.new_zeros(len(kernels))
+
+    def add(self, kernels: Tensor, energies: Tensor) -> Tensor:
+        """U1 of the runs so far, shape (rows,). One row at a time, so that temporaries stay at one kernel."""
+        if len(kernels) != len(self._high):  # some run has only its final kernel
+            kernels, energies = kernels[-1:], energies[-1:]
+            self._high, self._low = self._high[-1:].clone(), self._low[-1:].clone()
+            self._trace, self._energy = self._trace[-1:], self._energy[-1:]
+        spread = torch.empty_like(energies)
+        for row, (kernel, energy, high, low) in enumerate(zip(kernels, energies, self._high, self._low, strict=True)):
+            if self._by_interval and row:
+                kernel, energy = kernel - kernels[row - 1], energy - energies[row - 1]
+            torch.maximum(high, kernel, out=high)
+            torch.minimum(low, kernel, out=low)
+            self._trace[row], self._energy[row] = self._trace[row].max(kernel.trace()), self._energy[row].max(energy)
+            spread[row] = (high - low).fill_diagonal_(0).sum() / 2
+        terms = (self._energy * (self._trace + spread)).sqrt() / kernels.shape[1]
+        return terms.cumsum(0) if self._by_interval else terms
+
+
+class _SampledClass:
+    """Keeps each run's losses, which U2 compares pair by pair, and no run's kernel."""
+
+    def __init__(self) -> None:
+        self._members: list[Member] = []
+        self._envelope: _Envelope | None = None
+        self._without_u1: str | None = None
+        self._u1: list[Tensor] = []
+        self._u2: list[Tensor] = []
+
+    def add(self, member: Member) -> None:
+        if self._members:
+            member.require_like(self._members[0], len(self._members) + 1)
+        u2 = self._u2[-1] if self._u2 else torch.zeros_like(member.time)
+        for earlier in self._members:
+            u2 = u2.maximum((member.losses - earlier.losses).abs().mean(1))
+        self._u2.append(u2)
+        self._members.append(replace(member, kernels=None))
+        self._without_u1 = self._without_u1 or member.without_u1
+        if self._without_u1 is None and member.kernels is not None and member.energies is not None:
+            self._envelope = self._envelope or _Envelope(member.kernels, member.by_interval)
+            self._u1.append(self._envelope.add(member.kernels, member.energies))
+        else:
+            self._envelope, self._u1 = None, []
+
+    def bound(self, delta: float) -> RademacherBound:
+        if len(self._members) < 2:
+            raise LPKError(
+                f"The bound needs at least two runs and got {len(self._members)}: a class of one function has "
+                "complexity 0. Train on more sets with bounds.resample, or use run.bound()."
+            )
+        first, u2, u1 = self._members[0], self._u2[-1], self._u1[-1] if self._u1 else None
+        if not u2.any():
+            raise LPKError("All runs have the same losses, so they are one function. Train each on a different set.")
+        growth = torch.stack([found[-1] for found in self._u2])
+        if u1 is not None:
+            growth = growth.minimum(torch.stack([found[-1] for found in self._u1]))
+        along = u1 if u1 is not None and len(u1) == len(u2) else None
+        complexity = u2 if along is None else u2.minimum(along)
+        confidence = confidence_term(delta, first.losses.shape[1])
+        return RademacherBound(
+            method="rademacher",
+            complexity=float(growth[-1]),
+            confidence=confidence,
+            delta=delta,
+            assumptions_not_met=self._broken_assumptions(),
+            u1=None if u1 is None else float(u1[-1]),
+            u2=float(u2[-1]),
+            history=BoundHistory(first.time, along, u2, complexity, 2 * complexity + confidence),
+            growth=growth,
+            _without_u1=self._without_u1,
+        )
+
+    def _broken_assumptions(self) -> tuple[str, ...]:
+        members, broken = self._members, []
+        low, high = min(m.loss_range[0] for m in members), max(m.loss_range[1] for m in members)
+        if low < 0 or high > 1:
+            broken.append(f"the loss must lie in [0, 1], and ranged from {low:.3g} to {high:.3g}")
+        probes = members[0].losses.shape[1]
+        if sizes := {member.samples for member in members} - {probes}:
+            broken.append(
+                f"each training set must be as large as the {probes} probes, and one had {min(sizes)} samples"
+            )
+        if self._u1:  # U2 asks nothing of how training went
+            broken += [f"for U1, {text}" for member in members for text in member.approximations]
+        return tuple(dict.fromkeys(broken))
