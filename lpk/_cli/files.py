@@ -1,0 +1,51 @@
+"""The files and folders named on the command line, and the limits on their size."""
+
+from pathlib import Path
+
+from lpk._errors import LPKError
+from lpk._memory import format_bytes
+from lpk._run.run import Run, load
+
+MOST_RUN_BYTES = 4 * 2**30
+MOST_DATA_BYTES = 2**30
+MOST_TEXT_BYTES = 64 * 2**20
+
+
+def require_file(path: Path, expected: str, limit: int, remedy: str) -> None:
+    try:
+        size = path.stat().st_size
+    except FileNotFoundError:
+        raise LPKError(f"{path} does not exist; expected {expected}.") from None
+    except OSError as error:
+        raise LPKError(f"Could not read {path}: {error.strerror}.") from error
+    if not path.is_file():
+        raise LPKError(f"{path} is not a file; expected {expected}.")
+    if size > limit:
+        raise LPKError(f"{path} takes {format_bytes(size)}, and the limit is {format_bytes(limit)}. {remedy}")
+
+
+def read_run(path: Path) -> Run:
+    require_file(path, "a file that run.save() wrote", MOST_RUN_BYTES, "Open it in Python with lpk.load.")
+    return load(path)
+
+
+def read_lines(path: Path | None, count: int, members: str) -> list[str] | None:
+    if path is None:
+        return None
+    expected = f"one line for each of the run's {count} {members}"
+    require_file(path, f"text with {expected}", MOST_TEXT_BYTES, "Shorten its lines.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = [line.strip() for line in file]
+    except (OSError, UnicodeDecodeError) as error:
+        raise LPKError(f"Could not read {path} as text ({error}). Save it as UTF-8.") from error
+    if len(lines) < count or any(lines[count:]):
+        raise LPKError(f"{path} has {len(lines)} lines; it needs {expected}, in their order and with no header.")
+    return lines[:count]
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LPKError(f"Could not make the folder {path}: {error.strerror}. Pass another --out.") from error

@@ -1,0 +1,93 @@
+"""What `lpk verify` shows of its checks: text, JSON and the figure."""
+
+import io
+import json
+import math
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lpk import plot
+from lpk._cli.checks import Check
+from lpk._files import write_atomically
+from lpk._run.bound import Bound
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def as_text(subject: str, checks: list[Check], written: list[Path]) -> str:
+    lines = [subject]
+    for check in checks:
+        parts = [repr(check.verification), *([f"  {check.note}"] if check.note else [])]
+        if (bound := _bound(check)) is not None:
+            parts.append(repr(bound))
+        if check.gap is not None:
+            parts.append(f"Measured gap (held-out less training loss): {check.gap[-1]:.4g}")
+        lines += ["", check.title, textwrap.indent("\n".join(parts), "  ")]
+    lines += ["", *(f"Wrote {path}" for path in written)]
+    return "\n".join([*lines, "Passed." if all(check.verification for check in checks) else "FAILED."])
+
+
+def as_json(subject: str, checks: list[Check], written: list[Path]) -> str:
+    errors = [_number(check.verification.relative_error) for check in checks]
+    result = {
+        "passed": all(check.verification for check in checks),
+        "relative_error": None if None in errors else max(error or 0.0 for error in errors),
+        "subject": subject,
+        "checks": {check.name: _fields(check) for check in checks},
+        "files": [str(path) for path in written],
+    }
+    return json.dumps(result, allow_nan=False)
+
+
+def write(checks: list[Check], folder: Path) -> list[Path]:
+    """The figure, and the runs that the command made."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 3.3 * len(checks)), layout="constrained")
+    for row, check in zip(figure.subfigures(len(checks), squeeze=False).flat, checks, strict=True):
+        verdict = "passed" if check.verification else "FAILED"
+        title = f"{check.title}: {verdict}, relative error {check.verification.relative_error:.1e}"
+        row.suptitle(title, fontweight="bold", parse_math=False)
+        left, middle, right = row.subplots(1, 3)
+        plot.equivalence(check.run, ax=left)
+        plot.residual(check.run, ax=middle)
+        if _bound(check) is not None:
+            plot.bound(check.run, check.gap, ax=right)
+    written = [folder / "equivalence.png"]
+    write_atomically(written[0], png(figure, dpi=100))
+    for check in checks:
+        if check.name != "saved":
+            written.append(folder / f"{check.name}.safetensors")
+            check.run.save(written[-1])
+    return written
+
+
+def png(figure: "Figure", dpi: int) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi)
+    return buffer.getvalue()
+
+
+def _bound(check: Check) -> Bound | None:
+    return check.run.bound() if len(check.run.history.time) else None
+
+
+def _fields(check: Check) -> dict[str, Any]:
+    verification, bound = check.verification, _bound(check)
+    return {
+        "passed": verification.passed,
+        "relative_error": _number(verification.relative_error),
+        "rtol": _number(verification.rtol),
+        "cause": verification.cause,
+        "note": check.note,
+        "bound": bound and _number(bound.value),
+        "assumptions_not_met": list(bound.assumptions_not_met) if bound else [],
+        "gap": None if check.gap is None else _number(float(check.gap[-1])),
+    }
+
+
+def _number(value: float) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return value if math.isfinite(value) else None
