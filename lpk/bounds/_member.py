@@ -79,7 +79,7 @@ class Member:
         if self.time.shape != first.time.shape or not torch.allclose(self.time, first.time, rtol=1e-6, atol=0):
             raise LPKError(
                 f"Run {number} has other times ({len(self.time)} rows, to {self.time[-1]:g}) than run 1 "
-                f"({len(first.time)} rows, to {first.time[-1]:g}); give all the same times, or steps and learning rates."
+                f"({len(first.time)} rows, to {first.time[-1]:g}); give all the same times or learning-rate schedule."
             )
 
     def _course(self) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sized
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,17 +56,19 @@ def resample(
         rows = np.random.default_rng([seed, index]).integers(available, size=size).tolist()
         return Subset(pool, rows) if isinstance(pool, Dataset) else Batch(pool, available).take(rows).data
 
-    def member(index: int) -> Member:
+    def member(start: int, place: int) -> Member:
+        index = start + place
         with seeded(seed):
             return Member.of(train(copy.deepcopy(model), drawn(index) if index else samples, samples), index + 1)
 
-    def counted(members: Iterator[Member]) -> Iterator[Member]:
+    def members() -> Iterator[Member]:
         with progress_bar(progress and ranks.rank == 0, "training sets", total=sets) as bar:
-            for _ in range(sets):
-                yield next(members)
-                bar.update()
+            for start in range(0, sets, ranks.size):  # a map for each round, which takes its kernels with it
+                count = min(ranks.size, sets - start)
+                yield from ranks.map(partial(member, start), count)
+                bar.update(count)
 
-    return combine(counted(ranks.map(member, sets)), delta)
+    return combine(members(), delta)
 
 
 def _size(name: str, data: Any) -> int:
