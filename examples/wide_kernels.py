@@ -19,12 +19,6 @@ CONVOLUTIONS = {
 }
 
 
-def tangent_kernel(model, x):
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    rows = torch.stack([torch.cat([g.flatten() for g in torch.autograd.grad(model(a[None]), weights)]) for a in x])
-    return rows @ rows.T
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="narrower networks and fewer draws")
@@ -42,7 +36,8 @@ def main():
     for name, (infinite, finite, x, shape, options) in cases.items():
         limit, errors = infinite(x, **options).ntk, []
         for width in widths:
-            kernels = torch.stack([tangent_kernel(finite(shape, width=width, **options), x) for _ in range(draws)])
+            models = (finite(shape, width=width, **options) for _ in range(draws))
+            kernels = torch.stack([ntk.empirical(model, x, trace=True) for model in models])
             errors.append(float((kernels - limit).norm(dim=(1, 2)).mean() / limit.norm()))
         slope = np.polyfit(np.log(widths), np.log(errors), 1)[0]
         print(f"{name:30} error {errors[0]:.3f} to {errors[-1]:.3f}, as width^{slope:.2f}")

@@ -1,6 +1,7 @@
 """The wide-network limit: tangent kernels, their kernel machines and their spectra."""
 
 from lpk.ntk._descent import kernel_descent, train_network
+from lpk.ntk._empirical import empirical
 from lpk.ntk._finite import finite_conv, finite_mlp
 from lpk.ntk._infinite import Kernels, conv, mlp
 from lpk.ntk._machines import Machine, fit_machine, kernel_flow
@@ -14,6 +15,7 @@ __all__ = [
     "conv",
     "deformed_semicircle",
     "eigenvalue_bounds",
+    "empirical",
     "finite_conv",
     "finite_mlp",
     "fit_machine",
