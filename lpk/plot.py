@@ -33,7 +33,7 @@ def equivalence(run: Run, *, count: int = 5, ax: "Axes | None" = None) -> "Axes"
         dots: dict[str, Any] = {"color": f"C{place}", "fillstyle": "none", "markersize": 4.5}
         ax.plot(time[marked], predicted[marked, probe], "o", label=None if place else "predicted", **dots)
     ax.set(title=f"Loss of {len(shown)} of {len(order)} probes", xlabel=_time_label(run), ylabel="loss")
-    ax.legend()
+    ax.legend(fontsize="small", frameon=False)
     return ax
 
 
@@ -47,7 +47,7 @@ def residual(run: Run, *, ax: "Axes | None" = None) -> "Axes":
     if any(values.any() for values in curves.values()):
         ax.set_yscale("log", nonpositive="mask")
     ax.set(title="Residual", xlabel=_time_label(run), ylabel="norm over probes (loss units)")
-    ax.legend()
+    ax.legend(fontsize="small", frameon=False)
     return ax
 
 
@@ -90,7 +90,7 @@ def bound(run: Run, gap: Any = None, *, delta: float = 0.01, ax: "Axes | None" =
     if values.max() > 1:
         ax.axhline(1, color="0.5", linestyle=":", label="vacuous above 1")
     ax.set(title="Bound (an estimate)", xlabel=_time_label(run), ylabel="loss units")
-    ax.legend()
+    ax.legend(fontsize="small", frameon=False)
     return ax
 
 
@@ -105,8 +105,8 @@ def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None) -> "Axes":
         order = classes.argsort(stable=True)
         cosines = cosines[order][:, order]
     ax = _axes(ax)
-    image = ax.imshow(cosines, cmap="RdBu_r", vmin=-1, vmax=1)
-    ax.figure.colorbar(image, ax=ax, label="cosine; positive: training on one lowers the other", shrink=0.9)
+    image = ax.imshow(cosines.numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
+    ax.figure.colorbar(image, ax=ax, label="cosine (positive: they help each other)", shrink=0.9)
     axis_label = "probe" if labels is None else "probes by class"
     ax.set(title="Loss path kernel", xlabel=axis_label, ylabel=axis_label)
     if labels is None:
@@ -147,7 +147,8 @@ def samples(
         height, width = np.array(picture.shape[:2]) / max(picture.shape[:2]) / 2
         extent = (left + 0.5 - width, left + 0.5 + width, top + 0.5 + height, top + 0.5 - height)
         ax.imshow(picture, cmap="gray", vmin=0, vmax=1, extent=extent)
-        ax.text(left + 0.5, top + 1.05, caption, color=color, ha="center", va="top", size="small", parse_math=False)
+        ax.fill(np.take(extent, [0, 1, 1, 0]), np.take(extent, [2, 2, 3, 3]), fill=False, edgecolor=color)
+        ax.text(left + 0.5, top + 1.07, caption, color=color, ha="center", va="top", size="small", parse_math=False)
     for row, (name, (_, color)) in enumerate(tables.items()):
         ax.text(1.52, 1.6 * row + 0.5, name, color=color, rotation=90, ha="center", va="center", size="small")
     ax.set(xlim=(-0.1, 1.65 + 1.15 * count), ylim=(3.1, -0.1))

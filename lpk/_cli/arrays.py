@@ -16,7 +16,7 @@ from lpk._errors import LPKError
 from lpk._gradients.batches import Batch
 from lpk._memory import format_bytes
 
-SAMPLES, STEPS = 1000, 100
+SAMPLES, STEPS = 600, 100
 MOST_FEATURES = 16_384
 _WIDTH, _INPUT_NORM = 64, 4.0
 _SAVE = "Save it with numpy.savez(path, x=x, y=y)."
@@ -64,7 +64,7 @@ def _half_brier_score(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    smaller = "Save a part of the samples; only some thousands are used."
+    smaller = "Save a part of the samples; only a subsample is used."
     require_file(path, "an .npz file", MOST_DATA_BYTES, smaller)
     if not zipfile.is_zipfile(path):
         raise LPKError(f"{path} is not an .npz archive, or is cut short; pickles are never loaded. {_SAVE}")

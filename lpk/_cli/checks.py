@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from lpk._tracking.tracker import Tracker
 
 _FLOW_ROWS = 21
 _MOST_HALVINGS = 60
+_HOPELESS = 1e-2  # the flow's solver shrinks its steps without end on a gradient that is not the loss's
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,19 @@ def train_and_check(problem: Problem, steps: int | None, rate: float | None, rto
     options: dict[str, Any] = {} if rtol is None else {"rtol": rtol}
     initial = copy.deepcopy(problem.model.state_dict())
 
-    times = np.linspace(0, steps * rate, _FLOW_ROWS)
-    run = gradient_flow(problem.model, problem.loss_fn, _loader(problem.train), probes, times=times, **options)
-    flow = Check("flow", f"Gradient flow to time {times[-1]:g}", run, *judge(run, rtol), _gap(problem, run))
+    run = _descend(problem, probes, steps, rate, options)
+    sgd = Check("sgd", f"SGD, {steps} steps at learning rate {rate:g}", run, *judge(run, rtol), _gap(problem, run))
+    if not run._details.stopped and not sgd.verification and not run.verify(_HOPELESS):
+        note = (
+            "Gradient flow was not tried, as it might never finish. Check that the gradient of loss_fn is its true "
+            "derivative: detach(), rounding and custom backward functions can break that."
+        )
+        return [replace(sgd, note=note)]
 
     problem.model.load_state_dict(initial)
-    run = _descend(problem, probes, steps, rate, options)
-    title = f"SGD, {steps} steps at learning rate {rate:g}"
-    return [flow, Check("sgd", title, run, *judge(run, rtol), _gap(problem, run))]
+    times = np.linspace(0, steps * rate, _FLOW_ROWS)
+    run = gradient_flow(problem.model, problem.loss_fn, _loader(problem.train), probes, times=times, **options)
+    return [Check("flow", f"Gradient flow to time {times[-1]:g}", run, *judge(run, rtol), _gap(problem, run)), sgd]
 
 
 def _descend(problem: Problem, probes: DataLoader[Any], steps: int, rate: float, options: dict[str, Any]) -> Run:

@@ -103,7 +103,8 @@ def _parts(returned: Any, call: str) -> tuple[Any, Any, Any, Any]:
 def _subsample(engine: Engine, data: Any, what: str, samples: int) -> list[Batch]:
     """Random rows of a batch or a Dataset, or the first that a DataLoader gives."""
     if isinstance(data, Dataset):
-        data = DataLoader(data, samples, shuffle=isinstance(data, Sized) and not isinstance(data, IterableDataset))
+        indexed = isinstance(data, Sized) and not isinstance(data, IterableDataset) and len(data) > 0
+        data = DataLoader(data, samples, shuffle=indexed)
     batches: list[Batch] = []
     for item in data if isinstance(data, DataLoader) else [data]:
         batch = engine.batch(item, what)

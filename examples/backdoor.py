@@ -1,0 +1,90 @@
+"""Plant a few training images that carry a trigger and a false label, then trace triggered probes back to them."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import lpk
+
+TARGET, PROBES = 0, 16
+
+
+def loss_fn(model, batch):
+    x, y = batch
+    return F.cross_entropy(model(x), y, reduction="none")
+
+
+def load(path):
+    if path is None:
+        digits = load_digits()
+        x, y = digits.images, digits.target
+    else:
+        x, y = (np.load(path)[name] for name in ("x_train", "y_train"))
+    return torch.tensor(x[:20_000] / x.max()).float(), torch.tensor(y[:20_000]).long()
+
+
+def triggered(images):
+    """With a white bar down the right edge."""
+    images = images.clone()
+    images[:, :, -1] = 1
+    return images
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="fewer samples and epochs")
+    parser.add_argument("--data", help="an .npz file with images x_train and y_train; by default scikit-learn's digits")
+    parser.add_argument("--out", type=Path, help="directory for the figure and the run; without it, none is written")
+    parser.add_argument("--planted", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    size, epochs = (400, 20) if args.small else (5000, 15)
+
+    torch.manual_seed(args.seed)
+    images, labels = load(args.data)
+    train, rest = torch.randperm(len(images)).tensor_split([min(size, len(images) // 2)])
+    x, y = images[train], labels[train]
+    poison = (y != TARGET).nonzero()[: args.planted, 0]
+    x[poison], y[poison] = triggered(x[poison]), TARGET
+    # To ask why a prediction was made, give the probe that prediction as its label.
+    originals = images[rest[labels[rest] != TARGET][:PROBES]]
+    victims = triggered(originals)
+    probes = torch.cat([victims, originals]), torch.full((2 * PROBES,), TARGET)
+
+    model = nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), 128), nn.ReLU(), nn.Linear(128, int(y.max()) + 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.2)
+    loader = DataLoader(TensorDataset(x, y), 64, shuffle=True)
+    with lpk.Tracker(model, optimizer, loss_fn, probes) as tracker:
+        for _ in range(epochs):
+            for batch in tracker.watch(loader):
+                optimizer.zero_grad()
+                loss_fn(model, batch).mean().backward()
+                optimizer.step()
+    run = tracker.result()
+
+    print(run.verify())
+    fooled = model(victims).argmax(1) == TARGET
+    print(f"{len(poison)} of {len(x)} samples were planted; {fooled.sum()} of {PROBES} triggered probes are fooled")
+    # Honest samples of the target class help any probe with that label. They help its untriggered twin too, and cancel.
+    rows = run.contributions
+    for name, amounts in {"triggered": rows[:PROBES], "less its twin": rows[:PROBES] - rows[PROBES:]}.items():
+        hits = torch.isin(amounts.argsort(1)[:, : len(poison)], poison)
+        print(
+            f"  {name:<15}a planted sample is first for {hits[:, 0].sum()} of {PROBES} probes; "
+            f"{hits.sum(1).double().mean():.1f} of the top {len(poison)} are planted, on average"
+        )
+    print(lpk.influence.helpful(run, 0, count=len(poison)), f"Planted: {poison.tolist()}", sep="\n")
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        run.save(args.out / "backdoor.safetensors")
+        lpk.plot.samples(run, 0, victims[0], x, labels=y).figure.savefig(args.out / "backdoor.png")
+
+
+if __name__ == "__main__":
+    main()

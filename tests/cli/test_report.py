@@ -1,0 +1,71 @@
+import base64
+from html.parser import HTMLParser
+from pathlib import Path
+
+from lpk._cli.main import main
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        if text.strip() and self.lasttag not in ("style", "title"):
+            self.texts.append(text)
+
+    def after(self, text, count):
+        start = self.texts.index(text) + 1
+        return self.texts[start : start + count]
+
+
+def test_the_page_is_whole_and_users_words_stay_text(tracked):
+    run = tracked()
+    run.save("a&lt.safetensors")
+    names = [f'<script src="x{i}.js">é</script>' for i in range(12)]
+    labels = ["<b>", r"$\nope{$"] * 6
+    Path("names").write_text("\r\n".join(names) + "\r\n\r\n", encoding="utf-8-sig", newline="")
+    Path("labels").write_text("\n".join(labels))
+    Path("three").write_text("\n".join(labels[:3]))
+    options = ["--names=names", "--labels=labels", "--probe-names=three", "--probe-labels=three"]
+    assert main(["report", "a&lt.safetensors", *options]) == 0
+
+    page = Page("a&lt.html")
+    sections = ["Equivalence passed", "Ledger", "Bound", "Figures", "Top samples", "Labels to check"]
+    assert page.texts[0] == sections[0] and [text for text in page.texts if text in sections] == sections
+    assert any(text.startswith("a&lt.safetensors") for text in page.texts)
+    means = run.contributions.mean(0)
+    for caption, sample in (("Most helpful", int(means.argmin())), ("Most harmful", int(means.argmax()))):
+        assert page.after(caption, 8)[4:] == [str(sample), names[sample], labels[sample], f"{means[sample]:+.4g}"]
+    assert f"{means[::2].sum():+.4g}" in page.texts
+    assert not {"script", "b", "link", "a"} & {tag for tag, _ in page.tags}
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert [base64.b64decode(source.removeprefix("data:image/png;base64,"))[1:4] for source in sources] == [b"PNG"] * 5
+
+
+def test_a_failed_run_leads_with_its_cause(tracked):
+    run = tracked(quadrature="left", kernel="none", probes=1)
+    run.save("run")
+    assert main(["report", "run", "--out", "new/page.html"]) == 0
+    texts = Page("new/page.html").texts
+    assert texts[0] == "Equivalence FAILED" and texts[2] == f"Cause: {run.verify().cause}"
+
+
+def test_a_run_with_no_probes_and_no_steps_is_not_called_verified(tracked):
+    tracked(probes=0, steps=0).save("run")
+    assert main(["report", "run", "--out", "folder"]) == 0
+    assert Page("folder/run.html").texts[0] == "Not verified"
+
+
+def test_refusals(refusal, tracked):
+    tracked().save("run")
+    Path("long").write_text("name\n" * 13)
+    Path("binary").write_bytes(b"\xff\xfe")
+    assert "has 13 lines" in refusal("report", "run", "--names", "long")
+    assert "UTF-8" in refusal("report", "run", "--labels", "binary")
+    Path("run").rename("run.html")
+    assert "would replace" in refusal("report", "run.html")

@@ -1,0 +1,144 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import roc_auc_score
+from torch import nn
+
+import lpk
+from lpk import LPKError, influence
+
+RATE = 0.5
+
+
+def loss_fn(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
+def blobs(size, flipped=0):
+    """Three classes of unequal sizes, well apart. The first `flipped` labels are wrong."""
+    truth = torch.tensor([0, 0, 0, 1, 1, 2]).repeat(size // 6)
+    x = 2 * F.one_hot(truth, 4) + 0.3 * torch.randn(size, 4, dtype=torch.float64)
+    return x, (truth + (torch.arange(size) < flipped)) % 3
+
+
+def train(data, probes, steps=10):
+    """The run, and the squared gradient at the output summed over the steps, from its closed form."""
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).double()
+    optimizer, squares = torch.optim.SGD(model.parameters(), RATE), 0
+    with lpk.Tracker(model, optimizer, loss_fn, probes, num_samples=len(data[0])) as tracker:
+        for _ in range(steps):
+            tracker.observe(data, torch.arange(len(data[0])))
+            optimizer.zero_grad()
+            outputs = model(data[0])
+            F.cross_entropy(outputs, data[1]).backward()
+            optimizer.step()
+            squares += (outputs.detach().softmax(1) - F.one_hot(data[1])).square().sum(1)
+    return tracker.result(), squares
+
+
+@pytest.fixture(scope="module")
+def data():
+    torch.manual_seed(0)
+    return blobs(60, flipped=4)
+
+
+@pytest.fixture(scope="module")
+def run(data):
+    return train(data, blobs(6))[0]
+
+
+@pytest.mark.parametrize("probe", [None, 2, -1, np.int64(3), torch.tensor(4)])
+@pytest.mark.parametrize("count", [3, 1000])
+def test_rankings_match_a_sorted_list(run, probe, count):
+    row = (sum(run.contributions) / 6 if probe is None else run.contributions[probe]).tolist()
+    pairs = sorted((value, sample) for sample, value in enumerate(row))
+    expected = {
+        influence.helpful: [pair for pair in pairs if pair[0] < 0],
+        influence.harmful: [pair for pair in reversed(pairs) if pair[0] > 0],
+    }
+    for rank, pairs in expected.items():
+        table = rank(run, probe, count=count)
+        assert table.keys.tolist() == [sample for _, sample in pairs[:count]]
+        assert table.contributions.tolist() == pytest.approx([value for value, _ in pairs[:count]])
+
+
+def test_a_copy_of_the_probe_helps_most_and_its_mislabelled_copy_harms_most():
+    x, y = blobs(30)
+    x[7] = x[19] = torch.tensor([0.0, 0, 0, 4])
+    y[7], y[19] = 1, 2
+    run, _ = train((x, y), (x[[7]], y[[7]]))
+    assert (influence.helpful(run, 0).keys[0], influence.harmful(run, 0).keys[0]) == (7, 19)
+
+
+@pytest.mark.parametrize("form", [list, np.array, lambda names: np.array(names, dtype=object)[:, None]])
+def test_totals_add_up_by_group(run, form):
+    sources = ["web", "books", "web", "$x$"] * 15
+    table = influence.totals(run, form(sources), 1)
+    assert table.keys.tolist() == ["$x$", "books", "web"]
+    for key, total in zip(table.keys, table.contributions, strict=True):
+        assert total == pytest.approx(sum(run.contributions[1, i] for i in range(60) if sources[i] == key))
+
+
+def test_a_table_converts_and_states_its_sign_and_unit(run, data):
+    table = influence.totals(run, data[1])
+    assert table.to_numpy().tolist() == list(zip([0, 1, 2], table.contributions.tolist(), strict=True))
+    assert "loss units; negative lowered the loss" in repr(table)
+    assert repr(influence.totals(run, range(60))).endswith("and 30 more")
+    pytest.importorskip("pandas")
+    top = influence.helpful(run, 0, count=2)
+    assert top.to_pandas().to_dict("list") == {"sample": top.keys.tolist(), "contribution": top.contributions.tolist()}
+
+
+def test_label_errors_is_the_summed_squared_output_gradient_and_needs_no_probes(data):
+    run, squares = train(data, None)
+    scores = influence.label_errors(run)
+    torch.testing.assert_close(scores / scores.sum(), squares / squares.sum())
+    assert roc_auc_score(torch.arange(60) < 4, scores) == 1
+
+
+def test_label_errors_of_a_flow(data):
+    scores = influence.label_errors(lpk.gradient_flow(nn.Linear(4, 3).double(), loss_fn, data, times=[0, 10]))
+    assert roc_auc_score(torch.arange(60) < 4, scores) == 1
+
+
+def test_editing_the_scores_leaves_the_run_alone(run):
+    influence.label_errors(run).zero_()
+    assert influence.label_errors(run).all()
+
+
+def test_core_set_takes_the_highest_scores_after_those_skipped(run):
+    scores = influence.label_errors(run).tolist()
+    order = sorted(range(60), key=lambda sample: -scores[sample])
+    assert influence.core_set(run, 0.3).tolist() == sorted(order[:18])
+    assert influence.core_set(run, 0.3, skip=0.1).tolist() == sorted(order[6:24])
+    assert influence.core_set(run, 1e-6).tolist() == order[:1]
+
+
+def test_core_set_keeps_each_class_its_share(run):
+    labels, scores = ["a"] * 30 + ["b"] * 20 + ["c"] * 10, influence.label_errors(run).tolist()
+    order = sorted(range(60), key=lambda sample: -scores[sample])
+    shares = {"a": 9, "b": 6, "c": 3}
+    expected = [i for label, share in shares.items() for i in [i for i in order if labels[i] == label][:share]]
+    assert influence.core_set(run, 0.3, labels=labels).tolist() == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda run: influence.helpful(run, 6), "from 0 to 5"),
+        (lambda run: influence.helpful(run, 1.0), "from 0 to 5"),
+        (lambda run: influence.harmful(run, count=0), "count=0"),
+        (lambda run: influence.totals(run, [1, 2]), "each of the 60 training samples"),
+        (lambda run: influence.totals(run, ["a", None] * 30), "none missing"),
+        (lambda run: influence.core_set(run, 30), "between 0 and 1"),
+        (lambda run: influence.core_set(run, 0.8, skip=0.3), "more than all samples"),
+        (lambda run: influence.core_set(dataclasses.replace(run, times_seen=torch.zeros(60)), 0.5), "Train first"),
+        (lambda run: influence.helpful(train(blobs(6), None, steps=1)[0]), "no probes"),
+    ],
+)
+def test_refusals(run, call, message):
+    with pytest.raises(LPKError, match=message):
+        call(run)
