@@ -9,6 +9,10 @@ class LPKError(Exception):
     """Something lpk was given cannot be used. The message names the cause and the remedy."""
 
 
+class MissingExtra(LPKError, ImportError):
+    """An optional package is not installed."""
+
+
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise LPKError(f"{name}={value!r} is not known; choose one of {', '.join(map(repr, choices))}.")

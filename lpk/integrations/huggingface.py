@@ -1,0 +1,108 @@
+"""Tracking a Hugging Face `transformers.Trainer`."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lpk import _files
+from lpk._errors import LPKError, MissingExtra
+from lpk._gradients.batches import LossFn
+from lpk._plain import to_plain
+from lpk._run.run import Run
+from lpk._tracking.fit import Fit
+from lpk._tracking.subject import refuse_sharding
+
+try:
+    import accelerate  # noqa: F401  (the Trainer cannot run without it)
+    from transformers import Trainer, TrainerCallback
+    from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+except ImportError as error:
+    raise MissingExtra("Tracking a Trainer needs two more packages: pip install transformers accelerate") from error
+
+__all__ = ["track"]
+
+_STATE_FILE = "lpk_state.safetensors"
+
+
+def track(trainer: Any, loss_fn: LossFn, probes: Any = None, **options: Any) -> "_Tracking":
+    """Track each later `trainer.train()`. Returns an object whose `result()` is the latest one's `Run`.
+
+    `loss_fn` gets the model and a batch as the Trainer's collator makes it. The options are `Tracker`'s.
+    """
+    if not isinstance(trainer, Trainer):
+        raise LPKError(f"trainer is a {type(trainer).__name__}; it must be a transformers.Trainer.")
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        raise refuse_sharding("FSDP" if trainer.is_fsdp_enabled else "DeepSpeed")
+    if trainer.args.world_size > 1 and trainer.accelerator.dispatch_batches:
+        raise LPKError("With dispatch_batches, a rank cannot know its samples' ids; turn it off.")
+    return _Tracking(trainer, Fit(loss_fn, probes, options))
+
+
+class _Tracking(TrainerCallback):
+    """No callback event is given the batch or the loader, so four of the Trainer's methods are wrapped as well."""
+
+    def __init__(self, trainer: Any, fit: Fit) -> None:
+        self._trainer, self._fit = trainer, fit
+        self._checkpoint: str | None = None
+        self._skipped, self._training = 0, False
+        for name in ("train", "get_train_dataloader", "get_resumed_dataloader", "training_step"):
+            self._wrap(name)
+        trainer.add_callback(self)
+
+    def result(self) -> Run:
+        """While training is running on several ranks, all of them must call this."""
+        return self._fit.result()
+
+    def _wrap(self, name: str) -> None:
+        own, wrapper = getattr(self._trainer, name), getattr(self, f"_{name}")
+        setattr(self._trainer, name, lambda *args, **kwargs: wrapper(own, *args, **kwargs))
+
+    def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        latest = resume_from_checkpoint is True and Path(self._trainer.args.output_dir).is_dir()
+        self._checkpoint = get_last_checkpoint(self._trainer.args.output_dir) if latest else resume_from_checkpoint
+        self._training = True
+        try:
+            return train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._training = False
+            self._fit.end(completed=False)
+
+    def _get_train_dataloader(self, get: Callable[[], Any]) -> Any:
+        loader = get()
+        if self._training:
+            self._fit.listen(loader)
+        return loader
+
+    def _get_resumed_dataloader(self, get: Callable[..., Any], dataloader: Any, num_batches: int) -> Any:
+        if self._fit.queue is not None and self._fit.queue.streamed:
+            raise LPKError("A stream's samples are numbered as they arrive, so it can be resumed only between epochs.")
+        self._skipped = num_batches
+        return get(dataloader, num_batches)
+
+    def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        skipped, self._skipped = self._skipped, 0
+        self._fit.observe(inputs, skipped)
+        return step(model, inputs, *args, **kwargs)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        saved = None
+        if self._checkpoint and (path := Path(self._checkpoint, _STATE_FILE)).exists():
+            saved = to_plain(_files.read(path, "tracker state"))
+        elif self._checkpoint:
+            warnings.warn(f"{self._checkpoint} was not tracked, so the run covers only later steps.", stacklevel=2)
+        self._fit.begin(self._trainer.model_wrapped, self._trainer.optimizer, saved)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._fit.queue is not None:
+            self._fit.queue.restart()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        assert self._fit.tracker is not None
+        saved = self._fit.tracker.state_dict()
+        folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        if args.should_save and folder.is_dir():
+            _files.write(folder / _STATE_FILE, "tracker state", saved)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._fit.end(completed=True)

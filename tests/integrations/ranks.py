@@ -1,0 +1,88 @@
+"""What each of two ranks runs for test_ranks.py. It saves its runs in the folder given."""
+
+import io
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import lpk
+from tests.models import CASES, cross_entropy
+
+SCENARIOS = {
+    "sgd": {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "probes": 3},
+    "adam_shared_probes": {"optimizer": lambda p: torch.optim.Adam(p, 0.02, (0.3, 0.99)), "probes": 64},
+    "clamp_and_penalty": {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "probes": 3, "clamp": True},
+    "batch_norm": {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "probes": 3, "case": "batch_norm"},
+}
+
+
+def penalty(model):
+    return 0.01 * sum(parameter.square().sum() for parameter in model.parameters())
+
+
+def problem(name):
+    torch.manual_seed(0)
+    case = CASES[SCENARIOS[name].get("case", "mlp")]
+    return case.model(), TensorDataset(*case.data(11)), case.data(SCENARIOS[name]["probes"])
+
+
+def train(name, model, loader, probes, **options):
+    """Halfway, a new tracker takes over from the first one's state."""
+    scenario, state = SCENARIOS[name], None
+    optimizer, clamp = scenario["optimizer"](model.parameters()), scenario.get("clamp")
+    for epochs in (range(3), range(3, 6)):
+        with lpk.Tracker(model, optimizer, cross_entropy, probes, penalty=clamp and penalty, **options) as tracker:
+            if state:
+                tracker.load_state_dict(torch.load(io.BytesIO(state.getvalue()), weights_only=True))
+            for epoch in epochs:
+                loader.sampler.set_epoch(epoch)
+                for batch in tracker.watch(loader):
+                    optimizer.zero_grad()
+                    (cross_entropy(model, batch).mean() + (penalty(model) if clamp else 0)).backward()
+                    if clamp:
+                        torch.nn.utils.clip_grad_value_(model.parameters(), 0.05)
+                    optimizer.step()
+        torch.save(tracker.state_dict(), state := io.BytesIO())
+    return tracker.result()
+
+
+def main(folder):
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    for name in SCENARIOS:
+        model, dataset, probes = problem(name)
+        loader = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))  # pads 11 samples to 12
+        run = train(name, DistributedDataParallel(model), loader, probes, record=folder / name, if_recorded="resume")
+        run.save(folder / f"{name}-{rank}")
+
+    wrapper = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(lpk.LPKError, match="different probes"):
+        lpk.Tracker(wrapper, optimizer, cross_entropy, dataset[rank : rank + 2])
+    with lpk.Tracker(model, optimizer, cross_entropy) as tracker, pytest.raises(lpk.LPKError, match="Pass the Dist"):
+        for batch in tracker.watch(loader):
+            cross_entropy(wrapper, batch).mean().backward()
+            optimizer.step()
+    torch.distributed.fsdp.fully_shard(model)
+    with pytest.raises(lpk.LPKError, match="FSDP splits"):
+        lpk.Tracker(model, optimizer, cross_entropy)
+
+    from tests.integrations.test_lightning import callback, program
+
+    _, Module, data, trainer = program()
+    trainer(tracking := callback(), strategy="ddp", devices=2).fit(module := Module(), data)
+    if rank == 0:
+        tracking.result().save(folder / "lightning")
+    torch.save(list(module.windows.values()), folder / f"windows-{rank}")
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    import torch.distributed.fsdp
+
+    main(Path(sys.argv[1]))

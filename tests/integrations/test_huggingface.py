@@ -1,0 +1,112 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import Trainer, TrainingArguments
+
+import lpk
+from lpk.integrations import huggingface
+from tests import reference
+from tests.integrations import classifier
+from tests.models import bert, gpt2, next_token_loss, text_class_loss
+
+pytestmark = pytest.mark.filterwarnings("error:The loop trains")
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = classifier.network()
+
+    def forward(self, x, labels):
+        logits = self.net(x)
+        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+
+def loss_fn(model, batch):
+    return F.cross_entropy(model(**batch)["logits"], batch["labels"], reduction="none")
+
+
+def arguments(folder, **options):
+    defaults = {"per_device_train_batch_size": 4, "num_train_epochs": 3, "learning_rate": 0.02, "save_strategy": "no"}
+    return TrainingArguments(str(folder), disable_tqdm=True, use_cpu=True, **{**defaults, **options})
+
+
+def classifier_trainer(folder, **options):
+    (x, y), probes = classifier.data()
+    windows = {}
+
+    class Noting(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if model.training:
+                windows.setdefault(self.state.global_step, []).append(classifier.ids_in(inputs["x"]))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    dataset, model = [{"x": row, "labels": label} for row, label in zip(x, y, strict=True)], Model()
+    optimizers = (classifier.optimizer(model.parameters()), None)
+    trainer = Noting(model, arguments(folder, **options), None, dataset, dataset[:3], optimizers=optimizers)
+    return trainer, {"x": probes[0], "labels": probes[1]}, windows
+
+
+def test_it_matches_a_plain_loop_and_changes_nothing(tmp_path):
+    options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_grad_norm": 0.2}
+    options |= {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    trainer, probes, _ = classifier_trainer(tmp_path / "a", **options)
+    tracking = huggingface.track(trainer, loss_fn, probes, quadrature="trapezoid")
+    trainer.train()
+    untracked, _, windows = classifier_trainer(tmp_path / "b", **options)
+    untracked.train()
+    assert torch.equal(reference.flat(trainer.model.parameters()), reference.flat(untracked.model.parameters()))
+    classifier.assert_agree(
+        tracking.result(), classifier.plain_run(windows.values(), 2, 0.2, lambda step: 1 - step / 6)
+    )
+
+
+@pytest.mark.parametrize("step", [3, 4])
+def test_it_resumes_between_epochs_and_within_one(step, tmp_path):
+    runs = []
+    for checkpoint in (None, str(tmp_path / f"checkpoint-{step}")):
+        trainer, probes, _ = classifier_trainer(tmp_path, save_strategy="steps", save_steps=step)
+        tracking = huggingface.track(trainer, loss_fn, probes, quadrature="trapezoid")
+        trainer.train(resume_from_checkpoint=checkpoint)
+        runs.append(tracking.result())
+    classifier.assert_agree(runs[1], runs[0])
+
+
+def pad(samples):
+    ids = nn.utils.rnn.pad_sequence([sample["input_ids"] for sample in samples], batch_first=True)
+    labels = torch.stack([s["labels"] for s in samples]) if "labels" in samples[0] else ids.masked_fill(ids == 0, -100)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
+
+
+@pytest.mark.parametrize(
+    ("build", "loss", "options"),
+    [
+        (gpt2, next_token_loss, {"gradient_accumulation_steps": 2}),
+        (bert, text_class_loss, {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}),
+        (bert, text_class_loss, {"bf16": True}),
+    ],
+)
+def test_stock_models_with_default_settings_and_padding(build, loss, options, tmp_path):
+    samples = [{"input_ids": torch.randint(1, 11, (3 + i % 5,))} for i in range(14)]
+    if build is bert:
+        samples = [{**sample, "labels": torch.tensor(i % 3)} for i, sample in enumerate(samples)]
+    trainer = Trainer(build(), arguments(tmp_path, learning_rate=0.005, **options), pad, samples[:10])
+    tracking = huggingface.track(trainer, loss, pad(samples[10:]))
+    trainer.train()
+    run = tracking.result()
+    assert run.verify().passed, run.verify()
+    assert run.times_seen.tolist() == [3] * 10 and not run.unattributed.any()
+    assert set(tracking._fit.tracker.parameter_paths().values()) == {"fast"}
+
+
+def test_an_exception_detaches_and_sharding_is_refused(tmp_path):
+    trainer, probes, windows = classifier_trainer(tmp_path)
+    tracking = huggingface.track(trainer, loss_fn, probes)
+    trainer.model.register_forward_hook(lambda module, *_: {}["stop"] if len(windows) > 2 else None)
+    with pytest.raises(KeyError):
+        trainer.train()
+    assert tracking.result().times_seen.sum() == 8 and not torch.overrides._get_current_function_mode_stack()
+    trainer.is_deepspeed_enabled = True
+    with pytest.raises(lpk.LPKError, match="DeepSpeed splits"):
+        huggingface.track(trainer, loss_fn)

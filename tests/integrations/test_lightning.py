@@ -1,0 +1,141 @@
+import importlib
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import lpk
+from lpk.integrations.lightning import LPKCallback
+from tests import reference
+from tests.integrations import classifier
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:.*lightning", "ignore::FutureWarning")
+
+
+def loss_fn(module, batch):
+    return F.cross_entropy(module.net(batch[0]), batch[1], reduction="none")
+
+
+def schedule(step):
+    return 0.9**step
+
+
+def program(name="lightning.pytorch", shuffle=True):
+    pl = importlib.import_module(name)
+    train, probes = classifier.data()
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.windows = classifier.network(), {}
+
+        def training_step(self, batch, _):
+            self.windows.setdefault(self.global_step, []).append(classifier.ids_in(batch[0]))
+            logits = self.net[2](self.net[1](self.net[0](batch[0])))
+            return {"loss": F.cross_entropy(logits, batch[1]), "logits": logits}
+
+        def validation_step(self, batch, _):
+            self.log("validation", loss_fn(self, batch).mean())
+
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches  # this makes the loader early
+            optimizer = classifier.optimizer(self.parameters())
+            return [optimizer], [
+                {"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, schedule), "interval": "step"}
+            ]
+
+    class Data(pl.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(TensorDataset(*train), 4, shuffle=shuffle)
+
+        def val_dataloader(self):
+            return DataLoader(TensorDataset(*probes), 2)
+
+    def trainer(*callbacks, **options):
+        quiet = {
+            "logger": False,
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+            "enable_checkpointing": False,
+        }
+        return pl.Trainer(callbacks=list(callbacks), **{"max_epochs": 3, "accelerator": "cpu", **quiet, **options})
+
+    return pl, Module, Data(), trainer
+
+
+def callback(**options):
+    return LPKCallback(loss_fn, classifier.data()[1], **{"quadrature": "trapezoid", **options})
+
+
+@pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
+def test_it_matches_a_plain_loop_and_changes_nothing(name, tmp_path):
+    pl, Module, data, trainer = program(name)
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.2, "val_check_interval": 1}
+    logger = pl.loggers.CSVLogger(tmp_path)
+    trainer(tracking := callback(), logger=logger, **options).fit(tracked := Module(), data)
+    trainer(**options).fit(untracked := Module(), data)
+    assert torch.equal(reference.flat(tracked.parameters()), reference.flat(untracked.parameters()))
+    run = tracking.result()
+    classifier.assert_agree(run, classifier.plain_run(untracked.windows.values(), 2, 0.2, schedule))
+    header, *_, last = (line.split(",") for line in open(f"{logger.log_dir}/metrics.csv").read().split())  # noqa: SIM115
+    logged = dict(zip(header, last, strict=True))
+    assert float(logged["lpk/bound"]) == pytest.approx(run.bound().value)
+    assert float(logged["lpk/residual"]) == pytest.approx(float(run.verify().residual.norm()), abs=1e-6)
+
+
+def test_bf16_and_early_stopping():
+    pl, Module, data, trainer = program()
+    stopping = pl.callbacks.EarlyStopping("validation", min_delta=10, patience=1)
+    trainer(tracking := callback(quadrature="adaptive"), stopping, precision="bf16-mixed").fit(Module(), data)
+    run = tracking.result()
+    assert run.verify().passed and run.times_seen.tolist() == [2] * 11 and "another loss" not in str(run.bound())
+
+
+def test_it_resumes_from_the_trainers_checkpoint(tmp_path):
+    _, Module, data, trainer = program(shuffle=False)
+    trainer(unbroken := callback()).fit(Module(), data)
+    (first := trainer(callback(record=tmp_path / "steps"), max_epochs=1)).fit(Module(), data)
+    first.save_checkpoint(tmp_path / "last.ckpt")
+    resumed = callback(record=tmp_path / "steps")
+    trainer(resumed).fit(Module(), data, ckpt_path=tmp_path / "last.ckpt", weights_only=True)
+    classifier.assert_agree(resumed.result(), unbroken.result())
+    replayed = lpk.replay(tmp_path / "steps", Module(), loss_fn, classifier.data()[1], quadrature="trapezoid")
+    classifier.assert_agree(replayed, unbroken.result())
+
+
+def test_what_it_cannot_follow_is_refused_before_the_first_step():
+    pl, Module, data, trainer = program()
+
+    class TwoOptimizers(Module):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [classifier.optimizer(layer.parameters()) for layer in self.net[::2]]
+
+    class FSDPStrategy(pl.strategies.SingleDeviceStrategy):
+        """The real one refuses to run without a GPU."""
+
+    loader = data.train_dataloader()
+    for module, loaders, options, message in [
+        (TwoOptimizers(), loader, {}, "2 optimizers"),
+        (Module(), {"a": loader, "b": data.train_dataloader()}, {}, "one training DataLoader"),
+        (Module(), loader, {"strategy": FSDPStrategy(), "accelerator": "auto"}, "FSDP splits"),
+    ]:
+        with pytest.raises(lpk.LPKError, match=message):
+            trainer(callback(), **options).fit(module, loaders)
+        assert not module.windows and type(loader.batch_sampler) is torch.utils.data.BatchSampler
+    with pytest.raises(lpk.LPKError, match="rtoll is not an option"):
+        callback(rtoll=1)
+
+
+@pytest.mark.parametrize(
+    ("module", "missing"), [("lightning", ("lightning", "pytorch_lightning")), ("huggingface", ("accelerate",))]
+)
+def test_a_missing_extra_names_what_to_install(module, missing, monkeypatch):
+    monkeypatch.delitem(sys.modules, f"lpk.integrations.{module}", raising=False)
+    for name in missing:
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ImportError, match=f"pip install .*{missing[0]}"):
+        importlib.import_module(f"lpk.integrations.{module}")

@@ -1,0 +1,44 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+import lpk
+from tests.integrations import classifier, ranks
+from tests.integrations.test_lightning import schedule
+from tests.models import cross_entropy
+
+
+def assert_same(run, expected):
+    assert run.verify().passed
+    for name in ("contributions", "other", "unattributed", "kernel", "self_influence", "times_seen"):
+        torch.testing.assert_close(getattr(run, name), getattr(expected, name), rtol=1e-8, atol=1e-11)
+    torch.testing.assert_close(vars(run.history), vars(expected.history), rtol=1e-8, atol=1e-11)
+
+
+class BothRanks(DistributedSampler):
+    """The two ranks' samples in turn, which makes the same global batches."""
+
+    def __iter__(self):
+        orders = []
+        for self.rank in (0, 1):  # noqa: B020
+            orders.append(list(super().__iter__()))
+        return (index for pair in zip(*orders, strict=True) for index in pair)
+
+
+def test_two_ranks_match_one_process(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "tests.integrations.ranks", tmp_path]
+    done = subprocess.run(launcher, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr[-6000:]
+    for name in ranks.SCENARIOS:
+        run, (model, dataset, probes) = lpk.load(tmp_path / f"{name}-0"), ranks.problem(name)
+        assert_same(lpk.load(tmp_path / f"{name}-1"), run)
+        assert_same(lpk.replay(tmp_path / name, model, cross_entropy, probes), run)
+        if name != "batch_norm":  # each rank has statistics of its own, so one process trains differently
+            assert_same(run, ranks.train(name, model, DataLoader(dataset, 4, sampler=BothRanks(dataset, 2, 0)), probes))
+    windows = zip(*(torch.load(tmp_path / f"windows-{rank}") for rank in (0, 1)), strict=True)
+    expected = classifier.plain_run([first + second for first, second in windows], 2, schedule=schedule)
+    classifier.assert_agree(lpk.load(tmp_path / "lightning"), expected)
