@@ -6,8 +6,6 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -34,6 +32,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def write(path: PathLike, kind: str, value: Any) -> None:
+    import safetensors.torch
+
     tensors: dict[str, Tensor] = {}
 
     def set_aside(tensor: Tensor) -> dict[str, str]:
@@ -46,6 +46,8 @@ def write(path: PathLike, kind: str, value: Any) -> None:
 
 
 def read(path: PathLike, kind: str, device: torch.device | str = "cpu") -> Any:
+    import safetensors
+
     if not Path(path).is_file():
         raise LPKError(
             f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}; expected an lpk {kind}."

@@ -29,6 +29,5 @@ def require_room(size: float, what: str, remedy: str) -> None:
         return
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if size > installed:
-        raise LPKError(
-            f"{what} would take {format_bytes(size)}, and this machine has {format_bytes(installed)} of memory. {remedy}"
-        )
+        needed, available = format_bytes(size), format_bytes(installed)
+        raise LPKError(f"{what} would take {needed}, and this machine has {available} of memory. {remedy}")

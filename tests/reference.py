@@ -40,4 +40,114 @@ def tangent_kernel(model, loss_fn, a, b):
 
 
 def relative_error(actual, expected):
-    return float((actual - expected).norm() / expected.norm())
+    return float((actual.detach() - expected).norm() / expected.norm())
+
+
+LEFT, TRAPEZOID = [(0.0, 1.0)], [(0.0, 0.5), (1.0, 0.5)]
+
+
+def midpoints(count):
+    return [((k + 0.5) / count, 1 / count) for k in range(count)]
+
+
+def batched_jacobian(model, loss_fn, batch):
+    """`jacobian` for long runs of models that vmap takes."""
+    weights = {name: p.detach() for name, p in model.named_parameters()}
+
+    def loss(weights, *sample):
+        call = lambda x: torch.func.functional_call(model, weights, (x,))  # noqa: E731
+        return loss_fn(call, [column[None] for column in sample])[0]
+
+    grads = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))(weights, *batch)
+    return torch.cat([grad.flatten(1) for grad in grads.values()], 1)
+
+
+class Account:
+    """Follows an untracked training run and keeps one momentum buffer per sample, forward in time.
+
+    The loop calls `share` with each sample's term of its loss. Whatever multiplies the summed shares on their way to
+    the optimizer is taken for clipping, unless `clipped` is off.
+    """
+
+    def __init__(self, model, optimizer, loss_fn, probes, samples, nodes, clipped=False, jacobian=jacobian):
+        self.model, self.loss_fn, self.probes, self.nodes, self.clipped = model, loss_fn, probes, nodes, clipped
+        self.jacobian, self.twin = jacobian, copy.deepcopy(model).eval()
+        size, count = len(flat(trainable(model))), len(loss_fn(self.twin, probes))
+        self.shares, self.momenta = torch.zeros(2, samples, size, dtype=torch.float64)
+        self.contributions = torch.zeros(count, samples, dtype=torch.float64)
+        self.kernel = torch.zeros(count, count, dtype=torch.float64)
+        self.self_influence = torch.zeros(samples, dtype=torch.float64)
+        self.complexity, self.own, self.moments, self.steps = 0.0, [], {}, 0
+        optimizer.register_step_pre_hook(self.before)
+        optimizer.register_step_post_hook(self.after)
+
+    def share(self, ids, losses, weights):
+        """The loop's loss is the sum of `weights` times `losses`."""
+        for i, loss, weight in zip(ids, losses, torch.as_tensor(weights, dtype=losses.dtype).expand(len(ids))):  # noqa: B905
+            grads = torch.autograd.grad(loss, trainable(self.model), retain_graph=True, materialize_grads=True)
+            self.shares[i] += weight * flat(grads)
+            self.own.append((i, flat(grads), weight))
+
+    def before(self, *_):
+        self.start = flat(trainable(self.model))
+        self.gradient = flat(torch.zeros_like(p) if p.grad is None else p.grad for p in trainable(self.model))
+
+    def probe_gradients(self, weights):
+        self.twin.load_state_dict(self.model.state_dict())
+        torch.nn.utils.vector_to_parameters(weights, trainable(self.twin))
+        return self.jacobian(self.twin, self.loss_fn, self.probes)
+
+    def after(self, optimizer, *_):
+        self.steps += 1
+        step = flat(trainable(self.model)) - self.start
+        a, c, p, q, metric = self.coefficients(optimizer)
+        factor = (self.gradient / self.shares.sum(0)).nan_to_num(1, 1, 1) if self.clipped else 1
+        shares = self.shares * factor * (-1 if optimizer.defaults["maximize"] else 1)
+        self.momenta = a * self.momenta + c * shares
+        moves = -p * self.momenta - q * shares
+        for fraction, weight in self.nodes:
+            gradients = self.probe_gradients(self.start + fraction * step)
+            self.contributions += weight * gradients @ moves.T
+            self.kernel += weight * (gradients * metric) @ gradients.T
+        for i, gradient, weight in self.own:
+            self.self_influence[i] += abs(weight) * (gradient * metric * factor) @ gradient
+        mean_square = torch.stack([gradient @ gradient for _, gradient, _ in self.own]).mean()
+        self.complexity += float(step.norm() * mean_square.sqrt()) / len(self.shares) ** 0.5
+        self.shares, self.own = torch.zeros_like(self.shares), []
+
+    def coefficients(self, optimizer):
+        """a, c, p, q of m = a m + c g and step = -p m - q g, and the metric, from torch's documented algorithms."""
+        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        sizes = [p.numel() for p in trainable(self.model)]
+
+        def setting(key, index=None):
+            values = [groups[id(p)][key] for p in trainable(self.model)]
+            values = torch.tensor([v if index is None else v[index] for v in values], dtype=torch.float64)
+            return values.repeat_interleave(torch.tensor(sizes))
+
+        def average(key, value, decay):
+            self.moments[key] = decay * self.moments.get(key, 0) + (1 - decay) * value
+            return self.moments[key]
+
+        kind, options, lr = type(optimizer).__name__, optimizer.defaults, setting("lr")
+        g = self.gradient * (-1 if options["maximize"] else 1)
+        g = g if kind == "AdamW" else g + setting("weight_decay") * self.start
+        if kind == "SGD":
+            momentum = setting("momentum")
+            c = 1 if self.steps == 1 else 1 - setting("dampening")
+            return (momentum, c, lr * momentum, lr, lr) if options["nesterov"] else (momentum, c, lr, 0, lr)
+        if kind in ("Adam", "AdamW"):
+            beta1, beta2 = setting("betas", 0), setting("betas", 1)
+            v = average("v", g * g, beta2)
+            if options["amsgrad"]:
+                v = self.moments["max"] = torch.maximum(v, self.moments.get("max", v))
+            metric = lr / ((v / (1 - beta2**self.steps)).sqrt() + options["eps"])
+            return beta1, 1 - beta1, metric / (1 - beta1**self.steps), 0, metric
+        if kind == "RMSprop":
+            v = average("v", g * g, options["alpha"])
+            v = v - average("mean", g, options["alpha"]) ** 2 if options["centered"] else v
+            c = 1 / (v.sqrt() + options["eps"])
+            return setting("momentum"), c, lr, 0, lr * c
+        self.moments["sum"] = self.moments.get("sum", 0) + g * g
+        p = lr / (1 + (self.steps - 1) * options["lr_decay"]) / (self.moments["sum"].sqrt() + options["eps"])
+        return 0, 1, p, 0, p

@@ -40,8 +40,9 @@ class KinkedSolver:
             width = (stop - last.time) / steps
             weights = last.weights + width * velocity
             next_loss, next_velocity = field.descent(weights)
-            # A velocity that turns back means too long a step for the curvature, or else a kink, which no step avoids.
-            calm = velocity @ next_velocity > 0 or width < longest / _MOST_SHRINKING
+            calm = width < longest / _MOST_SHRINKING or not self._overshoots(
+                last.weights, width, velocity, next_velocity
+            )
             if calm and next_loss <= loss + 1e-3 * float(self._initial.abs().mean()):
                 break
             self._width = width / 2
@@ -58,6 +59,13 @@ class KinkedSolver:
         power = max(0.0, float(velocity @ (velocity + next_velocity)) / 2)
         node = Node(width, float(velocity.norm()), power, means, field.batch_at(start))
         return Panel([node], stop if steps == 1 else last.time + width, weights, losses, last.drift + error)
+
+    def _overshoots(self, weights: Tensor, width: float, velocity: Tensor, next_velocity: Tensor) -> bool:
+        """Whether the velocity turns back gradually, from curvature. At a kink it jumps, which no step avoids."""
+        if velocity @ next_velocity > 0:
+            return False
+        bend = self._field.velocity(weights + width / 2 * velocity) - (velocity + next_velocity) / 2
+        return bool(bend.norm() < 0.1 * (next_velocity - velocity).norm())
 
     def _integrate(self, block: int, last: Panel, weights: Tensor, start: Point, end: Point) -> Integral:
         field = self._field

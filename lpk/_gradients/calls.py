@@ -41,6 +41,12 @@ class Tap(Result):
 
     @staticmethod
     def on(result: Tensor, site: Site, sources: Collection[int]) -> "Tap":
+        node = result.grad_fn
+        if type(node).__name__ == "ToCopyBackward0" and node is not None:
+            # Mixed precision hands back a cast of the output, while the loss may have been taken from the original.
+            original, position = node.next_functions[0]
+            if original is not None and original.next_functions:
+                return Tap(site, result.shape, GradientEdge(original, position))
         # An in-place change to a view takes the view's node out of the graph, so its base is tapped instead.
         base = result._base
         if base is None or base.grad_fn is None or id(base) in sources:

@@ -1,8 +1,9 @@
 """Running the user's model for lpk's own purposes without leaving a trace on training."""
 
 import random
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -130,6 +131,8 @@ class Sandbox:
             torch.enable_grad(),
             torch.autocast(self.device.type, enabled=False, cache_enabled=False),
             _without_reentrant_checkpoints(),
+            _uncompiled(),
+            self._without_accelerates_autocast(),
             self._recurrent_backward_allowed(),
         ):
             frozen = [parameter for parameter in self.parameters.values() if not parameter.requires_grad]
@@ -148,6 +151,17 @@ class Sandbox:
                     parameter.requires_grad_(False)
 
     @contextmanager
+    def _without_accelerates_autocast(self) -> Iterator[None]:
+        """For mixed precision, accelerate replaces the model's `forward` with one that turns autocast on."""
+        attributes = vars(self.model)
+        replaced = {"forward": attributes["forward"]} if attributes.keys() >= {"forward", "_original_forward"} else {}
+        attributes.update({name: attributes["_original_forward"] for name in replaced})
+        try:
+            yield
+        finally:
+            attributes.update(replaced)
+
+    @contextmanager
     def _recurrent_backward_allowed(self) -> Iterator[None]:
         """cuDNN refuses the backward pass of a recurrent layer in eval mode."""
         if self.device.type == "cuda" and any(isinstance(module, nn.RNNBase) for module in self.modules.values()):
@@ -155,6 +169,11 @@ class Sandbox:
                 yield
         else:
             yield
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """A compiled helper inside the model allows only one backward pass. None exists unless dynamo is loaded."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager

@@ -47,7 +47,7 @@ class Plan:
         """Per-sample gradients from the gradients that `arrived` at taps; `paths` learns how each was got."""
         terms: dict[str, list[Term]] = {}
         for call, tap, grad in arrived:
-            if (rows := self.rows(tap, size)) is not None:
+            if grad.numel() and (rows := self.rows(tap, size)) is not None:
                 for name, term, by_rule in call.shares(tap, grad, rows, sandbox, skip, self.rerun):
                     terms.setdefault(name, []).append(term)
                     paths[name] = "fast" if by_rule and paths.get(name, "fast") == "fast" else "general"

@@ -254,7 +254,7 @@ def _note_stray_movement(moves: dict[str, Weights], delta: Weights, weights: Wei
     norms = torch.stack(torch._foreach_norm([*strays.values(), *delta.values(), *weights.values()])).view(3, -1)
     stray_norms, step_norms, weight_norms = norms.cpu().double()
     epsilon = torch.tensor([min(torch.finfo(w.dtype).eps, torch.finfo(torch.float32).eps) for w in weights.values()])
-    beyond = (stray_norms > epsilon * (weight_norms + 64 * step_norms)).tolist()
+    beyond = (stray_norms > epsilon * weight_norms + epsilon ** (2 / 3) * step_norms).tolist()
     if not any(beyond):
         return []
     lost = moves.setdefault("unattributed", {})

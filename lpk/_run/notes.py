@@ -10,7 +10,7 @@ CAUSES = {
         "the weights moved by something other than the optimizer's update rule. Likely causes are weights edited "
         "between steps, a second optimizer, or an optimizer subclass with a rule of its own (see register_update_rule)"
     ),
-    "precision": "the weights are in half precision, whose rounding alters each update. Use float32 weights and autocast",
+    "precision": "the weights are in half precision, which rounds each update. Use float32 weights and autocast",
 }
 
 # What the theorems behind the bounds assume and a run can break.

@@ -15,6 +15,7 @@ from lpk._gradients.batches import map_tensors
 from lpk._gradients.calls import Call, Result, Site, Tap
 from lpk._gradients.interception import unobserved
 from lpk._gradients.isolation import Sandbox
+from lpk._gradients.plan import rounding_of
 from lpk._gradients.recorder import Recorder, tensor_arguments
 from lpk._gradients.terms import Term
 from lpk._tracking.identity import Identity, Offer
@@ -172,6 +173,7 @@ class Capture(Recorder):
     def _call_hook(self, offer: Offer, call: Call, alone: bool) -> Callable[[Arrival, Result, Tensor], None]:
         def work(arrival: Arrival, result: Result, grad: Tensor) -> None:
             assert self._backward is not None
+            offer.epsilon = max(offer.epsilon, rounding_of(grad.dtype, grad.device))
             found = offer.plan.shares([(call, result, grad)], offer.batch.size, self.sandbox, offer.general, self.paths)
             for name, terms in found.items():
                 arrival.terms.setdefault(name, []).extend(terms)

@@ -19,7 +19,8 @@ from lpk._gradients.plan import Plan
 class Offer:
     """A batch that the loop may train on. `general` names the parameters that its calls cannot account for.
 
-    `fault` is raised only if it is trained on: the loop may yet replace it, with `observe`.
+    `fault` is raised only if it is trained on: the loop may yet replace it, with `observe`. `epsilon` is the coarsest
+    rounding met in its backward pass, which autocast can make coarser than the plan's.
     """
 
     batch: Batch
@@ -27,6 +28,7 @@ class Offer:
     plan: Plan
     fault: Exception | None = None
     general: set[str] = field(default_factory=set)
+    epsilon: float = 0.0
     serial: int = 0
     claimed: bool = False
     stepped: bool = False

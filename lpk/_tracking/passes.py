@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lpk._errors import LPKError
 from lpk._files import PathLike
-from lpk._gradients.batches import Batch, map_tensors
+from lpk._gradients.batches import Batch, map_tensors, possible_sizes
 from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Gradients, Weights, add_gradients
 from lpk._gradients.plan import Plan, make_plan
@@ -48,6 +48,11 @@ class Passes:
         """Run the self-check if this batch calls for it."""
         batch = Batch(map_tensors(Tensor.detach, data), len(ids))  # aliases, so that the user's tensors can be freed
         try:
+            if len(sizes := set(possible_sizes(data))) == 1 and batch.size not in sizes:
+                raise LPKError(
+                    f"The batch has {min(sizes)} samples, and there are {batch.size} ids for it. "
+                    "Pass one id for each sample to tracker.observe(batch, ids)."
+                )
             offer = Offer(batch, ids, self._plan(batch))
         except LPKError as error:
             offer = Offer(batch, ids, Plan(), error)

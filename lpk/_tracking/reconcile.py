@@ -109,16 +109,17 @@ def reconcile(
         if fitted.all():
             factors: Factors = dict(zip(names, scalars.tolist(), strict=True))
             return Reconciliation(factors, {"samples": gradient}, float(np.median(scalars)))
-    causes = {"samples": totals()}
-    expected = causes["samples"]
+    expected, weighted = totals(), {}
     if shared := [name for name in penalty if name in raw and name in expected]:
         terms = [torch.stack([(raw[n] - expected[n]) @ penalty[n], penalty[n] @ penalty[n]]) for n in shared]
         product, square = torch.stack(terms).double().sum(0).tolist()
-        causes["penalty"] = {name: penalty[name] * (product / square if square else 0.0) for name in shared}
-        expected = expected | {name: expected[name] + causes["penalty"][name] for name in shared}
+        weighted = {name: penalty[name] * (product / square if square else 0.0) for name in shared}
+        expected = expected | {name: expected[name] + weighted[name] for name in shared}
     factors, unexplained = comparison.explain(expected, gradient)
-    gradients = {cause: {name: g * factors[name] for name, g in grads.items()} for cause, grads in causes.items()}
-    if unexplained:
-        gradients["unattributed"] = {name: gradient[name] - expected[name] * factors[name] for name in unexplained}
+    gradients = {"samples": dict(gradient), "penalty": {name: g * factors[name] for name, g in weighted.items()}}
+    gradients["unattributed"] = {name: gradient[name] - expected[name] * factors[name] for name in unexplained}
+    for cause in ("penalty", "unattributed"):  # the samples keep the optimizer's own rounding
+        gradients["samples"] |= {name: gradients["samples"][name] - g for name, g in gradients[cause].items()}
+    gradients = {cause: grads for cause, grads in gradients.items() if grads}
     common = np.median([float(factor.max()) if isinstance(factor, Tensor) else factor for factor in factors.values()])
     return Reconciliation(factors, gradients, float(common))

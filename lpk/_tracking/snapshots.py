@@ -24,6 +24,7 @@ class Snapshots:
     def __init__(self, sandbox: Sandbox, whole: bool, ranks: Ranks) -> None:
         self._sandbox, self._whole, self._ranks = sandbox, whole, ranks
         self._joined: Weights = {}
+        self._signatures: dict[str, tuple[float, int]] = {}
         self.weights = _copies(sandbox.parameters)
         self.buffers: Weights = {}
         if whole:
@@ -33,15 +34,15 @@ class Snapshots:
     def _find_untracked(self) -> None:
         named = self._sandbox.model.named_parameters() if self._whole else ()
         self._untracked = {n: p for n, p in named if n not in self._sandbox.parameters and p.is_floating_point()}
-        self._signature = self._sign()
+        self._signatures = self._sign() | self._signatures
 
-    def _sign(self) -> list[float]:
+    def _sign(self) -> dict[str, tuple[float, int]]:
         """Norms notice an edit without a copy of what may be most of the model."""
         if not self._untracked:
-            return []
+            return {}
         norms = torch._foreach_norm([parameter.detach() for parameter in self._untracked.values()])
-        versions = [parameter._version for parameter in self._untracked.values()]
-        return list(zip(torch.stack([norm.float() for norm in norms]).tolist(), versions, strict=True))  # type: ignore[arg-type]
+        found = zip(self._untracked.items(), torch.stack([norm.double() for norm in norms]).tolist(), strict=True)
+        return {name: (norm, parameter._version) for (name, parameter), norm in found}
 
     def join(self, parameters: dict[str, Tensor]) -> None:
         """Follow these parameters too; the sandbox has them already."""
@@ -65,10 +66,9 @@ class Snapshots:
         joined, self._joined = self._joined, {}
         if not self._whole:
             return Changes(self.weights, {}, joined, {})
-        buffers, earlier, self._signature = self._changed_buffers(), self._signature, self._sign()
+        buffers, earlier, self._signatures = self._changed_buffers(), self._signatures, self._sign()
         self.buffers = self.buffers | buffers
-        pairs = zip(self._untracked.items(), earlier, self._signature, strict=True)
-        edited = {name: parameter.detach().clone() for (name, parameter), before, now in pairs if before != now}
+        edited = {n: p.detach().clone() for n, p in self._untracked.items() if earlier[n] != self._signatures[n]}
         return Changes(self.weights, buffers, joined, edited)
 
     def state(self) -> dict[str, Any]:
@@ -76,12 +76,12 @@ class Snapshots:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.weights, self.buffers, self._joined = state["weights"], state["buffers"], state["joined"]
-        self._signature = []
+        self._signatures = {}
 
     def resume(self) -> None:
         """The model may be restored after the tracker, so untracked parameters are looked at only when it runs."""
-        if self._untracked and not self._signature:
-            self._signature = self._sign()
+        if self._untracked and not self._signatures:
+            self._signatures = self._sign()
 
 
 def _same_form(a: Tensor, b: Tensor) -> bool:

@@ -142,7 +142,7 @@ class StepReader:
         if not all(np.isfinite(values).all() for values in (total, found, step_norms)):
             raise NotFinite
 
-        epsilon = max(offer.plan.epsilon for offer in passes.offers)
+        epsilon = max(max(offer.epsilon, offer.plan.epsilon) for offer in passes.offers)
         comparison = Comparison(
             names, np.sqrt(magnitudes), rounding_tolerance(epsilon), 16 * epsilon if epsilon < 1e-6 else 1e-3
         )

@@ -22,7 +22,7 @@ def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, Optimizer, Ranks]:
         raise refuse_sharding(_SHARDED[kind])
     if isinstance(model, nn.DataParallel):
         raise LPKError("DataParallel runs copies of the model, which lpk cannot follow. Use DistributedDataParallel.")
-    if type(optimizer).__name__ in ("AcceleratedOptimizer", "LightningOptimizer") or hasattr(optimizer, "_strategy"):
+    if {cls.__name__ for cls in type(optimizer).__mro__} & {"AcceleratedOptimizer", "LightningOptimizer"}:
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, Optimizer):
         raise LPKError(f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer.")

@@ -116,7 +116,7 @@ class Tracker:
 
     def watch(self, loader: DataLoader[Any]) -> WatchedLoader:
         """The loader's own batches in its own order, with each sample's index in `loader.dataset` noted."""
-        self._adopt(IdQueue(loader), len(loader) if _is_sized(loader) else 0)
+        self._adopt(IdQueue(loader))
         return WatchedLoader(loader, self._follow)
 
     def observe(self, batch: Any, ids: Any) -> None:
@@ -187,9 +187,11 @@ class Tracker:
             self._ledger.require_room(samples, steps)
         self._totals.reserve(samples)
 
-    def _adopt(self, queue: IdQueue, steps: int) -> None:
-        """Take a loader's dataset as the training set. It will take at least `steps` steps."""
-        loader = queue.loader
+    def _adopt(self, queue: IdQueue) -> None:
+        """Take a loader's dataset as the training set."""
+        loader, steps = queue.loader, 0 if queue.streamed else len(queue.loader)
+        if queue.streamed and self._ranks.size > 1:
+            raise LPKError("Each rank would number its part of a stream from 0; give ids with tracker.observe instead.")
         if self._dataset is not None and loader.dataset is not self._dataset:
             raise LPKError(
                 "This tracker already watches another dataset, and sample ids are indices into one. Watch only the "
@@ -350,10 +352,6 @@ class Tracker:
                 float((books.current - books.initial).norm()) or math.inf
             )
         return figures
-
-
-def _is_sized(loader: Any) -> bool:
-    return hasattr(loader.dataset, "__len__")
 
 
 def _require_usable(probes: Any, probe_groups: Any, num_samples: int | None, penalty: Penalty | None) -> None:

@@ -1,0 +1,142 @@
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.integrate import solve_ivp
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import lpk
+from tests import reference
+from tests.models import Net, cross_entropy, floats, mlp
+
+
+def test_the_kernel_and_losses_match_the_authors_program():
+    data = {name: torch.tensor(array) for name, array in np.load(Path(__file__).parents[1] / "data/flow.npz").items()}
+    sets = [(data["pixels"][rows] / 255, data["labels"][rows].float()) for rows in data["train_sets"]]
+
+    def forward(m, x):
+        return (F.softplus(x @ m.first.T / 28, beta=10) @ m.second.T / 4)[:, 0]
+
+    def loss_fn(model, batch):
+        return F.binary_cross_entropy_with_logits(model(batch[0]), batch[1], reduction="none")
+
+    for number, train in enumerate(sets[:2]):
+        model = Net(forward, first=data["weight_0"].clone(), second=data["weight_1"].clone())
+        run = lpk.gradient_flow(model, loss_fn, train, sets[0], times=data["times"])
+        assert run.verify().relative_error < 1e-5
+        assert reference.relative_error(run.kernel, data["kernel"][number]) < 1e-4
+        assert reference.relative_error(run.history.predicted_loss, data["losses"][number]) < 1e-4
+        assert reference.relative_error(run.history.rkhs_norm, data["rkhs_norm"][number]) < 1e-4
+
+
+def test_float64_reaches_1e_8_and_matches_another_solver():
+    model, batch = mlp().double(), floats(4)(6)
+    twin = copy.deepcopy(model)
+    size = len(reference.flat(model.parameters()))
+
+    def derivative(_, state):
+        nn.utils.vector_to_parameters(torch.tensor(state[:size]), twin.parameters())
+        gradients = reference.jacobian(twin, cross_entropy, batch)
+        length = gradients.mean(0).norm() * gradients.square().sum(1).mean().sqrt()
+        return reference.flat([-gradients.mean(0), gradients @ gradients.T, length]).numpy()
+
+    start = np.concatenate([reference.flat(model.parameters()).numpy(), np.zeros(37)])
+    end = torch.tensor(solve_ivp(derivative, (0, 3), start, "DOP853", rtol=1e-10, atol=1e-12).y[:, -1])
+    weights, kernel, length = end[:size], end[size:-1].view(6, 6), end[-1]
+    run = lpk.gradient_flow(model, cross_entropy, batch, times=[0, 1, 3], rtol=1e-8, kernel="history")
+    assert run.verify().passed and run.verify().relative_error < 1e-8
+    assert reference.relative_error(reference.flat(model.parameters()), weights) < 1e-8
+    assert reference.relative_error(run.kernel, kernel) < 1e-8
+    torch.testing.assert_close(run.contributions, -run.kernel / 6)
+    assert run.history.time.tolist() == [0, 1, 3] and torch.equal(run.history.kernel[-1], run.kernel)
+    norm = (run.initial_loss - run.final_loss).mean().sqrt()
+    assert run.bound(method="rkhs").complexity == pytest.approx(float(norm / 6 * kernel.trace().sqrt()), rel=1e-7)
+    assert run.bound().complexity == pytest.approx(float(length) / 6**0.5, rel=1e-7)
+
+
+def test_a_relu_flow_that_slides_along_kinks_verifies():
+    x, y = floats(4)(12)
+    model, batch = mlp(nn.ReLU), (x.float(), y)
+    twin = copy.deepcopy(model)
+    run = lpk.gradient_flow(model, cross_entropy, batch, times=[0, 20])
+    assert run.verify(1e-3).passed and "1e-3" in run.verify(1e-7).cause and "kinks" in str(run.bound())
+    optimizer = torch.optim.SGD(twin.parameters(), 0.01)
+    for _ in range(2000):
+        optimizer.zero_grad()
+        cross_entropy(twin, batch).mean().backward()
+        optimizer.step()
+    change = cross_entropy(twin, batch).detach() - run.initial_loss
+    assert reference.relative_error(run.contributions.sum(1), change) < 0.02
+
+
+def test_a_stiff_smooth_flow_is_not_taken_for_a_kinked_one():
+    x = torch.randn(8, 3, dtype=torch.float64) * torch.tensor([10, 1, 0.3])
+    model, y = nn.Linear(3, 1, bias=False).double(), torch.randn(8, dtype=torch.float64)
+    best, start = torch.linalg.lstsq(x, y).solution, model.weight.detach()[0].clone()
+    run = lpk.gradient_flow(model, lambda m, b: (m(b[0])[:, 0] - b[1]) ** 2 / 2, (x, y), times=[0, 5])
+    assert run.verify().passed
+    assert reference.relative_error(model.weight[0], best + torch.matrix_exp(-5 * x.T @ x / 8) @ (start - best)) < 1e-6
+
+
+def test_a_stochastic_flow_credits_each_interval_to_its_batch():
+    model, train, probes = mlp().double(), floats(4)(6), floats(4)(3)
+    twin = copy.deepcopy(model)
+    run = lpk.gradient_flow(model, cross_entropy, train, probes, times=[0, 0.5], batch_size=2, rtol=1e-8)
+    drawn = run.times_seen > 0
+    alone = lpk.gradient_flow(twin, cross_entropy, reference.take(train, drawn), probes, times=[0, 0.5], rtol=1e-8)
+    assert drawn.sum() == 2 and not run.contributions[:, ~drawn].any()
+    torch.testing.assert_close(run.contributions[:, drawn], alone.contributions)
+    loader = DataLoader(TensorDataset(*train), 4)
+    run = lpk.gradient_flow(model, cross_entropy, loader, times=range(7), batch_size=2, memory_budget=5000)
+    assert run.verify().passed and run.times_seen.tolist() == [2] * 6
+
+
+def test_the_tracker_approaches_the_flow_as_steps_shrink():
+    first, train = mlp().double(), floats(4)(6)
+    flow = lpk.gradient_flow(copy.deepcopy(first), cross_entropy, train, times=[0, 2])
+    errors = []
+    for steps in (10, 40):
+        model = copy.deepcopy(first)
+        optimizer = torch.optim.SGD(model.parameters(), 2 / steps)
+        with lpk.Tracker(model, optimizer, cross_entropy, train) as tracker:
+            for _ in range(steps):
+                tracker.observe(train, range(6))
+                optimizer.zero_grad()
+                cross_entropy(model, train).mean().backward()
+                optimizer.step()
+        run = tracker.result()
+        errors.append(
+            [reference.relative_error(getattr(run, n), getattr(flow, n)) for n in ("contributions", "kernel")]
+        )
+        errors[-1] += [
+            abs(run.bound(method=m).complexity / flow.bound(method=m).complexity - 1) for m in ("path", "rkhs")
+        ]
+    assert all(fine < min(0.02, coarse / 3) for coarse, fine in zip(*errors, strict=True))
+
+
+def test_a_flow_that_blows_up_keeps_what_came_before():
+    model = nn.Linear(1, 1, bias=False).double()
+    nn.init.ones_(model.weight)
+    run = lpk.gradient_flow(model, lambda m, x: -(m(x)[:, 0] ** 3) / 3, torch.ones(2, 1).double(), times=[0, 0.5, 2])
+    assert "At time 1" in run.verify().cause and run.history.loss[1, 0] == pytest.approx(-8 / 3, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"times": [1, 2]}, "start at 0"),
+        ({"times": [0, 2, 2]}, "increase"),
+        ({"times": 5}, "at least two"),
+        ({"batch_size": 7}, "only 6 samples"),
+        ({"probes": None}, "not known"),
+        ({"train": floats(4)(0)}, "train is empty"),
+        ({"train": floats(4)(30_000), "kernel": "history", "times": range(99)}, "would take"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(lpk.LPKError, match=message):
+        lpk.gradient_flow(mlp().double(), cross_entropy, **{"train": floats(4)(6), "times": [0, 1], **options})

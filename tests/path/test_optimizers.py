@@ -1,0 +1,183 @@
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
+
+import lpk
+from tests import reference
+from tests.models import cross_entropy, floats, mlp
+from tests.training import Experiment, adam, assert_matches, digits_cnn, plain_loop
+
+OPTIMIZERS = {
+    "momentum": partial(SGD, lr=0.02, momentum=0.9, dampening=0.2),
+    "nesterov": partial(SGD, lr=0.02, momentum=0.9, nesterov=True),
+    "adam": partial(Adam, lr=0.003),
+    "adamw": partial(AdamW, lr=0.003),
+    "amsgrad": partial(Adam, lr=0.003, betas=(0.8, 0.9), amsgrad=True),
+    "rmsprop": partial(RMSprop, lr=0.002),
+    "centered": partial(RMSprop, lr=0.0005, momentum=0.8, centered=True),
+    "adagrad": partial(Adagrad, lr=0.03, lr_decay=0.001),
+}
+FORMS = [
+    (name, form)
+    for name, make in OPTIMIZERS.items()
+    for form in ({"foreach": False}, {"foreach": True}, {"fused": True})
+    if "fused" not in form or make.func is not RMSprop
+]
+
+
+@pytest.mark.parametrize(("name", "form"), FORMS)
+@pytest.mark.parametrize("maximize", [False, True])
+def test_each_rule_is_torchs_update_and_credits_as_the_reference(name, form, maximize):
+    def optimizer(parameters):
+        first, *rest = parameters
+        groups = [{"params": [first], "lr": 0.01, "weight_decay": 0.2}, {"params": rest}]
+        return OPTIMIZERS[name](groups, maximize=maximize, **form)
+
+    experiment = Experiment(optimizer=optimizer)
+    run = experiment.tracked(quadrature="trapezoid")
+    assert_matches(run, experiment.reference())
+    # With no quadrature error left in it, the ledger adds up only if the rule is the optimizer's own.
+    assert (run.verify().residual - run._details.quadrature_error).norm() < 1e-12
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_relu_cnn_verifies_over_300_steps(name):
+    experiment = digits_cnn(OPTIMIZERS[name])
+    for rtol in (1e-2, 1e-3):
+        verification = experiment.tracked(rtol=rtol, kernel="none").verify()
+        assert verification.passed, verification
+
+
+@pytest.mark.parametrize("name", ["nesterov", "adam"])
+def test_the_window_cuts_off_little_and_books_what_it_does(name):
+    experiment = digits_cnn(OPTIMIZERS[name], torch.float64)
+    run, account = experiment.tracked(quadrature="trapezoid"), experiment.reference(jacobian=reference.batched_jacobian)
+    assert 1e-9 < reference.relative_error(run.contributions, account.contributions) < 1e-3
+    torch.testing.assert_close(run.unattributed, (account.contributions - run.contributions).sum(1))
+
+
+@pytest.mark.parametrize("name", ["momentum", "adam"])
+def test_a_schedule_that_changes_beta(name):
+    def loop(loop):
+        schedule = torch.optim.lr_scheduler.OneCycleLR(loop.optimizer, 0.05, total_steps=9)
+        for batch in (batch for _ in range(3) for batch in loop.loader):
+            loop.step(batch)
+            schedule.step()
+
+    Experiment(loop=loop, optimizer=OPTIMIZERS[name]).check()
+
+
+def test_a_result_in_mid_run_changes_nothing():
+    runs = []
+
+    def loop(loop):
+        plain_loop(loop, 1)
+        runs.append(loop.tracker and loop.tracker.result())
+        plain_loop(loop, 1)
+
+    experiment = Experiment(loop=loop, optimizer=adam)
+    run = experiment.tracked()
+    assert runs[0].verify().passed and runs[0].times_seen.sum() == 10
+    experiment.loop = plain_loop
+    assert torch.equal(run.contributions, experiment.tracked().contributions)
+
+
+def test_momentum_from_before_tracking_is_its_own_term():
+    experiment = Experiment(optimizer=OPTIMIZERS["nesterov"])
+    loop = experiment.start()
+    plain_loop(loop)
+    with lpk.Tracker(loop.model, loop.optimizer, loop.loss_fn, experiment.probes, rtol=1e-7) as tracker:
+        loop.loader = tracker.watch(loop.loader)
+        plain_loop(loop)
+    run = tracker.result()
+    assert run.verify().passed and run.other["earlier_momentum"].norm() > 0.1 * run.contributions.sum(1).norm()
+
+
+def test_a_parameter_without_a_gradient_keeps_its_momentum():
+    def loop(loop):
+        for number, batch in enumerate(batch for _ in range(3) for batch in loop.loader):
+            loop.optimizer.zero_grad()
+            loop.weighted(batch).backward()
+            if number % 2:
+                loop.model[0].weight.grad = None
+            loop.optimizer.step()
+
+    run = Experiment(loop=loop, optimizer=adam).tracked(rtol=1e-7)
+    assert run.verify().passed and not run.unattributed.any()
+
+
+def test_a_subclass_that_calls_super_is_counted_once():
+    class Logged(SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    SGD(mlp().parameters())  # from now on the base class fires hooks too
+    run = Experiment(optimizer=lambda parameters: Logged(parameters, 0.1, momentum=0.5)).tracked()
+    assert run.verify().passed and len(run.history.time) == 6
+
+
+def test_a_window_that_cannot_fit_on_disk_is_refused_at_the_first_step(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 1000))
+    experiment = Experiment(optimizer=adam)
+    with pytest.warns(UserWarning, match="At step 1"), pytest.raises(lpk.LPKError, match="KiB of disk.*spill_dir"):
+        experiment.tracked(memory_budget=1000)
+    assert experiment.tracked(probes=None, memory_budget=10**5).times_seen.sum() == 20
+
+
+class Preconditioned(torch.optim.Optimizer):
+    def __init__(self, parameters, matrix):
+        super().__init__(parameters, {"lr": 1.0})
+        self.matrix = matrix
+
+    @torch.no_grad()
+    def step(self):
+        parameters = self.param_groups[0]["params"]
+        step = self.matrix @ reference.flat(p.grad for p in parameters)
+        for parameter, part in zip(parameters, step.split([p.numel() for p in parameters]), strict=True):
+            parameter -= part.view_as(parameter)
+
+
+lpk.register_update_rule(Preconditioned, lambda optimizer: optimizer.matrix)
+
+
+@pytest.mark.parametrize("definite", [True, False])
+def test_a_registered_matrix_rule(definite):
+    model, batch, root = mlp().double(), floats(4)(5), torch.randn(51, 51, dtype=torch.float64)
+    matrix = (root @ root.T - (0 if definite else 20) * torch.eye(51)) / 500
+    gradients, optimizer = reference.jacobian(model, cross_entropy, batch), Preconditioned(model.parameters(), matrix)
+    optimizer.zero_grad()
+    with (
+        lpk.Tracker(model, optimizer, cross_entropy, batch, quadrature="left") as left,
+        lpk.Tracker(model, optimizer, cross_entropy, batch, rtol=1e-6) as adaptive,
+    ):
+        left.observe(batch, range(5)), adaptive.observe(batch, range(5))
+        cross_entropy(model, batch).mean().backward()
+        optimizer.step()
+    run, expected = left.result(), gradients @ matrix @ gradients.T
+    assert adaptive.result().verify().passed and reference.relative_error(run.contributions, -expected / 5) < 1e-9
+    if definite:
+        torch.testing.assert_close((run.kernel, run.self_influence), (expected, expected.diagonal() / 5))
+    else:
+        assert run.kernel is None and run.self_influence.min() > 0
+
+
+def test_a_registered_elementwise_rule_and_a_wrong_one():
+    class Sign(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {"lr": 0.01})
+
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter -= 0.01 * parameter.grad.sign()
+
+    def rule(lr):
+        return lambda optimizer: {p: lpk.Update(lr=lr / p.grad.abs()) for p in optimizer.param_groups[0]["params"]}
+
+    lpk.register_update_rule(Sign, rule(0.01))
+    assert Experiment(optimizer=Sign).tracked().verify().passed
+    lpk.register_update_rule(Sign, rule(0.02))
+    assert "update rule" in Experiment(optimizer=Sign).tracked().verify().cause

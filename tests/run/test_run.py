@@ -1,0 +1,128 @@
+import dataclasses
+import math
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+
+import lpk
+from tests.models import cross_entropy, mlp
+from tests.training import Experiment, adam
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+@pytest.fixture
+def run():
+    return Experiment(optimizer=adam).tracked(kernel="history")
+
+
+@pytest.mark.parametrize("damage", [0.05, math.nan, math.inf])
+def test_one_corrupted_entry_fails_verification(run, damage):
+    assert run.verify()
+    run.contributions[1, 4] += damage
+    verification = run.verify()
+    assert not verification and "altered" in verification.cause and "worst probe, 1" in str(verification)
+
+
+def test_unattributed_counts_as_error(run):
+    moved = run.contributions[:, 0].clone()
+    run.contributions[:, 0] = 0
+    verification = dataclasses.replace(run, unattributed=moved).verify()
+    assert not verification.passed and "unattributed" in verification.cause
+
+
+def test_a_loss_that_barely_moves_passes_on_the_rounding_floor():
+    x, y = torch.randn(8, 4), torch.randint(3, (8,))
+    experiment = Experiment(optimizer=lambda p: torch.optim.SGD(p, 1e-8), model=mlp(), data=(x, y), probes=(x, y))
+    verification = experiment.tracked().verify()
+    assert verification.passed and verification.relative_error > 1e-2 and "barely moved" in str(verification)
+
+
+def test_the_bound_shows_its_parts(run):
+    bound = run.bound(delta=0.05)
+    assert bound.confidence == pytest.approx(3 * math.sqrt(math.log(40) / 20))
+    assert bound.value == 2 * bound.complexity + bound.confidence
+    assert all(
+        word in str(bound) for word in ("vacuous", "estimate", "above 1", "not plain SGD", f"{bound.complexity:.4g}")
+    )
+    assert "vacuous" not in str(dataclasses.replace(bound, confidence=0.1, complexity=0.1))
+    assert "12 steps" not in repr(run) and "6 steps of Adam" in repr(run) and "passed" in run._repr_html_()
+    for options in ({"delta": 1}, {"method": "vc"}):
+        with pytest.raises(lpk.LPKError):
+            run.bound(**options)
+
+
+def assert_same(a, b):
+    if dataclasses.is_dataclass(a):
+        for field in dataclasses.fields(a):
+            assert_same(getattr(a, field.name), getattr(b, field.name))
+    elif isinstance(a, dict):
+        assert list(a) == list(b)
+        for key in a:
+            assert_same(a[key], b[key])
+    else:
+        assert torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
+
+
+@pytest.mark.parametrize("kind", ["steps", "no probes", "no steps", "flow"])
+def test_a_saved_run_comes_back_whole(run, kind, tmp_path):
+    if kind == "flow":
+        run = lpk.gradient_flow(mlp().double(), cross_entropy, Experiment().probes, times=[0, 1])
+    elif kind != "steps":
+        run = Experiment().tracked(probes=None) if kind == "no probes" else Experiment(loop=lambda _: None).tracked()
+    run.save(tmp_path / "run")
+    assert_same(run, loaded := lpk.load(str(tmp_path / "run")))
+    assert repr(loaded) == repr(run) and os.listdir(tmp_path) == ["run"]
+
+
+def test_files_that_are_not_runs_are_named(run, tmp_path):
+    run.save(path := tmp_path / "run")
+    content, tensors = path.read_bytes(), safetensors.torch.load_file(path)
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    torch.save(run, tmp_path / "pickle")
+    for damaged, message in [
+        (content[:-9], "truncated"),
+        (b"", "truncated"),
+        ((tmp_path / "pickle").read_bytes(), "not an lpk run"),
+        (safetensors.torch.save(tensors), "safetensors file, but not an lpk run"),
+        (safetensors.torch.save(tensors, metadata | {"version": "2"}), "version 2.*Upgrade"),
+        (safetensors.torch.save(tensors | {"0": torch.zeros(99)}, metadata), "shapes of one run"),
+        (safetensors.torch.save(tensors, metadata | {"content": '{"@type": "os"}'}), "damaged"),
+    ]:
+        (tmp_path / "damaged").write_bytes(damaged)
+        with pytest.raises(lpk.LPKError, match=message):
+            lpk.load(tmp_path / "damaged")
+    with pytest.raises(lpk.LPKError, match="does not exist"):
+        lpk.load(tmp_path / "missing")
+    with pytest.raises(lpk.LPKError, match="Could not write"):
+        run.save(tmp_path / "missing" / "run")
+
+
+def test_a_process_killed_while_saving_leaves_the_old_file(run, tmp_path):
+    def save_and_die():
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        dataclasses.replace(run, kernel=None).save(tmp_path / "run")
+
+    run.save(tmp_path / "run")
+    process = multiprocessing.get_context("fork").Process(target=save_and_die)
+    process.start(), process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert_same(run, lpk.load(tmp_path / "run"))
+
+
+def test_format_1_files_open():
+    """The fixtures are never made again: every later version has to read them."""
+    run = lpk.load(DATA / "format1/run.safetensors")
+    probes = torch.linspace(-1, 1, 12, dtype=torch.float64).view(3, 4), torch.arange(3)
+    replayed = lpk.replay(DATA / "format1/recording", mlp().double(), cross_entropy, probes, quadrature="trapezoid")
+    assert run.verify().passed and run.times_seen.sum() == 10 and run.other["weight_decay"].all()
+    for name in ("contributions", "kernel", "self_influence", "final_loss"):
+        torch.testing.assert_close(getattr(replayed, name), getattr(run, name))
+    assert replayed.bound().value == pytest.approx(run.bound().value)

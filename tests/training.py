@@ -1,0 +1,154 @@
+"""Running one training loop three ways: untracked, beside the reference, and tracked."""
+
+import copy
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import lpk
+from tests import reference
+from tests.models import CASES
+
+
+class Numbered(Dataset):
+    """Each sample carries its own index, as its last column or under "id", which only the reference looks at."""
+
+    def __init__(self, data):
+        self.data = data
+        self.size = len(data["labels"] if isinstance(data, dict) else data[1])
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        sample = reference.take(self.data, index)
+        return {**sample, "id": index} if isinstance(sample, dict) else (*sample, index)
+
+
+def ids_of(batch):
+    return batch["id"] if isinstance(batch, dict) else batch[-1]
+
+
+def without_ids(loss_fn):
+    return lambda model, batch: loss_fn(model, batch if isinstance(batch, dict) else batch[:2])
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1)
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters, lr=0.01)
+
+
+@dataclass
+class Loop:
+    """What a loop under test works with."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    loader: object
+    loss_fn: object
+    tracker: object = None
+    account: object = None
+
+    def weighted(self, batch, weights=None, losses=None):
+        """The loss to train on; by default the mean."""
+        losses = self.loss_fn(self.model, batch) if losses is None else losses
+        weights = 1 / len(losses) if weights is None else weights
+        if self.account is not None:
+            self.account.share(ids_of(batch), losses, weights)
+        return (losses * weights).sum()
+
+    def step(self, batch, **options):
+        self.optimizer.zero_grad()
+        self.weighted(batch, **options).backward()
+        self.optimizer.step()
+
+
+def plain_loop(loop, epochs=2):
+    for _ in range(epochs):
+        for batch in loop.loader:
+            loop.step(batch)
+
+
+def everything(model):
+    """All that tracking must leave bit-identical."""
+    grads = [p.grad.to_dense() for p in model.parameters() if p.grad is not None]
+    draws = torch.tensor([random.random(), np.random.rand()])
+    return [*model.state_dict().values(), *grads, torch.get_rng_state(), draws]
+
+
+class Experiment:
+    def __init__(
+        self, case="mlp", loop=plain_loop, optimizer=sgd, samples=10, model=None, data=None, probes=None, **loader
+    ):
+        case = CASES[case]
+        self.model, self.loop, self.optimizer = model or case.model(), loop, optimizer
+        self.dataset, self.probes = Numbered(data or case.data(samples)), probes or case.data(3)
+        self.loss_fn = without_ids(case.loss_fn)
+        self.loader_options = {"batch_size": 4, "shuffle": "sampler" not in loader, **loader}
+
+    def start(self):
+        model = copy.deepcopy(self.model)
+        torch.manual_seed(1), np.random.seed(1), random.seed(1)
+        return Loop(
+            model, self.optimizer(model.parameters()), DataLoader(self.dataset, **self.loader_options), self.loss_fn
+        )
+
+    def untracked(self):
+        loop = self.start()
+        self.loop(loop)
+        return everything(loop.model)
+
+    def reference(self, nodes=reference.TRAPEZOID, **options):
+        loop = self.start()
+        state = torch.get_rng_state()
+        loop.account = reference.Account(
+            loop.model, loop.optimizer, self.loss_fn, self.probes, len(self.dataset), nodes, **options
+        )
+        torch.set_rng_state(state)
+        self.loop(loop)
+        return loop.account
+
+    def tracked(self, **options):
+        """Also asserts that training came out exactly as it does untracked."""
+        loop = self.last = self.start()
+        options = {"probes": self.probes, **options}
+        with lpk.Tracker(loop.model, loop.optimizer, self.loss_fn, **options) as loop.tracker:
+            loop.loader = loop.tracker.watch(loop.loader)
+            self.loop(loop)
+        run, state = loop.tracker.result(), everything(loop.model)
+        for found, expected in zip(state, self.untracked(), strict=True):
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+        return run
+
+    def check(self, clipped=False, **options):
+        """The run verifies, and on the reference's nodes all its entries are the reference's."""
+        verification = self.tracked(**options).verify()
+        assert verification.passed, verification
+        run, account = self.tracked(quadrature="trapezoid", **options), self.reference(clipped=clipped)
+        assert_matches(run, account)
+        return run
+
+
+def assert_matches(run, account, tolerance=1e-9):
+    assert reference.relative_error(run.contributions, account.contributions) < tolerance
+    assert reference.relative_error(run.kernel, account.kernel) < tolerance
+    assert reference.relative_error(run.self_influence, account.self_influence) < tolerance
+    assert abs(run.bound().complexity / account.complexity - 1) < tolerance
+    assert not run.unattributed.any()
+
+
+def digits_cnn(optimizer, dtype=torch.float32):
+    """300 steps of a small ReLU network on real images."""
+    digits = load_digits()
+    x, y = torch.tensor(digits.images / 16, dtype=dtype)[:, None], torch.tensor(digits.target)
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 10)).to(dtype)
+    data = {"data": (x[:80], y[:80]), "probes": (x[-4:], y[-4:]), "batch_size": 8}
+    return Experiment(loop=lambda loop: plain_loop(loop, 30), optimizer=optimizer, model=model, **data)
