@@ -87,6 +87,7 @@ def bound(run: Run, gap: Any = None, *, delta: float = 0.01, ax: "Axes | None" =
     ax.plot(time, 2 * complexity, "--", color=_RAISED, linewidth=1, label="2 × complexity")
     if gap is not None:
         ax.plot(time[-len(gap) :], gap, "o" if len(gap) == 1 else "-", color=_LOWERED, label="measured gap")
+    ax.update_datalim([(0, 1.3 * float(values.max()))])  # room for the legend
     if values.max() > 1:
         ax.axhline(1, color="0.5", linestyle=":", label="vacuous above 1")
     ax.set(title="Bound (an estimate)", xlabel=_time_label(run), ylabel="loss units")
@@ -106,7 +107,7 @@ def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None) -> "Axes":
         cosines = cosines[order][:, order]
     ax = _axes(ax)
     image = ax.imshow(cosines.numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
-    ax.figure.colorbar(image, ax=ax, label="cosine (positive: they help each other)", shrink=0.9)
+    ax.figure.colorbar(image, ax=ax, label="cosine (positive: mutual help)", shrink=0.9)
     axis_label = "probe" if labels is None else "probes by class"
     ax.set(title="Loss path kernel", xlabel=axis_label, ylabel=axis_label)
     if labels is None:

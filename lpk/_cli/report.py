@@ -109,7 +109,9 @@ def _top_samples(run: Run, words: Words) -> list[str]:
         totals = influence.totals(run, words.labels)
         largest = totals.contributions.abs().argsort(descending=True)[:_GROUPS_SHOWN].tolist()
         rows = [(totals.keys[place], f"{totals.contributions[place]:+.4g}") for place in largest]
-        caption = f"Totals by label (the largest {len(rows)} of {len(totals)})"
+        caption = "Totals by label" + (
+            f" (the largest {len(rows)} of {len(totals)})" if len(rows) < len(totals) else ""
+        )
         parts.append(f"<br>{_row(_table(caption, ('label', 'contribution'), rows))}")
     if len(run.final_loss) > 1:
         parts.append(_text("h3", "For the probes with the highest final loss"))
