@@ -119,8 +119,8 @@ def compare(ranking, table):
             print(f"  {name:16} tau {tau:5.2f} ({low:.2f} to {high:.2f})  pick {pick:.2f}%  regret {best - pick:.2f}")
             axes.scatter(values, accuracy, c=np.where(picked, "C3", "C0"), s=18)
             axes.set(xlabel=name, title=f"Kendall's τ = {tau:.2f}")
-        row[0].set_ylabel(f"{column} accuracy after 200 epochs (%)")
-    figure.suptitle("NAS-Bench-201 cells; each criterion's pick is red")
+        row[0].set_ylabel(f"{column} test accuracy (%)")
+    figure.suptitle("NAS-Bench-201 cells and their accuracies after 200 epochs; each criterion's pick is red")
     return figure
 
 

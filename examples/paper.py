@@ -45,10 +45,10 @@ def split(x, y, n):
     return (x[:n], y[:n]), (x[:cut], y[:cut]), (x[cut:], y[cut:])
 
 
-def flow(times, kernel):
+def flow(times, kernel, rtol=1e-4):
     def train(model, data, probes):
         probes = "train" if data is probes else probes
-        return lpk.gradient_flow(model, loss_fn, data, probes, times=times, rtol=1e-4, kernel=kernel, progress=False)
+        return lpk.gradient_flow(model, loss_fn, data, probes, times=times, rtol=rtol, kernel=kernel, progress=False)
 
     return train
 
@@ -124,17 +124,19 @@ def others(trained, samples, run):
 
 
 def noise(model, data, args):
-    (x, y), train, rows = data, flow([0, 20 * args.times[-1]], "none"), []
+    (x, y), models, rows = data, [], []
     chance, redrawn = torch.rand(len(y)), torch.randint(2, y.shape).float()
+
+    def train(model, data, probes):
+        if data is probes:
+            models.append(model)
+        return flow([0, 20 * args.times[-1]], "none", rtol=1e-2)(model, data, probes)
+
     print(f"{'share':>6} {'gap':>7} {'U2':>7}")
     for share in np.linspace(0, 1, 2 if args.small else 6):
         samples, pool, held_out = split(x, torch.where(chance < share, redrawn, y), args.samples)
-        found, trained = (
-            bounds.resample(model, train, samples, pool, sets=args.sets, seed=args.seed),
-            copy.deepcopy(model),
-        )
-        train(trained, samples, samples)
-        gap = bounds.held_out_gap(trained, loss_fn, samples, held_out)
+        found = bounds.resample(model, train, samples, pool, sets=args.sets, seed=args.seed)
+        gap = bounds.held_out_gap(models.pop(), loss_fn, samples, held_out)
         print(f"{share:6.1f} {gap.value:7.3f} {found.complexity:7.3f}", flush=True)
         rows.append((share, gap.value, gap.high - gap.value, found.complexity))
     shares, gaps, margins, complexities = zip(*rows, strict=True)

@@ -43,7 +43,7 @@ class Score:
 
     @property
     def gene(self) -> float:
-        """Lower is better."""
+        """Lower is better. Where the complexity dwarfs the loss, it favours models that barely train."""
         return self.loss + 2 * self.complexity
 
 
