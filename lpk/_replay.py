@@ -45,7 +45,7 @@ def replay(
     options = Options(quadrature, rtol, kernel, spill_dir)
     if probes is None or isinstance(probes, str):
         raise LPKError("replay needs probes as a batch or a DataLoader; a recording does not hold the training data.")
-    parameters = dict(model.named_parameters()) if isinstance(model, nn.Module) else {}
+    parameters: Weights = dict(model.named_parameters()) if isinstance(model, nn.Module) else {}
     sandbox = Sandbox(model, parameters)
     recording = Recording(Path(path), sandbox.device)
     start, totals = recording.start, Totals()

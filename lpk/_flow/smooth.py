@@ -15,6 +15,7 @@ from lpk._path.ledger import NotFinite
 
 _SOLVER_STEPS = 4  # between two nodes
 _NARROW = 0.01  # a panel that fails at this part of the time so far raises the suspicion of kinks
+_MOST_NARROW_ERRORS = 100  # beyond these, narrowing is not working: the gradient may not be the loss's derivative
 
 
 class Kinked(Exception):
@@ -30,7 +31,7 @@ class SmoothSolver:
         loss, velocity = field.descent(start.weights)
         self._first_speed = float(velocity.norm())
         self.time_scale = min(abs(loss) / self._first_speed**2 if self._first_speed and loss else math.inf, duration)
-        self._width = self.time_scale
+        self._width, self._narrow_errors = self.time_scale, 0
         nodes, weights = np.polynomial.legendre.leggauss(3 if rtol > 1e-7 else 4)
         self._fractions, self._node_weights = (nodes + 1) / 2, weights / 2
 
@@ -40,7 +41,9 @@ class SmoothSolver:
         while velocity.isfinite().all() and self._width > 1e-12 * elapsed:
             if (panel := self._try(last, stop, float(velocity.norm()))) is not None:
                 return panel
-            if self._width < _NARROW * elapsed and self._jumps(last.weights, _NARROW * elapsed * velocity):
+            if self._narrow_errors > _MOST_NARROW_ERRORS or (
+                self._width < _NARROW * elapsed and self._jumps(last.weights, _NARROW * elapsed * velocity)
+            ):
                 raise Kinked
         raise NotFinite
 
@@ -70,6 +73,7 @@ class SmoothSolver:
         growth = min(4.0, max(0.25, 0.8 * max(excess, 1e-9) ** (-1 / (2 * len(nodes)))))
         if not excess <= 1:
             self._width = width * growth
+            self._narrow_errors += width < _NARROW**2 * (last.time + self.time_scale) and math.isfinite(excess)
             return None
         # An error that is only rounding does not shrink with the panel, so a good panel is always followed by a wider.
         self._width = max(width * max(growth, 1.1), self._width if panels == 1 else 0)

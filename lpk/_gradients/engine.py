@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lpk._errors import LPKError
 from lpk._gradients.batches import Batch, LossFn, possible_sizes, require_losses
 from lpk._gradients.general import by_loop, by_vmap
-from lpk._gradients.gradients import Gradients, Weights, working_dtype
+from lpk._gradients.gradients import Gradients, Weights, flat_gradients
 from lpk._gradients.isolation import Sandbox
 from lpk._gradients.plan import Plan, make_plan, recorded_losses, tap_gradients, weighted_check
 from lpk._gradients.recorder import Recorder
@@ -73,11 +73,7 @@ class Engine:
         """The losses, and the flattened gradient of `weight` times their sum."""
         losses, parameters = self.losses(batch), self.sandbox.parameters
         grads = torch.autograd.grad(losses, [*parameters.values()], torch.full_like(losses, weight), allow_unused=True)
-        return losses.detach(), {
-            name: grad.to_dense().flatten().to(working_dtype(grad.dtype))
-            for name, grad in zip(parameters, grads, strict=True)
-            if grad is not None
-        }
+        return losses.detach(), flat_gradients(parameters, grads)
 
     def gradients(self, batch: Batch) -> tuple[Tensor, Gradients]:
         plan = self.plan(batch)

@@ -1,6 +1,6 @@
 """The gradients of a set of samples with respect to all parameters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -17,6 +17,12 @@ Metric = Mapping[str, float | Tensor]
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Products are never taken in half precision."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def flat_gradients(names: Iterable[str], grads: Iterable[Tensor | None]) -> Weights:
+    """Autograd's gradients by name, dense and flattened, without those that are None."""
+    found = zip(names, grads, strict=True)
+    return {name: g.detach().to_dense().flatten().to(working_dtype(g.dtype)) for name, g in found if g is not None}
 
 
 def rounding_tolerance(epsilon: float) -> float:
@@ -36,18 +42,28 @@ class Gradients:
     def nbytes(self) -> int:
         return sum(term.nbytes for terms in self.terms.values() for term in terms)
 
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        """One transfer in place of one for each parameter."""
+        for terms in self.terms.values():
+            like = terms[0].values if isinstance(terms[0], Dense) else terms[0].right
+            return tensor.to(like if tensor.is_floating_point() else like.device)
+        return tensor
+
     def take(self, rows: slice | Tensor) -> "Gradients":
+        rows = self._on_device(rows) if isinstance(rows, Tensor) else rows
         taken = {name: [term.take(rows) for term in terms] for name, terms in self.terms.items()}
         return Gradients(len(rows if isinstance(rows, Tensor) else range(self.size)[rows]), taken)
 
     def scaled(self, weights: Tensor) -> "Gradients":
+        weights = self._on_device(weights)
         return Gradients(self.size, {name: [t.scaled(weights) for t in terms] for name, terms in self.terms.items()})
 
     def spread(self, rows: Tensor, size: int) -> "Gradients":
         """These gradients at `rows` of a larger set whose other rows are zero."""
+        rows = self._on_device(rows)
 
         def pad(tensor: Tensor) -> Tensor:
-            return tensor.new_zeros(size, *tensor.shape[1:]).index_copy_(0, rows.to(tensor.device), tensor)
+            return tensor.new_zeros(size, *tensor.shape[1:]).index_copy_(0, rows, tensor)
 
         def pad_term(term: Term) -> Term:
             if isinstance(term, Dense):

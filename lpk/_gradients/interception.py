@@ -27,7 +27,7 @@ def _opened(function: Any) -> Callable[..., Any]:
 
 
 def _replace_modes(modes: list[Any]) -> None:
-    for _ in _get_current_function_mode_stack():
+    for _ in range(torch._C._len_torch_function_stack()):
         _pop_mode()
     for mode in modes:
         _push_mode(mode)

@@ -15,6 +15,11 @@ from lpk._errors import LPKError
 from lpk._gradients.interception import unobserved
 
 
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Autocast off, which costs nothing when it is off already."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
 def random_state(device: torch.device) -> list[Tensor]:
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     return [torch.get_rng_state(), *on_device]
@@ -154,12 +159,14 @@ class Sandbox:
     def _without_accelerates_autocast(self) -> Iterator[None]:
         """For mixed precision, accelerate replaces the model's `forward` with one that turns autocast on."""
         attributes = vars(self.model)
-        replaced = {"forward": attributes["forward"]} if attributes.keys() >= {"forward", "_original_forward"} else {}
-        attributes.update({name: attributes["_original_forward"] for name in replaced})
+        if not attributes.keys() >= {"forward", "_original_forward"}:
+            yield
+            return
+        forward, attributes["forward"] = attributes["forward"], attributes["_original_forward"]
         try:
             yield
         finally:
-            attributes.update(replaced)
+            attributes["forward"] = forward
 
     @contextmanager
     def _recurrent_backward_allowed(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lpk._errors import LPKError
 from lpk._gradients.batches import Batch, LossFn, require_losses
 from lpk._gradients.calls import Call, Result, Site, Tap
-from lpk._gradients.gradients import Gradients, rounding_tolerance, working_dtype
+from lpk._gradients.gradients import Gradients, flat_gradients, rounding_tolerance
 from lpk._gradients.isolation import Sandbox, weights_set
 from lpk._gradients.recorder import Recorder
 from lpk._gradients.rows import Layout, Rows, find_layout
@@ -180,11 +180,7 @@ def weighted_check(
 ) -> Callable[[Gradients], set[str]]:
     """A function that names the parameters whose per-sample gradients do not add up to autograd's weighted sum."""
     grads = torch.autograd.grad(losses, list(sandbox.parameters.values()), weights, True, allow_unused=True)
-    expected = {
-        name: grad.to_dense().flatten().to(working_dtype(grad.dtype))
-        for name, grad in zip(sandbox.parameters, grads, strict=True)
-        if grad is not None
-    }
+    expected = flat_gradients(sandbox.parameters, grads)
     # Some gradients, such as a key bias's, are nothing but rounding; they are judged against the others.
     floor = 0.1 * sum(float(grad.norm()) ** 2 for grad in expected.values()) ** 0.5
 

@@ -30,7 +30,7 @@ class Dense:
     values: Tensor
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self.values.shape[0]
 
     @property
     def elements(self) -> int:
@@ -56,7 +56,7 @@ class Dense:
         return self.values.sum(0)
 
     def sketch(self, signs: Tensor) -> Tensor:
-        return self.total().view(-1, len(signs)) @ signs
+        return self.total().view(-1, signs.shape[0]) @ signs
 
     def dot(self, vectors: Tensor, room: int) -> Tensor:
         return self.values @ vectors.T
@@ -76,7 +76,7 @@ class Factors:
     height: int
 
     def __len__(self) -> int:
-        return len(self.right)
+        return self.right.shape[0]
 
     @property
     def one_hot(self) -> bool:
@@ -129,9 +129,12 @@ class Factors:
         else:
             values.view(len(self), self.height, -1).baddbmm_(self.left.mT, self.right, alpha=weight)
 
+    def as_one_sample(self) -> "Factors":
+        left = self.left.reshape(1, -1) if self.one_hot else self.left.reshape(1, -1, self.height)
+        return Factors(left, self.right.reshape(1, -1, self.columns), self.height)
+
     def total(self) -> Tensor:
-        merged = Factors(self.left.flatten(0, 1)[None], self.right.flatten(0, 1)[None], self.height)
-        return merged.dense()[0]
+        return self.as_one_sample().dense()[0]
 
     def sketch(self, signs: Tensor) -> Tensor:
         """The sum of the gradients times a vector, shape (height,), without forming the sum."""
@@ -142,13 +145,15 @@ class Factors:
 
     def dot(self, vectors: Tensor, room: int) -> Tensor:
         """Inner products with `vectors` of shape (count, elements): shape (samples, count)."""
-        count = len(vectors)
+        count = vectors.shape[0]
         work = self.positions * (self.columns if self.one_hot else self.elements)
         if (count - 1) * work > (count + 8) * self.elements:  # forming the gradients once is then the cheaper way
             parts = spans(len(self), self.elements, min(room, CACHE_ROOM))
             return torch.cat([self.take(part).dense() @ vectors.T for part in parts])
         matrices = vectors.view(count, self.height, self.columns)
         each = self.positions * (self.columns if self.one_hot else self.height)
+        if len(self) * each * count <= min(room, CACHE_ROOM):
+            return self._contract(matrices)
         result = vectors.new_empty(len(self), count)
         for rows in spans(len(self), each, room):
             part = self.take(rows)
@@ -183,25 +188,24 @@ def _position_products(a: Factors, b: Factors) -> Tensor:
 
 
 def _factored_gram(a: Factors, b: Factors, room: int) -> Tensor:
-    def as_one_sample(term: Factors) -> Factors:
-        return Factors(term.left.flatten(0, 1)[None], term.right.flatten(0, 1)[None], term.height)
+    def block(a: Factors, b: Factors) -> Tensor:
+        products = _position_products(a.as_one_sample(), b.as_one_sample())
+        return products[0] if pair == 1 else products.view(len(a), a.positions, len(b), -1).sum(1).sum(2)
 
+    pair, room = a.positions * b.positions, min(room, CACHE_ROOM)
+    if len(a) * len(b) * pair <= room:
+        return block(a, b)
     result = a.right.new_empty(len(a), len(b))
-    pair = a.positions * b.positions
-    room = min(room, CACHE_ROOM)
     for columns in spans(len(b), b.positions, int(room**0.5) * 2):
-        others = as_one_sample(b.take(columns))
-        width = columns.stop - columns.start
-        for rows in spans(len(a), pair * width, room):
-            products = _position_products(as_one_sample(a.take(rows)), others)
-            if pair > 1:
-                products = products.view(-1, a.positions, width, b.positions).sum(1).sum(2)
-            result[rows, columns] = products.view(-1, width)
+        for rows in spans(len(a), pair * (columns.stop - columns.start), room):
+            result[rows, columns] = block(a.take(rows), b.take(columns))
     return result
 
 
 def gram(a: Term, b: Term, metric: Tensor | None, room: int) -> Tensor:
     """Inner products of all pairs under an optional diagonal metric, shape (len(a), len(b)), by the cheapest route."""
+    if metric is None and isinstance(a, Dense) and isinstance(b, Dense):
+        return a.dot(b.values, room)
     if metric is None and isinstance(a, Factors) and isinstance(b, Factors):
         forming = sum(len(term) * (8 if term.one_hot else term.positions) for term in (a, b)) * a.elements
         pairs = len(a) * len(b)
@@ -226,6 +230,8 @@ def squared_norms(terms: Sequence[Term], metric: Tensor | None, room: int) -> tu
     first = terms[0]
     room = min(room, CACHE_ROOM)
     factors = [term for term in terms if isinstance(term, Factors)]
+    if len(terms) == 1 and isinstance(first, Dense) and metric is None:
+        return (torch.linalg.vector_norm(first.values, dim=1).square_(),) * 2
     if len(factors) == len(terms):
         positions = sum(term.positions for term in factors)
         if positions == 1 and not factors[0].one_hot:
@@ -260,7 +266,7 @@ def merge(terms: Sequence[Term]) -> list[Term]:
     """The sum of `terms` in its smallest form: one Dense, or at most one Factors of each kind."""
     factors = [term for term in terms if isinstance(term, Factors)]
     if len(factors) < len(terms) or sum(term.positions * term.width for term in factors) > terms[0].elements:
-        return [Dense(dense_sum(terms))]
+        return list(terms) if len(terms) == 1 and not factors else [Dense(dense_sum(terms))]
     merged: list[Term] = []
     for one_hot in (False, True):
         kind = [term for term in factors if term.one_hot == one_hot]

@@ -103,8 +103,8 @@ class Ledger:
         if self.kernel is not None:
             self.kernel.require_room(steps)
 
-    def add(self, step: Step, shares: Iterable[Shares]) -> list[str]:
-        """Book a step, and return the keys of what was noticed in it."""
+    def add(self, step: Step, shares: Iterable[Shares], delta: Weights | None = None) -> list[str]:
+        """Book a step, and return the keys of what was noticed in it. `delta` saves working out the weights' move."""
         changes, books = step.changes, self.books
         start, before, amounts = self._point, books.current, dict[str, Tensor]()
         # What changes at a stroke is measured at fixed weights; the step is then integrated from there.
@@ -117,7 +117,7 @@ class Ledger:
                 amounts[cause], before = start.losses() - before, start.losses()
         end = self._evaluated(changes.weights, start.buffers)
         after = end.losses()
-        delta = {name: (weight - start.weights[name]).flatten() for name, weight in changes.weights.items()}
+        delta = delta or changes.since(start.weights)
         middle = self._between(start, end, 0.5)
         self._means.clear()
         movement, refined = torch.empty_like(after), False
@@ -180,13 +180,9 @@ class Ledger:
                     return middle.evaluate(block, rows)
                 return middle.evaluate(block).take(rows)  # the kernel needs this node for all probes
 
-            drift, rtol, nodes = (
-                books.terms["quadrature"][self.probes.blocks[block]],
-                self.options.rtol,
-                books.nodes_left,
-            )
+            drift, spare = books.terms["quadrature"][self.probes.blocks[block]], books.nodes_left[block]
             tolerance = Tolerance.for_step(
-                books.steps + 1, books.initial, after, drift, rtol, self.probes.epsilon, nodes[block]
+                books.steps + 1, books.initial, after, drift, self.options.rtol, self.probes.epsilon, spare
             )
             return adaptive_rule(start.evaluate(block), end.evaluate(block), inside, delta, tolerance, room)
 

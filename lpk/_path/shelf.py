@@ -19,6 +19,8 @@ _ALIGNMENT = 64
 
 
 def size_of(value: Any) -> int:
+    if hasattr(value, "nbytes"):
+        return value.nbytes
     sizes: list[int] = []
     to_plain(value, lambda tensor: sizes.append(tensor.nbytes))
     return sum(sizes)

@@ -19,6 +19,10 @@ class Shares:
     ids: Tensor
     gradients: Gradients
 
+    @property
+    def nbytes(self) -> int:
+        return self.gradients.nbytes
+
 
 @stored
 @dataclass(frozen=True)
@@ -80,6 +84,10 @@ class Changes:
     buffers: Weights
     joined: Weights
     edited: Weights
+
+    def since(self, before: Weights) -> Weights:
+        """How far the weights moved, flattened."""
+        return {name: (weight - before[name]).flatten() for name, weight in self.weights.items()}
 
 
 @stored

@@ -92,9 +92,10 @@ def _sgd(optimizer: Optimizer) -> dict[Tensor, Update]:
     updates = {}
     for parameter, _, group, common in _stepped(optimizer):
         momentum = float(group["momentum"])
-        mix = {"of_momentum": momentum, "of_gradient": 1.0} if group["nesterov"] and momentum else {}
+        if group["nesterov"] and momentum:
+            common = {**common, "of_momentum": momentum, "of_gradient": 1.0}
         gain = 1 - float(group["dampening"]) if momentum else 1.0
-        updates[parameter] = Update(lr=group["lr"], carry=momentum, gain=gain, **mix, **common)
+        updates[parameter] = Update(lr=group["lr"], carry=momentum, gain=gain, **common)
     return updates
 
 

@@ -120,17 +120,31 @@ def load(path: _files.PathLike) -> Run:
     """Read what `Run.save` wrote. Nothing in the file is unpickled or run."""
     run = _files.read(path, "run")
     try:
-        (m, n), rows, history = run.contributions.shape, len(run.history.time), run.history
-        shapes = [
-            *((t, (m,)) for t in (run.initial_loss, run.final_loss, run.unattributed, *run.other.values())),
-            *((t, (n,)) for t in (run.self_influence, run.times_seen)),
-            *((t, (rows, m)) for t in (history.loss, history.predicted_loss)),
-            *((t, (rows,)) for t in (history.complexity, history.rkhs_norm)),
-            (run._details.quadrature_error, (m,)),
-        ]
-        whole = all(tensor.shape == shape and tensor.dtype == torch.float64 for tensor, shape in shapes)
+        whole = _is_whole(run)
     except (AttributeError, TypeError, ValueError):
         whole = False
     if not whole:
-        raise LPKError(f"{path} is damaged: its arrays do not have the shapes of one run.")
+        raise LPKError(f"{path} is damaged: its parts do not have the types and shapes of one run.")
     return run
+
+
+def _is_whole(run: Run) -> bool:
+    (m, n), rows, history, details = run.contributions.shape, len(run.history.time), run.history, run._details
+    optional = ((run.kernel, (m, m)), (history.kernel, (rows, m, m)), (details.output_influence, (n,)))
+    shapes = [
+        *((t, (m,)) for t in (run.initial_loss, run.final_loss, run.unattributed, *run.other.values())),
+        *((t, (n,)) for t in (run.self_influence, run.times_seen)),
+        *((t, (rows, m)) for t in (history.loss, history.predicted_loss)),
+        *((t, (rows,)) for t in (history.time, history.complexity, history.rkhs_norm)),
+        *((t, shape) for t, shape in optional if t is not None),
+        (run.contributions, (m, n)),
+        (details.quadrature_error, (m,)),
+    ]
+    low, high = details.loss_range
+    numbers = (details.rtol, details.epsilon, low, high, *details.notes.values())
+    texts = (details.method, details.quadrature, details.stopped or "", *run.fingerprints.values())
+    return (
+        all(tensor.shape == shape and tensor.dtype == torch.float64 for tensor, shape in shapes)
+        and all(isinstance(number, int | float) for number in numbers)
+        and all(isinstance(text, str) for text in texts)
+    )

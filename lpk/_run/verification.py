@@ -88,21 +88,21 @@ def _cause(run: "Run", residual: Tensor, rtol: float) -> str:
 
 
 def _quadrature_remedy(run: "Run", rtol: float) -> str:
-    details = run._details
+    details, moved = run._details, (run.history.loss - run.initial_loss).norm(dim=1)
     if details.quadrature in ("left", "trapezoid"):
         where = "its start" if details.quadrature == "left" else "its ends"
         return (
             f'quadrature="{details.quadrature}" takes the gradient of a step only at {where}, and it changes along '
             'the step. Use quadrature="adaptive", or a smaller learning rate.'
         )
-    if "kinks" in details.notes and rtol < 1e-3:
+    if "kinks" in details.notes and rtol < 1e-3 and details.quadrature_error.norm() <= 1e-3 * moved[-1]:
         return "The loss has kinks, as from ReLU, and such a flow is followed to 1e-3 only. Call verify(rtol=1e-3)."
     if rtol < details.rtol:
         return f"The run was made for rtol={details.rtol:g}; make it again with rtol={rtol:g}."
-    moved = (run.history.loss - run.initial_loss).norm(dim=1)
     if len(moved) and moved[-1] < moved.max() / 2:
         return "The probes' losses came back near their start, which leaves less room for error; use a smaller rtol."
     return (
         "Refinement reached its limit: the loss is too rough along the path (kinks, jumps or rounding) for this rtol. "
-        "Use a larger rtol, float64, or a smooth activation."
+        "Use a larger rtol, float64, or a smooth activation. It also happens when the gradient is not the loss's "
+        "derivative, because of a detach() or a straight-through estimator."
     )

@@ -14,7 +14,7 @@ from lpk._errors import LPKError
 from lpk._gradients.batches import map_tensors
 from lpk._gradients.calls import Call, Result, Site, Tap
 from lpk._gradients.interception import unobserved
-from lpk._gradients.isolation import Sandbox
+from lpk._gradients.isolation import Sandbox, full_precision
 from lpk._gradients.plan import rounding_of
 from lpk._gradients.recorder import Recorder, tensor_arguments
 from lpk._gradients.terms import Term
@@ -128,7 +128,7 @@ class Capture(Recorder):
             fault = _row_mismatch(offer, [tap for found in outputs for tap in found] or taps)
         if fault is not None or not isinstance(offer, Offer):
             for tap in taps:  # it matters only if this is a training pass
-                tap.on_gradient(lambda *_: self._backward and setattr(self._backward, "fault", fault))
+                tap.on_gradient(lambda *_: self._report(fault))
             return
         offer.general |= offer.plan.general
         for call, found in calls:
@@ -142,6 +142,10 @@ class Capture(Recorder):
                     self.training_when_unknown = self.sandbox.training_modules()
         for entry, found in zip(returned, outputs, strict=True):
             self._bind_output(offer, entry, found)
+
+    def _report(self, fault: Exception | None) -> None:
+        if self._backward is not None:
+            self._backward.fault = fault
 
     def _bind_output(self, offer: Offer, returned: _Returned, taps: list[Tap]) -> None:
         value = map_tensors(lambda tensor: tensor.detach().clone(), returned.output)
@@ -163,7 +167,7 @@ class Capture(Recorder):
             if backward is not None and not backward.busy:  # neither `autograd.grad` nor lpk's own pulling back
                 backward.busy, backward.offer = True, offer
                 try:
-                    with torch.autocast(self.sandbox.device.type, enabled=False):
+                    with full_precision(self.sandbox.device):
                         work(backward.arrivals.setdefault(offer, Arrival()), result, grad)
                 finally:
                     backward.busy = False

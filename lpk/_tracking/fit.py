@@ -36,7 +36,7 @@ class Fit:
     def begin(self, model: nn.Module, optimizer: Optimizer, state: dict[str, Any] | None) -> None:
         if self.tracker is not None:
             self.tracker.close()
-        options = self._options | ({"if_recorded": "resume"} if state else {})
+        options: dict[str, Any] = self._options | ({"if_recorded": "resume"} if state else {})
         self.tracker, self._run = Tracker(model, optimizer, self._loss_fn, self._probes, **options), None
         if state:
             self.tracker.load_state_dict(state)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lpk._errors import LPKError
 
@@ -91,6 +91,15 @@ class IdQueue:
             yield
         finally:
             install(sampler)
+
+    def in_order(self) -> DataLoader[Any]:
+        """A loader of the whole dataset, each sample once and in the order of the ids."""
+        loader, dataset = self.loader, self.loader.dataset
+        if loader.batch_sampler is not None:
+            return DataLoader(dataset, loader.batch_size or 64, collate_fn=loader.collate_fn)
+        cuts_batches = hasattr(loader.sampler, "batch_size")  # the dataset is indexed with lists
+        sampler = BatchSampler(range(len(dataset)), loader.sampler.batch_size, False) if cuts_batches else None
+        return DataLoader(dataset, None, sampler=sampler, collate_fn=loader.collate_fn)
 
     def skip(self, batches: int) -> None:
         for _ in range(0 if self.streamed else batches):

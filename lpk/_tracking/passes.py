@@ -9,7 +9,7 @@ from lpk._errors import LPKError
 from lpk._files import PathLike
 from lpk._gradients.batches import Batch, map_tensors, possible_sizes
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Gradients, Weights, add_gradients
+from lpk._gradients.gradients import Gradients, Weights, add_gradients, flat_gradients
 from lpk._gradients.plan import Plan, make_plan
 from lpk._gradients.terms import merge
 from lpk._path.shelf import Shelf
@@ -75,12 +75,13 @@ class Passes:
         return plan
 
     def _gradients(self) -> Weights:
-        return {name: p.grad.detach() for name, p in self._sandbox.parameters.items() if p.grad is not None}
+        parameters = self._sandbox.parameters
+        return flat_gradients(parameters, [parameter.grad for parameter in parameters.values()])
 
     def _drop_if_cleared(self) -> None:
         """Cleared gradients were never used: a GradScaler skipped its step, or the loop threw the batch away."""
         if self.offers:
-            grads = [grad.to_dense() for grad in self._gradients().values()]
+            grads = list(self._gradients().values())
             if not grads or not torch.stack(torch._foreach_norm(grads, 1)).any():
                 self.clear()
 
@@ -97,7 +98,7 @@ class Passes:
             self.scales.append(scale)
             self.offers.append(offer)
         if self._keep_raw:
-            self.raw = {name: grad.to_dense().flatten().clone() for name, grad in self._gradients().items()}
+            self.raw = {name: grad.clone() for name, grad in self._gradients().items()}
 
 
 def _unusable_batch(error: Exception) -> LPKError:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,20 +29,32 @@ class Scale:
     `at_output` says that they were taken at the model's output, and not at its parameters.
     """
 
-    live: Tensor
-    own: Tensor
-    product: Tensor
-    losses: Tensor
+    live: np.ndarray
+    own: np.ndarray
+    product: np.ndarray
+    losses: np.ndarray
     at_output: bool
+
+    @staticmethod
+    def joined(scales: list["Scale"]) -> "Scale":
+        if len(scales) == 1:
+            return scales[0]
+        live, own, product, losses = np.concatenate([[s.live, s.own, s.product, s.losses] for s in scales], 1)
+        return Scale(live, own, product, losses, all(scale.at_output for scale in scales))
+
+    def weights(self) -> tuple[np.ndarray, int, float]:
+        """1 / |s_i| or else 0, the number of samples whose gradient is known, and the sum of their |s_i|."""
+        inverse = np.divide(self.own, self.live, out=np.zeros_like(self.own), where=self.live > 0)
+        count = int(((self.live > 0) | (self.own == 0)).sum())  # a sample of weight 0 shows nothing of its gradient
+        return inverse, count, float((1 / inverse[inverse > 0]).mean()) * count if inverse.any() else 0.0
 
     def parallel(self, epsilon: float) -> bool:
         """Whether the loop's loss is `loss_fn` up to a weight for each sample."""
         trained = self.live > 0
-        along = torch.where(trained, self.product / self.live, 0.0)
-        across = float((self.own.square() - along.square())[trained].sum())
+        across = float((self.own[trained] ** 2 - (self.product[trained] / self.live[trained]) ** 2).sum())
         tolerance = max(1e-2, 4 * rounding_tolerance(epsilon))
-        rounding = len(along) * (8 * epsilon) ** 2  # the gradient of a saturated loss is mostly rounding
-        return across <= tolerance**2 * float(self.own.square().sum()) + rounding
+        rounding = len(trained) * (8 * epsilon) ** 2  # the gradient of a saturated loss is mostly rounding
+        return across <= tolerance**2 * float(self.own @ self.own) + rounding
 
 
 def measure_scale(engine: Engine, batch: Batch, outputs: list[Output], shares: Gradients) -> Scale:
@@ -89,8 +102,12 @@ def _at_outputs(engine: Engine, batch: Batch, outputs: list[Output]) -> Scale | 
     for own, (_, live, rows, _) in zip(grads, candidates, strict=True):
         if own is not None:
             own, live = rows.positions(own, 1)[..., 0], rows.positions(live, 1)[..., 0].to(own.dtype)
-            figures = [live.norm(dim=1), own.norm(dim=1), torch.linalg.vecdot(live, own), losses.detach().to(own)]
-            live_norm, own_norm, product, losses = torch.stack(figures).cpu().double()
+            figures = [
+                *(torch.linalg.vector_norm(grad, dim=1) for grad in (live, own)),
+                torch.linalg.vecdot(live, own),
+                losses.detach().to(own),
+            ]
+            live_norm, own_norm, product, losses = torch.stack(figures).cpu().double().numpy()
             return Scale(live_norm, own_norm, product, losses, at_output=True)
     return None
 
@@ -105,4 +122,4 @@ def _at_parameters(engine: Engine, batch: Batch, shares: Gradients) -> Scale:
     live, own = shares.norms(engine.room), gradients.norms(engine.room)
     both = add_gradients([shares.scaled(torch.where(live > 0, own / live, 0.0)), gradients]).norms(engine.room)
     cosine = torch.where(own > 0, (both / own).square() / 2 - 1, 0.0)
-    return Scale(live, own, cosine * live * own, losses.cpu().double(), at_output=False)
+    return Scale(live.numpy(), own.numpy(), (cosine * live * own).numpy(), losses.cpu().double().numpy(), False)

@@ -18,7 +18,7 @@ from lpk._fingerprint import weights_fingerprint
 from lpk._gradients.batches import LossFn
 from lpk._gradients.engine import Engine
 from lpk._gradients.interception import unobserved
-from lpk._gradients.isolation import Sandbox
+from lpk._gradients.isolation import Sandbox, full_precision
 from lpk._gradients.samples import Samples
 from lpk._memory import require_room, resolve_budget
 from lpk._path.ledger import Ledger, NotFinite, Options
@@ -31,8 +31,9 @@ from lpk._tracking import checkpoints
 from lpk._tracking.hooks import StepHooks
 from lpk._tracking.loaders import IdQueue, WatchedLoader, as_ids
 from lpk._tracking.passes import Passes
+from lpk._tracking.reading import OptimizerReader, Penalty, Reading
 from lpk._tracking.snapshots import Snapshots
-from lpk._tracking.steps import Penalty, Reading, StepReader
+from lpk._tracking.steps import StepMaker
 from lpk._tracking.subject import optimized_parameters, unwrap
 
 
@@ -87,9 +88,8 @@ class Tracker:
             self._passes = Passes(self._engine, spill_dir, keep_raw=penalty is not None)
             self._capture, self._capture.wrapper = self._passes.capture, model
             self._snapshots = Snapshots(self._sandbox, probes is not None or record is not None, self._ranks)
-            self._reader = StepReader(
-                self._engine, self._optimizer, self._passes, self._snapshots, penalty, self._ranks
-            )
+            self._reader = OptimizerReader(self._sandbox, self._optimizer, penalty)
+            self._steps = StepMaker(self._engine, self._reader, self._passes, self._snapshots, self._ranks)
             self._method = type(self._optimizer).__name__
             if self._reader.registration is None and (probes is not None or record is not None):
                 raise LPKError(
@@ -138,7 +138,7 @@ class Tracker:
         if self._probes_are_train and self._ledger is None:
             raise LPKError('probes="train" has no samples until tracker.watch(loader) is called.')
         self._settle()
-        with unobserved(), torch.no_grad(), torch.autocast(self._sandbox.device.type, enabled=False):
+        with unobserved(), torch.no_grad(), full_precision(self._sandbox.device):
             return assemble(
                 self._totals, self._ledger, self._options, self._method, self._fingerprint, self._epsilon, self._ranks
             )
@@ -201,8 +201,10 @@ class Tracker:
             raise LPKError(f"num_samples is {self._num_samples}, but the watched dataset has {len(loader.dataset)}.")
         with unobserved():
             if self._probes_are_train and self._ledger is None:
-                size = None if loader.batch_sampler is None else loader.batch_size or 64
-                self._open_ledger(DataLoader(loader.dataset, size, collate_fn=loader.collate_fn))
+                if not queue.streamed and self._probe_groups is None:
+                    size = len(loader.dataset)
+                    require_room(16 * size**2, f'probes="train" on {size} samples', "Pass some of them as probes.")
+                self._open_ledger(queue.in_order())
                 if self._waiting_state is not None:
                     checkpoints.load(self, self._waiting_state)
             if not queue.streamed:
@@ -276,13 +278,20 @@ class Tracker:
             )
         if self._totals.stopped is None:
             with unobserved(), torch.no_grad():
-                self._reading = self._reader.read()
+                reading = self._reader.read()
+            if reading is not None and not self._passes.offers:
+                raise LPKError(
+                    "optimizer.step() was called, but lpk saw no batch go through the model and loss.backward() since "
+                    "the last step. Iterate over tracker.watch(loader), or call tracker.observe(batch, ids) before the "
+                    "forward pass. A pass inside torch.compile cannot be seen; run it uncompiled."
+                )
+            self._reading = reading
 
     def _finish_step(self) -> None:
         reading, self._reading = self._reading, None
         try:
             if reading is not None:
-                with unobserved(), torch.no_grad(), torch.autocast(self._sandbox.device.type, enabled=False):
+                with unobserved(), torch.no_grad(), full_precision(self._sandbox.device):
                     self._book(reading)
         except NotFinite:
             self._stop(
@@ -302,10 +311,10 @@ class Tracker:
             self._resume_capturing()
 
     def _book(self, reading: Reading) -> None:
-        step, notes = self._reader.finish(reading), []
+        (step, delta), notes = self._steps.make(reading), []
         if self._ledger is not None:
             with self._sandbox.isolated():
-                notes = self._ledger.add(step, self._passes.shares)
+                notes = self._ledger.add(step, self._passes.shares, delta)
         if "other_loss" in step.summary.notes and "other_loss" not in self._totals.notes:
             warnings.warn(
                 "The loop trains another loss than loss_fn. That is fine for label smoothing and the like, but if the "

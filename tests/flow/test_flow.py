@@ -125,6 +125,16 @@ def test_a_flow_that_blows_up_keeps_what_came_before():
     assert "At time 1" in run.verify().cause and run.history.loss[1, 0] == pytest.approx(-8 / 3, rel=1e-5)
 
 
+def test_a_gradient_that_is_not_the_losss_derivative_fails_in_bounded_time(monkeypatch):
+    monkeypatch.setattr("lpk._flow.kinked.NODE_RESERVE", 64)
+
+    def doubled(model, batch):
+        return cross_entropy(model, batch) + cross_entropy(model, batch).detach()
+
+    run = lpk.gradient_flow(nn.Linear(4, 3).double(), doubled, floats(4)(5), times=[0, 0.02])
+    assert "detach" in run.verify(1e-2).cause
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -99,6 +99,10 @@ def test_files_that_are_not_runs_are_named(run, tmp_path):
         (tmp_path / "damaged").write_bytes(damaged)
         with pytest.raises(lpk.LPKError, match=message):
             lpk.load(tmp_path / "damaged")
+    for part in ({"kernel": torch.ones(3)}, {"_details": dataclasses.replace(run._details, notes=None)}):
+        dataclasses.replace(run, **part).save(path)
+        with pytest.raises(lpk.LPKError, match="damaged"):
+            lpk.load(path)
     with pytest.raises(lpk.LPKError, match="does not exist"):
         lpk.load(tmp_path / "missing")
     with pytest.raises(lpk.LPKError, match="Could not write"):

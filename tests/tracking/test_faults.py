@@ -138,7 +138,7 @@ def test_a_result_beyond_memory_is_refused_at_watch(parts):
             return 10**8
 
     model, optimizer, batch = parts
-    with lpk.Tracker(model, optimizer, cross_entropy, floats(4)(2000), kernel="none") as tracker:  # noqa: SIM117
+    with lpk.Tracker(model, optimizer, cross_entropy, floats(4)(2000), kernel="none") as tracker:
         with pytest.raises(lpk.LPKError, match="100000000 samples"):
             tracker.watch(DataLoader(Huge(*batch)))
 
@@ -176,7 +176,7 @@ def test_a_loop_that_hides_its_samples_is_refused(body, message):
 def test_a_scalar_loss_without_probes_is_refused_before_the_first_step():
     experiment = Experiment()
     loop = experiment.start()
-    with lpk.Tracker(loop.model, loop.optimizer, lambda m, b: loop.loss_fn(m, b).mean()) as tracker:  # noqa: SIM117
+    with lpk.Tracker(loop.model, loop.optimizer, lambda m, b: loop.loss_fn(m, b).mean()) as tracker:
         with pytest.raises(lpk.LPKError, match='reduction="none"'):
             for batch in tracker.watch(loop.loader):
                 loop.step(batch)

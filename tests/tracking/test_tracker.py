@@ -203,6 +203,6 @@ def test_a_state_that_does_not_fit_is_refused():
         loop = experiment.start()
         with lpk.Tracker(
             loop.model, loop.optimizer, loop.loss_fn, **{"probes": experiment.probes, **options}
-        ) as tracker:  # noqa: SIM117
+        ) as tracker:
             with pytest.raises(lpk.LPKError, match=message):
                 tracker.load_state_dict(state | changes)
