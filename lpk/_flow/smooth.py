@@ -19,7 +19,7 @@ _MOST_NARROW_ERRORS = 100  # beyond these, narrowing is not working: the gradien
 
 
 class Kinked(Exception):
-    """The velocity jumps along the path, so no panel will be exact."""
+    """The velocity jumps along the path, or for another reason no panel will be exact."""
 
 
 class SmoothSolver:
@@ -45,7 +45,7 @@ class SmoothSolver:
                 self._width < _NARROW * elapsed and self._jumps(last.weights, _NARROW * elapsed * velocity)
             ):
                 raise Kinked
-        raise NotFinite
+        raise Kinked if velocity.isfinite().all() and self._narrow_errors else NotFinite
 
     def _jumps(self, weights: Tensor, step: Tensor) -> bool:
         """Along a short straight line, high differences of a smooth velocity vanish, however stiff the flow."""
