@@ -21,13 +21,15 @@ CONVOLUTIONS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="npz with MNIST as x_train, shrunk to 8x8; by default digits")
     parser.add_argument("--small", action="store_true", help="narrower networks and fewer draws")
     parser.add_argument("--out", type=Path, help="directory for the figure; without it, none is written")
     args = parser.parse_args()
     widths, draws = ([8, 32, 128], 4) if args.small else ([16, 32, 64, 128, 256], 48)
 
     torch.manual_seed(0)
-    images = torch.tensor(load_digits().images[:4, None], dtype=torch.float32) / 8 - 1
+    pixels = np.load(args.data)["x_train"][:4] / 255 if args.data else load_digits().images[:4] / 16
+    images = torch.nn.functional.adaptive_avg_pool2d(torch.tensor(2 * pixels[:, None] - 1, dtype=torch.float32), 8)
     cases = {"mlp": (ntk.mlp, ntk.finite_mlp, images.flatten(1), 64, SHARED)}
     for name, options in CONVOLUTIONS.items():
         cases[name] = (ntk.conv, ntk.finite_conv, images, images.shape[1:], {"filter_size": 3, **SHARED, **options})
