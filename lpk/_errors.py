@@ -9,6 +9,10 @@ class LPKError(Exception):
     """Something lpk was given cannot be used. The message names the cause and the remedy."""
 
 
+class NotFinite(LPKError):
+    """A loss or gradient is NaN or infinite. In mid-run this ends tracking, and is not passed on."""
+
+
 class MissingExtra(LPKError, ImportError):
     """An optional package is not installed."""
 

@@ -51,5 +51,5 @@ class Ranks:
     def map(self, function: Callable[[int], _T], count: int, device: torch.device | str = "cpu") -> Iterator[_T]:
         """`function` of 0 ... count - 1, in order and on every rank; each is computed by one rank."""
         for start in range(0, count, self.size):
-            own = function(start + self.rank) if start + self.rank < count else None
-            yield from self.gather(own, device)[: count - start]  # type: ignore[misc]
+            index = start + self.rank
+            yield from self.gather(function(index) if index < count else None, device)[: count - start]  # type: ignore[misc]

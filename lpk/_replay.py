@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from lpk._errors import LPKError
+from lpk._errors import LPKError, NotFinite
 from lpk._files import PathLike
 from lpk._gradients.batches import LossFn
 from lpk._gradients.engine import Engine
@@ -13,7 +13,7 @@ from lpk._gradients.gradients import Weights, working_dtype
 from lpk._gradients.isolation import Sandbox, weights_set
 from lpk._gradients.samples import Samples
 from lpk._memory import resolve_budget
-from lpk._path.ledger import Ledger, NotFinite, Options
+from lpk._path.ledger import Ledger, Options
 from lpk._path.recording import Recording
 from lpk._path.result import assemble
 from lpk._path.totals import Totals

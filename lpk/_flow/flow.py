@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lpk._errors import LPKError, require_choice, require_count, require_fraction
+from lpk._errors import LPKError, NotFinite, require_choice, require_count, require_fraction
 from lpk._fingerprint import weights_fingerprint
 from lpk._flow.field import Field
 from lpk._flow.integrals import Integrals
@@ -18,7 +18,6 @@ from lpk._gradients.engine import Engine, trainable_parameters
 from lpk._gradients.isolation import Sandbox
 from lpk._gradients.samples import Samples
 from lpk._memory import resolve_budget
-from lpk._path.ledger import NotFinite
 from lpk._progress import progress_bar
 from lpk._run.run import KERNEL_MODES, Run
 

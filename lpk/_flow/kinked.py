@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lpk._errors import NotFinite
 from lpk._flow.field import Field, Node, Panel
 from lpk._gradients.point import Point
 from lpk._gradients.samples import Evaluation
-from lpk._path.ledger import NotFinite
 from lpk._path.quadrature import NODE_RESERVE, Integral, Tolerance, adaptive_rule, nodes_after
 
 FINEST_RTOL = 1e-3

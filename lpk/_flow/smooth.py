@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lpk._errors import NotFinite
 from lpk._flow.field import Field, Node, Panel
-from lpk._path.ledger import NotFinite
 
 _SOLVER_STEPS = 4  # between two nodes
 _NARROW = 0.01  # a panel that fails at this part of the time so far raises the suspicion of kinks

@@ -95,6 +95,10 @@ class Gradients:
 
     def gram(self, other: "Gradients", metric: Metric | None, room: int) -> Tensor:
         """Inner products of all pairs: float64 on the CPU, shape (size, other.size)."""
+        return self.products(other, metric, room).double()
+
+    def products(self, other: "Gradients", metric: Metric | None, room: int) -> Tensor:
+        """`gram`, still in the dtype of the gradients."""
         result = None
         for name, terms in self.terms.items():
             weight = 1.0 if metric is None else metric.get(name, 0.0)
@@ -104,8 +108,12 @@ class Gradients:
             for a in terms:
                 for b in other.terms.get(name, ()):
                     block = gram(a, b, diagonal, room)
-                    result = block.mul_(scalar) if result is None else result.add_(block, alpha=scalar)
-        return torch.zeros(self.size, other.size, dtype=torch.float64) if result is None else result.cpu().double()
+                    result = (
+                        (block if scalar == 1 else block.mul_(scalar))
+                        if result is None
+                        else result.add_(block, alpha=scalar)
+                    )
+        return torch.zeros(self.size, other.size, dtype=torch.float64) if result is None else result.cpu()
 
 
 def add_gradients(summands: Sequence[Gradients]) -> Gradients:

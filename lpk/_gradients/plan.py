@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lpk._errors import LPKError
+from lpk._errors import LPKError, NotFinite
 from lpk._gradients.batches import Batch, LossFn, require_losses
 from lpk._gradients.calls import Call, Result, Site, Tap
 from lpk._gradients.gradients import Gradients, flat_gradients, rounding_tolerance
@@ -126,6 +126,10 @@ def make_plan(sandbox: Sandbox, loss_fn: LossFn, batch: Batch, plan: Plan | None
                     small = batch
                     continue
                 raise
+            if not losses.isfinite().all():
+                raise NotFinite(
+                    "loss_fn gave NaN or infinite losses before any training; look for such values in the data."
+                )
             weights = (0.5 + torch.randperm(small.size, generator=generator) / small.size).to(losses)
             arrived, mixed = _learn_layouts(plan, recorder, losses, weights)
             if not mixed or not rounds_left:

@@ -11,6 +11,9 @@ from torch import Tensor
 from lpk._gradients.gradients import Gradients, Metric, Weights
 from lpk._gradients.isolation import Sandbox, weights_set
 from lpk._gradients.samples import Evaluation, Samples
+from lpk._gradients.terms import spans
+
+_STRIP = 256
 
 
 @contextmanager
@@ -79,16 +82,27 @@ class Point:
         """
         other = other or self
         result = torch.empty(self.samples.size, other.samples.size, dtype=torch.float64)
+        room = self.samples.engine.room
         for i, rows in enumerate(self.samples.blocks):
             own = self.evaluate(i).gradients
             left = own if transform is None else transform(own)
-            for j, columns in enumerate(other.samples.blocks[: i + 1] if other is self else other.samples.blocks):
-                right = own if other is self and i == j else other.evaluate(j).gradients
-                block = left.gram(right, metric, self.samples.engine.room)
-                if other is self and i == j:
-                    torch.add(block, block.T, out=result[rows, columns]).mul_(0.5)
-                    continue
-                result[rows, columns] = block
+            for j, columns in enumerate(other.samples.blocks[:i] if other is self else other.samples.blocks):
+                result[rows, columns] = left.products(other.evaluate(j).gradients, metric, room)
                 if other is self:
-                    result[columns, rows] = block.T
+                    result[columns, rows] = result[rows, columns].T
+            if other is self:
+                _fill_symmetric(result[rows, rows], left, own, metric, room)
         return result
+
+
+def _fill_symmetric(result: Tensor, left: Gradients, right: Gradients, metric: Metric | None, room: int) -> None:
+    """Only the lower triangle is computed, in strips."""
+    for rows in spans(left.size, 1, _STRIP):
+        whole = left.size <= _STRIP
+        above, own = (right, left) if whole else (right.take(slice(rows.stop)), left.take(rows))
+        strip = own.products(above, metric, room)
+        corner = strip[:, rows]
+        result[rows, rows] = (corner + corner.T).mul_(0.5)
+        if rows.start:
+            result[rows, : rows.start] = strip[:, : rows.start]
+            result[: rows.start, rows] = strip[:, : rows.start].T

@@ -1,5 +1,8 @@
 """Splitting each step by cause: the optimizer's update is linear, so every cause has a momentum of its own."""
 
+import itertools
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +30,7 @@ def _plus(a: Tensor | None, b: Tensor) -> Tensor:
 
 
 class Causes:
-    """`momenta` maps a cause to its flattened momentum for each parameter. No tensor is ever changed in place."""
+    """`momenta` maps a cause to its flattened momentum for each parameter. They are never changed in place."""
 
     def __init__(self) -> None:
         self.momenta: dict[str, Weights] = {}
@@ -54,8 +57,10 @@ class Causes:
     def _advance(self, cause: str, name: str, update: Update, push: Tensor | None) -> Tensor | None:
         earlier = self.momenta.get(cause, {}).pop(name, None)
         momentum = None if push is None else torch.as_tensor(times(push, flat(update.gain)))
-        if earlier is not None:
-            momentum = earlier * update.carry if momentum is None else momentum.add(earlier, alpha=update.carry)
+        if earlier is not None and momentum is None:
+            momentum = earlier * update.carry
+        elif earlier is not None and momentum is not None:
+            momentum = torch.add(momentum, earlier, alpha=update.carry, out=None if momentum is push else momentum)
         if momentum is None:
             return None
         if update.carry:
@@ -63,7 +68,7 @@ class Causes:
         if push is not None and update.of_gradient:
             return torch.add(momentum * -update.of_momentum, push, alpha=-update.of_gradient).mul_(flat(update.lr))
         if isinstance(update.lr, Tensor):
-            return (momentum * update.lr.flatten()).mul_(-update.of_momentum)
+            return torch.addcmul(momentum.new_zeros(()), momentum, update.lr.flatten(), value=-update.of_momentum)
         return momentum * (-update.lr * update.of_momentum)
 
     def age(self) -> None:
@@ -74,3 +79,22 @@ class Causes:
         self.momenta["older_samples"] = self.momenta.pop("samples", {})
         if earlier := self.momenta.get("earlier_momentum"):  # it would decay into subnormal numbers, which are slow
             self.momenta["earlier_momentum"] = {name: m * (m.abs() > 1e-25) for name, m in earlier.items()}
+
+
+def note_stray_movement(moves: dict[str, Weights], delta: Weights, weights: Weights) -> list[str]:
+    """Add to `moves` what the update rule does not explain, where that is more than the rounding of the weights."""
+    strays, squares = {}, []
+    for name, step in delta.items():
+        stray = step
+        for move in moves.values():
+            if name in move:
+                stray = step - move[name] if stray is step else stray.sub_(move[name])
+        strays[name] = stray
+        squares += [vector @ vector for vector in (stray, step, weights[name].flatten())]
+    stray_norms, step_norms, weight_norms = np.sqrt(torch.stack(squares).cpu().double().numpy()).reshape(-1, 3).T
+    epsilon = np.array([torch.finfo(step.dtype).eps for step in delta.values()])
+    beyond = stray_norms > epsilon * weight_norms + epsilon ** (2 / 3) * step_norms
+    for name in itertools.compress(strays, beyond):
+        lost = moves.setdefault("unattributed", {})
+        lost[name] = _plus(lost.get(name), strays[name])
+    return ["update"] if beyond.any() else []

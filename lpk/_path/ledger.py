@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._errors import LPKError, require_choice, require_fraction
+from lpk._errors import LPKError, NotFinite, require_choice, require_fraction
 from lpk._files import PathLike
 from lpk._gradients.gradients import Gradients, Weights
 from lpk._gradients.point import Point
 from lpk._gradients.samples import Evaluation, Samples
 from lpk._memory import require_room
-from lpk._path.causes import SAMPLE_CAUSES, Causes, flat, times
+from lpk._path.causes import SAMPLE_CAUSES, Causes, flat, note_stray_movement, times
 from lpk._path.path_kernel import PathKernel
 from lpk._path.quadrature import NODE_RESERVE, QUADRATURES, Integral, Tolerance, adaptive_rule, fixed_rule, nodes_after
 from lpk._path.shelf import Shelf
@@ -28,10 +28,6 @@ from lpk._run.run import KERNEL_MODES, OTHER_TERMS
 
 # The part of rtol that momentum has decayed to when the sweep lets go of a step.
 _MOMENTUM_SHARE = 0.05
-
-
-class NotFinite(Exception):
-    """A loss or gradient is NaN or infinite. Nothing of that step has been booked."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +126,7 @@ class Ledger:
             raise NotFinite
 
         moves = self._causes.moves(step, start.weights)
-        notes = _note_stray_movement(moves, delta, changes.weights)
+        notes = note_stray_movement(moves, delta, changes.weights)
         lost = torch.zeros_like(after)
         for cause, move in moves.items():
             if cause not in SAMPLE_CAUSES:
@@ -238,23 +234,3 @@ class Ledger:
             self.kernel.total, self.kernel.history = state["kernel"]
         self._point, self._causes.momenta = Point(self.probes, weights, device["buffers"]), device["momenta"]
         self._window.restore(device["window"])
-
-
-def _note_stray_movement(moves: dict[str, Weights], delta: Weights, weights: Weights) -> list[str]:
-    """Add to `moves` what the update rule does not explain, where that is more than the rounding of the weights."""
-    strays = {}
-    for name, stray in delta.items():
-        for move in moves.values():
-            stray = stray - move[name] if name in move else stray
-        strays[name] = stray
-    norms = torch.stack(torch._foreach_norm([*strays.values(), *delta.values(), *weights.values()])).view(3, -1)
-    stray_norms, step_norms, weight_norms = norms.cpu().double()
-    epsilon = torch.tensor([min(torch.finfo(w.dtype).eps, torch.finfo(torch.float32).eps) for w in weights.values()])
-    beyond = (stray_norms > epsilon * weight_norms + epsilon ** (2 / 3) * step_norms).tolist()
-    if not any(beyond):
-        return []
-    lost = moves.setdefault("unattributed", {})
-    for (name, stray), is_beyond in zip(strays.items(), beyond, strict=True):
-        if is_beyond:
-            lost[name] = lost[name] + stray if name in lost else stray
-    return ["update"]

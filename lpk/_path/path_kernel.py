@@ -6,7 +6,6 @@ from torch import Tensor
 from lpk._gradients.gradients import Metric
 from lpk._gradients.point import Point
 from lpk._memory import require_room
-from lpk._path.causes import times
 from lpk._path.step import Step
 from lpk._path.updates import metric_of
 
@@ -20,7 +19,7 @@ class PathKernel:
     def __init__(self, size: int, keep_history: bool) -> None:
         self.total: Tensor | None = torch.zeros(size, size, dtype=torch.float64, device="cpu")
         self.history: list[Tensor] | None = [] if keep_history else None
-        self._owed: tuple[Point, Metric] | None = None
+        self._owed: tuple[Point, Metric, float] | None = None
 
     def add(self, nodes: list[tuple[Point, float]], step: Step) -> None:
         if step.matrix is not None and step.matrix.absolute() is not step.matrix:
@@ -29,15 +28,15 @@ class PathKernel:
             return
         metric = {name: metric_of(update) for name, update in step.updates.items()}
         for point, weight in nodes:
-            weighted = {name: times(value, weight) for name, value in metric.items()}
             if step.matrix is not None:
-                self.total += point.gram(metric=weighted, transform=step.matrix.times)
-                continue
-            if self._owed is not None and self._owed[0] is point:
-                weighted |= {name: weighted.get(name, 0.0) + value for name, value in self._owed[1].items()}
+                self.total.add_(point.gram(metric=metric, transform=step.matrix.times), alpha=weight)
+            elif self._owed is not None and self._owed[0] is point:
+                earlier, ratio = self._owed[1], self._owed[2] / weight
+                both = {name: _plus(metric.get(name, 0.0), value, ratio) for name, value in earlier.items()}
+                self._owed = (point, {**metric, **both}, weight)
             else:
                 self.settle()
-            self._owed = (point, weighted)
+                self._owed = (point, metric, weight)
         if self.history is not None:
             self.settle()
             self.history.append(self.total.clone())
@@ -49,10 +48,15 @@ class PathKernel:
     def settle(self) -> None:
         """Add the term that was put off. It may run the model."""
         if self._owed is not None and self.total is not None:
-            self.total += self._owed[0].gram(metric=self._owed[1])
+            point, metric, weight = self._owed
+            self.total.add_(point.gram(metric=metric), alpha=weight)
         self._owed = None
 
     def require_room(self, steps: int) -> None:
         if self.history is not None and self.total is not None:
             what = f"A history of {len(self.total)} x {len(self.total)} kernels over {steps} steps"
             require_room(2 * self.total.nbytes * (len(self.history) + steps), what, 'Pass kernel="final".')
+
+
+def _plus(a: float | Tensor, b: float | Tensor, times: float) -> float | Tensor:
+    return torch.add(a, b, alpha=times) if isinstance(a, Tensor) else a + times * b

@@ -74,7 +74,7 @@ class Window:
 
     def __init__(self, cutoff: float, budget: int, directory: PathLike | None, device: torch.device) -> None:
         self._cutoff, self._budget, self._directory = cutoff, budget, directory
-        self._older, self._newer = (Shelf[Any](budget // 4, directory, device) for _ in range(2))
+        self._older, self._newer = (Shelf[Any](budget // 2, directory, device) for _ in range(2))
         self._spans: tuple[list[list[int]], list[list[int]]] = ([], [])
         self._decay: dict[str, float] = {}
 
@@ -96,7 +96,7 @@ class Window:
     def _require_disk(self, size: int, carry: float) -> None:
         steps = 2 * math.ceil(math.log(self._cutoff) / math.log(max(carry, 1e-9))) if carry < 1 else math.inf
         require_disk(
-            steps * size - self._budget // 2,
+            steps * size - self._budget,
             self._directory,
             f"Following momentum {carry:g} for {steps} steps",
             "Pass another spill_dir, group the probes with probe_groups, or raise memory_budget.",

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from lpk._errors import LPKError
+from lpk._errors import LPKError, NotFinite
 from lpk._files import PathLike
 from lpk._gradients.batches import Batch, map_tensors, possible_sizes
 from lpk._gradients.engine import Engine
@@ -54,6 +54,8 @@ class Passes:
                     "Pass one id for each sample to tracker.observe(batch, ids)."
                 )
             offer = Offer(batch, ids, self._plan(batch))
+        except NotFinite:  # nothing can be checked on it; if it is trained on, its step ends tracking
+            offer = Offer(batch, ids, Plan())
         except LPKError as error:
             offer = Offer(batch, ids, Plan(), error)
         except Exception as error:

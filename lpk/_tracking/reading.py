@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lpk._errors import LPKError
+from lpk._errors import LPKError, NotFinite
 from lpk._gradients.gradients import Weights, flat_gradients, rounding_tolerance, working_dtype
 from lpk._gradients.isolation import Sandbox
-from lpk._path.ledger import NotFinite
 from lpk._path.step import Matrix
 from lpk._path.updates import Update, learning_rates, registration_for
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lpk._errors import NotFinite
 from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Metric, Weights
 from lpk._path.causes import flat, times
-from lpk._path.ledger import NotFinite
 from lpk._path.step import Matrix, Step, Summary
 from lpk._path.updates import Update, learning_rates, metric_of
 from lpk._ranks import Ranks

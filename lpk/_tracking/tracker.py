@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lpk._errors import LPKError, require_count
+from lpk._errors import LPKError, NotFinite, require_count
 from lpk._files import PathLike
 from lpk._fingerprint import weights_fingerprint
 from lpk._gradients.batches import LossFn
@@ -21,7 +21,7 @@ from lpk._gradients.interception import unobserved
 from lpk._gradients.isolation import Sandbox, full_precision
 from lpk._gradients.samples import Samples
 from lpk._memory import require_room, resolve_budget
-from lpk._path.ledger import Ledger, NotFinite, Options
+from lpk._path.ledger import Ledger, Options
 from lpk._path.recording import RecordingWriter
 from lpk._path.result import assemble
 from lpk._path.totals import Totals
@@ -35,6 +35,8 @@ from lpk._tracking.reading import OptimizerReader, Penalty, Reading
 from lpk._tracking.snapshots import Snapshots
 from lpk._tracking.steps import StepMaker
 from lpk._tracking.subject import optimized_parameters, unwrap
+
+_NOT_FINITE = "a loss, gradient or weight became NaN or infinite. Lower the learning rate, or check that batch."
 
 
 class Tracker:
@@ -280,6 +282,9 @@ class Tracker:
             with unobserved(), torch.no_grad():
                 reading = self._reader.read()
             if reading is not None and not self._passes.offers:
+                if not all(grad.isfinite().all() for grad in reading.gradient.values()):
+                    self._stop(_NOT_FINITE)
+                    return
                 raise LPKError(
                     "optimizer.step() was called, but lpk saw no batch go through the model and loss.backward() since "
                     "the last step. Iterate over tracker.watch(loader), or call tracker.observe(batch, ids) before the "
@@ -294,9 +299,7 @@ class Tracker:
                 with unobserved(), torch.no_grad(), full_precision(self._sandbox.device):
                     self._book(reading)
         except NotFinite:
-            self._stop(
-                "a loss, gradient or weight became NaN or infinite. Lower the learning rate, or check that batch."
-            )
+            self._stop(_NOT_FINITE)
         except OSError as error:
             self._stop(f"the disk failed ({error.strerror}). Pass a spill_dir with more room.")
         except BaseException as error:  # an interrupt, too, can leave the step half booked

@@ -79,6 +79,12 @@ def test_a_nan_keeps_the_steps_before_it_and_training_goes_on(probes):
         assert not verification.passed and "step 3" in verification.cause and verification.relative_error < 1e-2
 
 
+def test_a_nan_in_the_very_first_batch_does_not_interrupt_training():
+    experiment = Experiment(data=(torch.full((8, 4), torch.nan, dtype=torch.float64), torch.zeros(8).long()))
+    with pytest.warns(UserWarning, match="At step 1"):
+        assert "step 1" in experiment.tracked().verify().cause
+
+
 def test_another_loss_is_noticed():
     def loop(loop):
         for x, y, _ in loop.loader:
