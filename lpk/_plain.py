@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 _Class = TypeVar("_Class", bound=type)
@@ -33,6 +34,8 @@ def to_plain(value: Any, convert: Callable[[Tensor], Any] = lambda tensor: tenso
         return [to_plain(item, convert) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, np.generic):
+        return to_plain(value.item(), convert)
     raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 

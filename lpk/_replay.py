@@ -61,7 +61,7 @@ def replay(
         totals.stopped = recording.stopped
         for step, shares, count in progress_bar(progress, "replay", recording, unit="step"):
             if count > totals.samples:
-                ledger.require_room(count, len(recording) - totals.steps)
+                ledger.reserve(count, len(recording) - totals.steps)
                 totals.reserve(count)
             if step.changes.joined:
                 with sandbox.isolated():

@@ -68,6 +68,9 @@ class Sandbox:
         self.modules = dict(model.named_modules())
         self.module_names = {id(module): name for name, module in self.modules.items()}
         self.device = next(iter(parameters.values())).device
+        # With max_norm, an embedding writes to its own weight in the forward pass.
+        embeddings = {n: m for n, m in self.modules.items() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+        self._renormed = {name: module.weight for name, module in embeddings.items() if module.max_norm is not None}
         self._refuse_unsupported()
 
     def _refuse_unsupported(self) -> None:
@@ -103,14 +106,16 @@ class Sandbox:
     @contextmanager
     def buffers_set(self, buffers: Mapping[str, Tensor]) -> Iterator[None]:
         """Give the model copies of `buffers`, and of its own where none is given."""
-        slots = list(self._buffer_slots())
+        own = [(module, module._buffers) for module in self.modules.values()]
         try:
-            for prefix, module, name, buffer in slots:
+            for module, slots in own:  # a new dict, since a forward pass may also register a buffer
+                vars(module)["_buffers"] = dict(slots)
+            for prefix, module, name, buffer in list(self._buffer_slots()):
                 module._buffers[name] = buffers.get(f"{prefix}.{name}".lstrip("."), buffer).detach().clone()
             yield
         finally:
-            for _, module, name, buffer in slots:
-                module._buffers[name] = buffer
+            for module, slots in own:
+                vars(module)["_buffers"] = slots
 
     @contextmanager
     def shielded(self) -> Iterator[None]:
@@ -128,45 +133,43 @@ class Sandbox:
     @contextmanager
     def isolated(self, training: Iterable[nn.Module] = ()) -> Iterator[None]:
         """The setting of lpk's own passes: shielded, at full precision, and in eval mode but for `training`."""
-        # Flags are set directly: `train()` can be overridden to do more, such as merging LoRA weights.
-        flags = [(module, module.training) for module in self.modules.values()]
         with (
             self.shielded(),
+            self._attributes_kept(),
+            weights_set(self._renormed, {name: weight.detach().clone() for name, weight in self._renormed.items()}),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast(self.device.type, enabled=False, cache_enabled=False),
             _without_reentrant_checkpoints(),
             _uncompiled(),
-            self._without_accelerates_autocast(),
             self._recurrent_backward_allowed(),
         ):
+            # Flags are set directly: `train()` can be overridden to do more, such as merging LoRA weights.
+            for flag, modules in ((False, self.modules.values()), (True, training)):
+                for module in modules:
+                    vars(module)["training"] = flag
+            if "_original_forward" in vars(self.model):  # accelerate's replacement turns autocast on
+                vars(self.model)["forward"] = vars(self.model)["_original_forward"]
             frozen = [parameter for parameter in self.parameters.values() if not parameter.requires_grad]
             try:
                 for parameter in frozen:  # frozen in mid-run: its earlier steps may still be in the momentum
                     parameter.requires_grad_(True)
-                for module, _ in flags:
-                    module.__dict__["training"] = False
-                for module in training:
-                    module.__dict__["training"] = True
                 yield
             finally:
-                for module, flag in flags:
-                    module.__dict__["training"] = flag
                 for parameter in frozen:
                     parameter.requires_grad_(False)
 
     @contextmanager
-    def _without_accelerates_autocast(self) -> Iterator[None]:
-        """For mixed precision, accelerate replaces the model's `forward` with one that turns autocast on."""
-        attributes = vars(self.model)
-        if not attributes.keys() >= {"forward", "_original_forward"}:
-            yield
-            return
-        forward, attributes["forward"] = attributes["forward"], attributes["_original_forward"]
+    def _attributes_kept(self) -> Iterator[None]:
+        """A forward pass may set attributes: a counter, a cache, a recurrent state."""
+        saved = [(vars(module), dict(vars(module))) for module in self.modules.values()]
         try:
             yield
         finally:
-            attributes["forward"] = forward
+            for attributes, values in saved:
+                for name in attributes.keys() - values.keys():
+                    del attributes[name]
+                attributes.update(values)
 
     @contextmanager
     def _recurrent_backward_allowed(self) -> Iterator[None]:

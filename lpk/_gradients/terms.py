@@ -263,9 +263,14 @@ def _factored_norms(terms: Sequence[Factors], metric: Tensor | None) -> Tensor:
 
 
 def merge(terms: Sequence[Term]) -> list[Term]:
-    """The sum of `terms` in its smallest form: one Dense, or at most one Factors of each kind."""
+    """The sum of `terms` as one Dense, or at most one Factors of each kind.
+
+    The smaller form is kept. For a few samples Dense may be twice the size: it saves forming them for each product.
+    """
     factors = [term for term in terms if isinstance(term, Factors)]
-    if len(factors) < len(terms) or sum(term.positions * term.width for term in factors) > terms[0].elements:
+    elements, kept = terms[0].elements, sum(term.positions * term.width for term in factors)
+    few = len(terms[0]) * elements <= CACHE_ROOM // 4
+    if len(factors) < len(terms) or kept * (2 if few else 1) > elements:
         return list(terms) if len(terms) == 1 and not factors else [Dense(dense_sum(terms))]
     merged: list[Term] = []
     for one_hot in (False, True):

@@ -93,11 +93,12 @@ class Ledger:
         self._window = Window(_MOMENTUM_SHARE * options.rtol, budget, options.spill_dir, self._device)
         self._means = Shelf[Gradients](budget // 4, options.spill_dir, self._device)
 
-    def require_room(self, samples: int, steps: int = 0) -> None:
+    def reserve(self, samples: int, steps: int = 0) -> None:
         what = f"The contributions of {samples} samples to {self.probes.size} probes"
         require_room(16 * samples * self.probes.size, what, "Pass fewer probes, or group them with probe_groups.")
         if self.kernel is not None:
             self.kernel.require_room(steps)
+        self.books.credits = grown(self.books.credits, samples)
 
     def add(self, step: Step, shares: Iterable[Shares], delta: Weights | None = None) -> list[str]:
         """Book a step, and return the keys of what was noticed in it. `delta` saves working out the weights' move."""

@@ -41,7 +41,8 @@ class Tolerance:
     """Decides which probes may stop refining. A panel's error is known: the loss is measured at both its ends.
 
     `drift` is each probe's error so far, which has to stay within `allowance`. An error that would take it further
-    out must be small enough for all later steps to repeat; any other may be as large as if errors had random signs.
+    out must be small enough for all later steps to repeat; any other may be a few times as large as
+    if errors had random signs, which keeps single entries well within rtol.
     """
 
     drift: np.ndarray
@@ -62,7 +63,7 @@ class Tolerance:
     def accept(self, rows: np.ndarray, errors: np.ndarray, losses: np.ndarray, width: float, final: bool) -> np.ndarray:
         size, drift = np.abs(errors), self.drift[rows]
         harmless = np.abs(drift + errors) <= np.maximum(self.allowance, np.abs(drift))
-        limit = np.where(harmless, math.sqrt(width / self.step), 0.1 * width / self.step) * self.allowance
+        limit = np.where(harmless, 3 * math.sqrt(width / self.step), 0.1 * width / self.step) * self.allowance
         accepted = ~(size > np.maximum(limit, self.epsilon * (2 * np.abs(losses) + self.typical_loss)))
         if final and (width <= _NARROWEST_PANEL or self.nodes_left <= 0):
             accepted[:] = True

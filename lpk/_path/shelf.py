@@ -59,7 +59,7 @@ class Shelf(Generic[_T]):
             self._items.append((True, to_plain(item, self._write)))
 
     def pop(self) -> _T:
-        item = self[-1]
+        item = self._get(-1, copy=True)
         self._items.pop()
         return item
 
@@ -74,7 +74,10 @@ class Shelf(Generic[_T]):
         return {"@tensor": (start, self._end, tensor.dtype, tensor.shape)}
 
     def __getitem__(self, index: int) -> _T:
-        """What comes from the file is valid until the shelf is cleared."""
+        """What comes from the file is mapped, and valid only until the shelf is cleared. Iterating gives copies."""
+        return self._get(index, copy=False)
+
+    def _get(self, index: int, copy: bool) -> _T:
         on_disk, item = self._items[index]
         if not on_disk:
             return item
@@ -83,12 +86,12 @@ class Shelf(Generic[_T]):
 
         def read(entry: dict[str, Any]) -> Tensor:
             start, stop, dtype, shape = entry["@tensor"]
-            return torch.from_numpy(mapped[start:stop]).view(dtype).view(shape).to(self._device)
+            return torch.from_numpy(mapped[start:stop]).view(dtype).view(shape).to(self._device, copy=copy)
 
         return from_plain(item, read)
 
     def __iter__(self) -> Iterator[_T]:
-        return (self[index] for index in range(len(self)))
+        return (self._get(index, copy=True) for index in range(len(self)))
 
     def __del__(self) -> None:
         if self._file is not None:

@@ -84,7 +84,8 @@ class Passes:
         """Cleared gradients were never used: a GradScaler skipped its step, or the loop threw the batch away."""
         if self.offers:
             grads = list(self._gradients().values())
-            if not grads or not torch.stack(torch._foreach_norm(grads, 1)).any():
+            pushed = any(scale.live.any() for scale in self.scales)  # a satisfied hinge loss leaves zeros too
+            if not grads or pushed and not torch.stack(torch._foreach_norm(grads, 1)).any():
                 self.clear()
 
     def _add(self, arrivals: dict[Offer, Arrival]) -> None:

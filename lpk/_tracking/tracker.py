@@ -186,7 +186,7 @@ class Tracker:
     def _reserve(self, samples: int, steps: int = 0) -> None:
         require_room(48 * samples, f"A table of {samples} samples", "Sample ids must count from 0 without large gaps.")
         if self._ledger is not None:
-            self._ledger.require_room(samples, steps)
+            self._ledger.reserve(samples, steps)
         self._totals.reserve(samples)
 
     def _adopt(self, queue: IdQueue) -> None:

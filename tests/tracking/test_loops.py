@@ -12,7 +12,7 @@ from torch.utils.data import WeightedRandomSampler
 
 from tests import reference
 from tests.models import CASES, floats, mlp
-from tests.training import Experiment, adam, ids_of, plain_loop, sgd
+from tests.training import Experiment, adam, assert_matches, ids_of, plain_loop, sgd
 
 
 def summed(loop):
@@ -285,6 +285,28 @@ def test_a_grad_scaler_with_a_skipped_step_changes_nothing(optimizer):
     assert reference.relative_error(run.contributions, expected.contributions) < 1e-5
     assert reference.relative_error(run.self_influence, expected.self_influence) < 1e-5
     assert run.bound().complexity == pytest.approx(expected.bound().complexity, rel=1e-5)
+
+
+@pytest.mark.parametrize("budget", [3000, 6000, 12_000])
+def test_shares_that_pass_through_the_disk_outlive_their_step(budget):
+    def loop(loop):
+        for _ in range(3):
+            loop.optimizer.zero_grad()
+            for batch in loop.loader:
+                loop.weighted(batch).backward()
+            loop.optimizer.step()
+
+    experiment = Experiment(loop=loop, optimizer=adam, samples=40, probes=floats(4)(12))
+    assert_matches(experiment.tracked(quadrature="trapezoid", memory_budget=budget), experiment.reference())
+
+
+def test_a_batch_with_no_gradient_still_counts():
+    def loop(loop):
+        for number, batch in enumerate(loop.loader):
+            loop.weighted(batch, float(number)).backward()
+        loop.optimizer.step()
+
+    assert Experiment(loop=loop).tracked().times_seen.sum() == 10
 
 
 def test_parameters_unfrozen_and_frozen_in_mid_run():

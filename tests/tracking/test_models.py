@@ -109,6 +109,17 @@ def test_a_model_whose_forward_is_bypassed_is_followed():
     experiment.check()
 
 
+def test_state_that_a_forward_pass_leaves_is_not_disturbed():
+    def forward(m, x):
+        m.calls += 1
+        return m.out(m.embed(x).flatten(1)) * (1 + m.calls / 10 if m.training else 1)
+
+    model = Net(forward, embed=nn.Embedding(11, 5, max_norm=1.0), out=nn.Linear(20, 3), calls=0).double()
+    experiment = Experiment("embedding", model=model)
+    experiment.tracked()  # compares with untracked training
+    assert experiment.last.model.calls == 6
+
+
 def test_a_sparse_embedding_is_followed():
     model = nn.Sequential(nn.Embedding(11, 5, sparse=True), nn.Flatten(), nn.Linear(20, 3)).double()
     assert Experiment("embedding", model=model).tracked().verify().passed

@@ -1,4 +1,4 @@
-import io
+import multiprocessing
 import subprocess
 import sys
 
@@ -162,27 +162,31 @@ def test_two_trackers_share_a_loop():
 
 
 @pytest.mark.parametrize("probes", ["train", "given", None])
-def test_a_resumed_run_matches_an_unbroken_one(probes):
+def test_a_run_resumed_in_another_process_matches_an_unbroken_one(probes, tmp_path):
     def optimizer(parameters):
         return torch.optim.Adam(parameters, 0.01, betas=(0.3, 0.99))  # the window turns over several times
 
     experiment = Experiment("batch_norm", lambda loop: plain_loop(loop, 8), optimizer)
     probes = experiment.probes if probes == "given" else probes
-    unbroken, file = experiment.tracked(probes=probes), io.BytesIO()
-    for first in (True, False):
+    unbroken, file = experiment.tracked(probes=probes), tmp_path / "checkpoint.pt"
+
+    def train(epochs):
         loop = experiment.start()
         with lpk.Tracker(loop.model, loop.optimizer, loop.loss_fn, probes) as tracker:
-            if not first:
-                *states, random_state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-                for part, state in zip((tracker, loop.model, loop.optimizer), states, strict=True):
+            parts = tracker, loop.model, loop.optimizer
+            if file.exists():
+                *states, random_state = torch.load(file, weights_only=True)
+                for part, state in zip(parts, states, strict=True):
                     part.load_state_dict(state)
                 torch.set_rng_state(random_state)
             loop.loader = tracker.watch(loop.loader)
-            plain_loop(loop, 5 if first else 3)
-        torch.save(
-            [*(part.state_dict() for part in (tracker, loop.model, loop.optimizer)), torch.get_rng_state()], file
-        ) if first else None
-    run = tracker.result()
+            plain_loop(loop, epochs)
+        torch.save([*(part.state_dict() for part in parts), torch.get_rng_state()], file)
+        return tracker.result()
+
+    process = multiprocessing.get_context("fork").Process(target=train, args=(5,))
+    process.start(), process.join()
+    run = train(3)
     for name in ("contributions", "kernel", "unattributed", "self_influence", "initial_loss"):
         torch.testing.assert_close(getattr(run, name), getattr(unbroken, name), rtol=1e-12, atol=1e-14)
     assert run.fingerprints == unbroken.fingerprints and torch.equal(
