@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+import study_data
 import torch
-import torch.nn.functional as F
-from sklearn.datasets import load_digits
+from study_data import loss_fn
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -15,17 +15,8 @@ import lpk
 TARGET, PROBES = 0, 16
 
 
-def loss_fn(model, batch):
-    x, y = batch
-    return F.cross_entropy(model(x), y, reduction="none")
-
-
 def load(path):
-    if path is None:
-        digits = load_digits()
-        x, y = digits.images, digits.target
-    else:
-        x, y = (np.load(path)[name] for name in ("x_train", "y_train"))
+    x, y = study_data.images(path)
     return torch.tensor(x[:20_000] / x.max()).float(), torch.tensor(y[:20_000]).long()
 
 

@@ -7,9 +7,9 @@ import argparse
 import math
 
 import numpy as np
+import study_data
 import torch
-import torch.nn.functional as F
-from sklearn.datasets import load_digits
+from study_data import loss_fn
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
@@ -18,17 +18,9 @@ import lpk
 BATCH = 64
 
 
-def loss_fn(model, batch):
-    x, y = batch
-    return F.cross_entropy(model(x), y, reduction="none")
-
-
 def load(path, size):
     """The training set, the probes and the test set, drawn from the file's training set."""
-    if path is None:
-        x, y = load_digits(return_X_y=True)
-    else:
-        x, y = (np.load(path)[name] for name in ("x_train", "y_train"))
+    x, y = study_data.images(path)
     size = min(size, len(x) // 2)
     order = np.random.default_rng(0).permutation(len(x))[: 2 * size]
     x, y = torch.tensor(x[order] / x.max()).float().flatten(1), torch.tensor(y[order]).long()

@@ -9,10 +9,10 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+import study_data
 import torch
-import torch.nn.functional as F
-from sklearn.datasets import load_digits
 from sklearn.svm import SVC
+from study_data import loss_fn
 from torch import nn
 
 import lpk
@@ -20,16 +20,8 @@ import lpk
 DIGITS = [3, 5, 8]
 
 
-def loss_fn(model, batch):
-    x, y = batch
-    return F.cross_entropy(model(x), y, reduction="none")
-
-
 def load(path, size):
-    if path is None:
-        x, y = load_digits(return_X_y=True)
-    else:
-        x, y = (np.load(path)[name] for name in ("x_train", "y_train"))
+    x, y = study_data.images(path)
     rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(y, DIGITS)))[:size]
     return torch.tensor(x[rows] / x.max()).float().flatten(1), torch.tensor(np.searchsorted(DIGITS, y[rows]))
 

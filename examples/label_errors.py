@@ -8,11 +8,10 @@ import copy
 import importlib.util
 import time
 
-import numpy as np
+import study_data
 import torch
-import torch.nn.functional as F
-from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
+from study_data import loss_fn
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -21,16 +20,8 @@ import lpk
 LEARNING_RATE, CHECKPOINTS = 0.1, 5
 
 
-def loss_fn(model, batch):
-    x, y = batch
-    return F.cross_entropy(model(x), y, reduction="none")
-
-
 def load(path, size):
-    if path is None:
-        x, y = load_digits(return_X_y=True)
-    else:
-        x, y = (np.load(path)[name] for name in ("x_train", "y_train"))
+    x, y = study_data.images(path)
     return torch.tensor(x[:size] / x.max()).float().flatten(1), torch.tensor(y[:size]).long()
 
 
