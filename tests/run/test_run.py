@@ -12,9 +12,10 @@ import torch
 
 import lpk
 from tests.models import cross_entropy, mlp
-from tests.training import Experiment, adam
+from tests.training import Experiment, adam, sgd
 
 DATA = Path(__file__).parents[1] / "data"
+PROBES = torch.arange(-6, 6, dtype=torch.float64).view(3, 4) / 8, torch.arange(3)
 
 
 @pytest.fixture
@@ -124,9 +125,21 @@ def test_a_process_killed_while_saving_leaves_the_old_file(run, tmp_path):
 def test_format_1_files_open():
     """The fixtures are never made again: every later version has to read them."""
     run = lpk.load(DATA / "format1/run.safetensors")
-    probes = torch.linspace(-1, 1, 12, dtype=torch.float64).view(3, 4), torch.arange(3)
-    replayed = lpk.replay(DATA / "format1/recording", mlp().double(), cross_entropy, probes, quadrature="trapezoid")
+    replayed = lpk.replay(DATA / "format1/recording", mlp().double(), cross_entropy, PROBES, quadrature="trapezoid")
     assert run.verify().passed and run.times_seen.sum() == 10 and run.other["weight_decay"].all()
     for name in ("contributions", "kernel", "self_influence", "final_loss"):
         torch.testing.assert_close(getattr(replayed, name), getattr(run, name))
     assert replayed.bound().value == pytest.approx(run.bound().value)
+
+
+def test_a_format_1_tracker_state_and_search_open(tmp_path):
+    model, loader = mlp().double(), torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*PROBES))
+    with lpk.Tracker(
+        model, torch.optim.AdamW(model.parameters()), cross_entropy, PROBES, quadrature="trapezoid"
+    ) as tracker:
+        tracker.load_state_dict(torch.load(DATA / "format1/state.pt", weights_only=True))
+    torch.testing.assert_close(tracker.result().contributions, lpk.load(DATA / "format1/run.safetensors").contributions)
+    (checkpoint := tmp_path / "search").write_bytes((DATA / "format1/search.safetensors").read_bytes())
+    never_built = {"mlp": lambda: pytest.fail("the stored score was not used")}
+    ranking = lpk.nas.search(never_built, cross_entropy, loader, optimizer=sgd, checkpoint=checkpoint)
+    assert ranking.scores["mlp"].parameters == 51
