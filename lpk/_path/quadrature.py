@@ -106,7 +106,8 @@ class _Refinement:
     def _settle(self, rows: np.ndarray, width: float, rule: tuple[tuple[_Node, float], ...]) -> np.ndarray:
         """Apply `rule` to the rows for which it is good enough, and return the others."""
         before, after = rule[0][0].losses[rows], rule[-1][0].losses[rows]
-        errors = after - before - width * sum(weight * node.slopes[rows] for node, weight in rule)
+        with np.errstate(invalid="ignore"):  # an infinite loss is reported by whoever asked for the integral
+            errors = after - before - width * sum(weight * node.slopes[rows] for node, weight in rule)
         accepted = self.tolerance.accept(rows, errors, after, width, final=len(rule) == 3)
         for node, weight in rule:
             node.weights[rows[accepted]] += width * weight

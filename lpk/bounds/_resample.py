@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sized
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,17 +55,16 @@ def resample(
         rows = np.random.default_rng([seed, index]).integers(available, size=size).tolist()
         return Subset(pool, rows) if isinstance(pool, Dataset) else Batch(pool, available).take(rows).data
 
-    def member(start: int, place: int) -> Member:
-        index = start + place
+    def member(index: int) -> Member:
         with seeded(seed):
             return Member.of(train(copy.deepcopy(model), drawn(index) if index else samples, samples), index + 1)
 
     def members() -> Iterator[Member]:
         with progress_bar(progress and ranks.rank == 0, "training sets", total=sets) as bar:
-            for start in range(0, sets, ranks.size):  # a map for each round, which takes its kernels with it
-                count = min(ranks.size, sets - start)
-                yield from ranks.map(partial(member, start), count)
-                bar.update(count)
+            for found in ranks.map(member, sets):
+                yield found
+                del found  # or its kernels would live on while the next run trains
+                bar.update()
 
     return combine(members(), delta)
 
