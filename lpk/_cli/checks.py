@@ -23,7 +23,7 @@ from lpk._tracking.tracker import Tracker
 
 _FLOW_ROWS = 21
 _MOST_HALVINGS = 60
-_HOPELESS = 1e-2  # the flow's solver shrinks its steps without end on a gradient that is not the loss's
+_HOPELESS = 1e-2  # on a gradient that is not the loss's, the flow spends all its refinement and fails too
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def train_and_check(problem: Problem, steps: int | None, rate: float | None, rto
     sgd = Check("sgd", f"SGD, {steps} steps at learning rate {rate:g}", run, *judge(run, rtol), _gap(problem, run))
     if not run._details.stopped and not sgd.verification and not run.verify(_HOPELESS):
         note = (
-            "Gradient flow was not tried, as it might never finish. Check that the gradient of loss_fn is its true "
+            "Gradient flow was not tried, as it would only fail slowly. Check that the gradient of loss_fn is its true "
             "derivative: detach(), rounding and custom backward functions can break that."
         )
         return [replace(sgd, note=note)]
