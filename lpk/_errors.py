@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+from torch import nn
+
 
 class LPKError(Exception):
     """Something lpk was given cannot be used. The message names the cause and the remedy."""
@@ -15,6 +17,11 @@ class NotFinite(LPKError):
 
 class MissingExtra(LPKError, ImportError):
     """An optional package is not installed."""
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise LPKError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lpk._errors import LPKError
+from lpk._errors import LPKError, require_module
 from lpk._gradients.batches import Batch, LossFn, possible_sizes, require_losses
 from lpk._gradients.general import by_loop, by_vmap
 from lpk._gradients.gradients import Gradients, Weights, flat_gradients
@@ -18,8 +18,7 @@ from lpk._gradients.terms import Term, merge
 
 
 def trainable_parameters(model: nn.Module) -> dict[str, Tensor]:
-    if not isinstance(model, nn.Module):
-        raise LPKError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
+    require_module(model)
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
@@ -35,7 +34,6 @@ class Engine:
 
     def reset(self) -> None:
         """Forget the self-check, after the set of parameters has changed."""
-        self.paths: dict[str, str] = {}
         self._plans: dict[bool, Plan] = {}
         self._checked: set[Any] = set()
         self._vmap_works: dict[frozenset[str], bool] = {}
@@ -90,9 +88,8 @@ class Engine:
         general = plan.general | plan.rerun | {name for site in unknown for name in site.parameters}
         general |= {name for call, tap, _ in arrived if call.random_state for name in tap.site.parameters}
         with torch.no_grad():
-            terms = plan.shares(arrived, batch.size, self.sandbox, general, self.paths)
+            terms = plan.shares(arrived, batch.size, self.sandbox, general, {})
         if general:
-            self.paths |= dict.fromkeys(general, "general")
             terms |= self._general(batch, [name for name in self.sandbox.parameters if name in general], plan, losses)
         return losses.detach(), Gradients(batch.size, {name: merge(found) for name, found in terms.items()})
 

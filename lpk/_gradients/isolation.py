@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from lpk._errors import LPKError
+from lpk._errors import LPKError, require_module
 from lpk._gradients.interception import unobserved
 
 
@@ -59,8 +59,7 @@ class Sandbox:
     """A model, and the `parameters` of interest by name; some may live outside the model."""
 
     def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor]) -> None:
-        if not isinstance(model, nn.Module):
-            raise LPKError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
+        require_module(model)
         if not parameters:
             raise LPKError("The model has no parameter that requires a gradient; unfreeze at least one.")
         self.model = model

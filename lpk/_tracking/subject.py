@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lpk._errors import LPKError
+from lpk._errors import LPKError, require_module
 from lpk._ranks import Ranks
 
 _SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP", "DeepSpeedEngine": "DeepSpeed"}
@@ -16,8 +16,7 @@ def refuse_sharding(name: str) -> LPKError:
 
 
 def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, Optimizer, Ranks]:
-    if not isinstance(model, nn.Module):
-        raise LPKError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
+    require_module(model)
     for kind in {cls.__name__ for module in model.modules() for cls in type(module).__mro__} & _SHARDED.keys():
         raise refuse_sharding(_SHARDED[kind])
     if isinstance(model, nn.DataParallel):

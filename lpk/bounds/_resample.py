@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-from lpk._errors import LPKError, require_count
+from lpk._errors import LPKError, require_count, require_module
 from lpk._gradients.batches import Batch, possible_sizes
 from lpk._progress import progress_bar
 from lpk._ranks import Ranks
@@ -41,8 +41,7 @@ def resample(
     require_seed(seed)
     if sets < 2:
         raise LPKError("sets=1 gives a class of one function, whose complexity is 0; pass at least 2.")
-    if not isinstance(model, nn.Module):
-        raise LPKError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
+    require_module(model)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise LPKError("model is a DistributedDataParallel, and here each rank trains alone; pass model.module.")
     if not callable(train):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from lpk._errors import LPKError
 from lpk._gradients.batches import LossFn
 from lpk._gradients.engine import Engine
-from lpk._gradients.isolation import Sandbox
+from lpk._gradients.isolation import Sandbox, forked_randomness
 from lpk._memory import DEFAULT_BUDGET
 
 
@@ -27,18 +27,13 @@ def require_seed(seed: object) -> None:
 def seeded(*keys: int) -> Iterator[None]:
     """Seed torch, NumPy and Python from `keys`, and give the caller's random state back afterwards."""
     seed = int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0])
-    numpy_state, python_state = np.random.get_state(), random.getstate()
     # Forking a GPU's generator starts CUDA on it, so only the one in use is forked.
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
-        try:
-            torch.default_generator.manual_seed(seed)
-            torch.cuda.manual_seed(seed)
-            np.random.seed(seed)
-            random.seed(seed)
-            yield
-        finally:
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
+    with forked_randomness(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+        torch.default_generator.manual_seed(seed)
+        torch.cuda.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+        yield
 
 
 def measured_losses(model: nn.Module, loss_fn: LossFn, data: Any, what: str) -> Tensor:
