@@ -71,5 +71,9 @@ class Field:
     def probes_at(self, weights: Tensor) -> Point:
         return Point(self.probes, self.unflatten(weights), {})
 
+    def losses_at(self, weights: Tensor) -> Tensor:
+        with self.probes_at(weights).entered():
+            return self.probes.losses()
+
     def batch_at(self, probes: Point) -> Point:
         return probes if self.batch is self.probes else Point(self.batch, probes.weights, {})

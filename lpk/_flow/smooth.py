@@ -4,7 +4,10 @@ The kernel stays out of the solver's state, where every stage would cost a copy 
 probes' rates of change, summed over its nodes, give the change in their losses that is measured across it.
 """
 
+import bisect
 import math
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -16,10 +19,31 @@ from lpk._flow.field import Field, Node, Panel
 _SOLVER_STEPS = 4  # between two nodes
 _NARROW = 0.01  # a panel that fails at this part of the time so far raises the suspicion of kinks
 _MOST_NARROW_ERRORS = 100  # beyond these, narrowing is not working: the gradient may not be the loss's derivative
+_ZOOMS = 5  # a bend that is still sharp at 4**-5 of a narrow panel is a kink
 
 
 class Kinked(Exception):
     """The velocity jumps along the path, or for another reason no panel will be exact."""
+
+
+class _GaveUp(Exception):
+    """The ODE solver cannot cross a panel in a few steps."""
+
+
+class _Equation:
+    """The right-hand side for torchdiffeq, with limits: its own are `assert`s, which `python -O` removes."""
+
+    def __init__(self, velocity: Callable[[Tensor], Tensor], times: Tensor) -> None:
+        self._velocity, self._times, self._steps = velocity, times.tolist(), Counter[int]()
+
+    def __call__(self, time: Tensor, weights: Tensor) -> Tensor:
+        return self._velocity(weights)
+
+    def callback_step(self, time: Tensor, weights: Tensor, width: Tensor) -> None:
+        next_node = bisect.bisect_right(self._times, float(time))
+        self._steps[next_node] += 1
+        if self._steps[next_node] > _SOLVER_STEPS or not time + width > time or not weights.isfinite().all():
+            raise _GaveUp
 
 
 class SmoothSolver:
@@ -31,7 +55,7 @@ class SmoothSolver:
         loss, velocity = field.descent(start.weights)
         self._first_speed = float(velocity.norm())
         self.time_scale = min(abs(loss) / self._first_speed**2 if self._first_speed and loss else math.inf, duration)
-        self._width, self._narrow_errors = self.time_scale, 0
+        self._width, self._narrow_errors, self._rounding = self.time_scale, 0, 0.0
         nodes, weights = np.polynomial.legendre.leggauss(3 if rtol > 1e-7 else 4)
         self._fractions, self._node_weights = (nodes + 1) / 2, weights / 2
 
@@ -41,17 +65,40 @@ class SmoothSolver:
         while velocity.isfinite().all() and self._width > 1e-12 * elapsed:
             if (panel := self._try(last, stop, float(velocity.norm()))) is not None:
                 return panel
-            if self._narrow_errors > _MOST_NARROW_ERRORS or (
-                self._width < _NARROW * elapsed and self._jumps(last.weights, _NARROW * elapsed * velocity)
-            ):
+            if self._narrow_errors > _MOST_NARROW_ERRORS:
                 raise Kinked
+            if self._width < _NARROW * elapsed:
+                if self._jumps(last.weights, _NARROW * elapsed * velocity):
+                    raise Kinked
+                self._rounding = self._measured_rounding(last)
         raise Kinked if velocity.isfinite().all() and self._narrow_errors else NotFinite
 
     def _jumps(self, weights: Tensor, step: Tensor) -> bool:
-        """Along a short straight line, high differences of a smooth velocity vanish, however stiff the flow."""
-        velocities = torch.stack([self._field.velocity(weights + step * k / 8) for k in range(9)])
-        first, sixth = (float(velocities.diff(order, 0).norm(dim=1).max()) for order in (1, 6))
-        return sixth > 0.1 * first + 1000 * self._epsilon * self._first_speed
+        """Whether the velocity jumps on a short straight line.
+
+        High differences of a smooth velocity vanish, however stiff the flow, once the line is short beside its bends.
+        So the line is narrowed to its roughest part a few times: only a jump looks the same at every scale.
+        """
+        rounding = 1000 * self._epsilon * self._first_speed
+        for zoom in range(_ZOOMS + 1):
+            velocities = torch.stack([self._field.velocity(weights + step * k / 8) for k in range(9)])
+            changes = velocities.diff(1, 0)
+            first, sixth = float(changes.norm(dim=1).max()), float(changes.diff(5, 0).norm(dim=1).max())
+            if not sixth > 0.1 * first + (0 if zoom else rounding):
+                return False
+            roughest = int((changes - changes.median(0).values).norm(dim=1).argmax())
+            weights, step = weights + step * (roughest - 0.5) / 8, step / 4
+        return True
+
+    def _measured_rounding(self, last: Panel) -> float:
+        """The error that rounding alone can give a panel. With large activations it is many times the loss's own.
+
+        Over a change of the weights' last digits the losses are linear, so their second differences are rounding.
+        """
+        epsilon = self._field.training.epsilon
+        losses = torch.stack([self._field.losses_at(last.weights * (1 + 8 * k * epsilon)) for k in range(6)])
+        noise = float(losses.diff(2, 0).norm(dim=1).max().nan_to_num(0.0))
+        return min(2 * noise, 1000 * epsilon * float(last.losses.norm() + self._start.losses.norm()))
 
     def _try(self, last: Panel, stop: float, speed: float) -> Panel | None:
         field, panels = self._field, math.ceil((stop - last.time) / self._width)
@@ -66,8 +113,7 @@ class SmoothSolver:
             direction, speed = field.unflatten(velocity), float(velocity.norm())
             predicted += weight * torch.cat([found.dot(direction, field.room) for found in probes.gradients()])
             nodes.append(Node(weight, speed, speed**2, probes, field.batch_at(probes)))
-        with field.probes_at(path[-1]).entered():
-            losses = field.probes.losses()
+        losses = field.losses_at(path[-1])
         error = losses - last.losses - predicted
         excess = float(error.norm().nan_to_num(math.inf)) / self._allowance(last, losses, error, width)
         growth = min(4.0, max(0.25, 0.8 * max(excess, 1e-9) ** (-1 / (2 * len(nodes)))))
@@ -75,9 +121,17 @@ class SmoothSolver:
             self._width = width * growth
             self._narrow_errors += width < _NARROW**2 * (last.time + self.time_scale) and math.isfinite(excess)
             return None
-        # An error that is only rounding does not shrink with the panel, so a good panel is always followed by a wider.
-        self._width = max(width * max(growth, 1.1), self._width if panels == 1 else 0)
+        if self._hides_an_error(last, losses, error) and width > 0.1 * _NARROW * (last.time + self.time_scale):
+            self._width = 0.8 * width
+        else:  # An error that is only rounding does not shrink with the panel, so a good one is followed by a wider.
+            self._width = max(width * max(growth, 1.1), self._width if panels == 1 else 0)
         return Panel(nodes, stop if panels == 1 else last.time + width, path[-1], losses, last.drift + error)
+
+    def _hides_an_error(self, last: Panel, losses: Tensor, error: Tensor) -> bool:
+        """Roundings cancel from panel to panel. So if the drift outgrows them, true errors are passing for rounding."""
+        whole = self._rtol * float((losses - self._start.losses).norm())
+        outgrown = last.drift.norm() > max(0.3 * whole, 2 * self._rounding)
+        return bool(self._rounding and outgrown and error @ last.drift > 0 and error.norm() < self._rounding)
 
     def _allowance(self, last: Panel, losses: Tensor, error: Tensor, width: float) -> float:
         """While the error so far is small, panels' errors may be as large as if they had random signs."""
@@ -85,7 +139,8 @@ class SmoothSolver:
         whole = self._rtol * float((losses - initial).norm())
         share = 0.2 * math.sqrt(part) if (last.drift + error).norm() < 0.3 * whole else 0.1 * part
         own = 0.1 * self._rtol * float((losses - last.losses).norm())
-        return max(1e-300, share * whole, own, self._epsilon * float(losses.norm() + initial.norm()))
+        rounding = max(self._rounding, self._epsilon * float(losses.norm() + initial.norm()))
+        return max(1e-300, share * whole, own, rounding)
 
     def _solve(self, weights: Tensor, width: float, speed: float) -> Tensor | None:
         """The weights at the panel's start, nodes and end; None if the solver gives up."""
@@ -94,8 +149,8 @@ class SmoothSolver:
         times = weights.new_tensor([0.0, *self._fractions, 1.0]) * width
         reach = float((weights - self._start.weights).norm()) + width * speed
         tolerance = min(1e-4, max(0.01 * self._rtol, 0.1 * self._epsilon)) * reach + 1e-300
-        options = {"first_step": width, "step_t": times[-1:], "max_num_steps": _SOLVER_STEPS, "norm": torch.norm}
+        options = {"first_step": width, "step_t": times[-1:], "norm": torch.norm}
         try:
-            return odeint(lambda _, w: self._field.velocity(w), weights, times, rtol=0, atol=tolerance, options=options)
-        except AssertionError:  # how torchdiffeq reports too many steps, or a state that is not finite
+            return odeint(_Equation(self._field.velocity, times), weights, times, rtol=0, atol=tolerance, options=options)
+        except _GaveUp:
             return None

@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -150,3 +152,32 @@ def test_a_gradient_that_is_not_the_losss_derivative_fails_in_bounded_time(monke
 def test_bad_input(options, message):
     with pytest.raises(lpk.LPKError, match=message):
         lpk.gradient_flow(mlp().double(), cross_entropy, **{"train": floats(4)(6), "times": [0, 1], **options})
+
+
+@pytest.mark.parametrize(("beta", "dtype", "end"), [(10, torch.float32, 500), (50, torch.float64, 60)])
+def test_a_sharply_bent_network_is_not_taken_for_a_kinked_one(beta, dtype, end):
+    """In float32 its losses are rounded far more coarsely than their size suggests."""
+
+    def forward(m, h):
+        for k, weight in enumerate(m.weights):
+            h = (F.softplus(h, beta=beta) if k else h) @ weight.T / weight.shape[1] ** 0.5
+        return h[:, 0]
+
+    def logistic(model, batch):
+        return F.binary_cross_entropy_with_logits(model(batch[0]), batch[1], reduction="none")
+
+    weights = nn.ParameterList([torch.randn(24, 20), torch.randn(16, 24), torch.randn(1, 16)])
+    samples = torch.rand(24, 20).to(dtype), (torch.rand(24) > 0.5).to(dtype)
+    run = lpk.gradient_flow(Net(forward, weights=weights).to(dtype), logistic, samples, times=[0, end])
+    assert run.verify().passed and "kinks" not in str(run.bound())
+
+
+def test_a_flow_that_blows_up_ends_without_asserts():
+    script = """
+import torch, lpk
+model = torch.nn.Linear(1, 1, bias=False).double()
+torch.nn.init.ones_(model.weight)
+run = lpk.gradient_flow(model, lambda m, x: -(m(x)[:, 0] ** 3) / 3, torch.ones(2, 1).double(), times=[0, 2])
+print(run.verify().cause)"""
+    done = subprocess.run([sys.executable, "-O", "-c", script], capture_output=True, text=True, timeout=200)
+    assert "At time 1" in done.stdout, done.stderr
