@@ -4,10 +4,11 @@ from lpk import bounds, influence, nas, ntk, plot
 from lpk._errors import LPKError
 from lpk._flow.flow import gradient_flow
 from lpk._gradients.kernel import loss_tangent_kernel
-from lpk._path.updates import Update, register_update_rule
-from lpk._replay import replay
+from lpk._path.preconditioner import Update
+from lpk._recording.replay import replay
 from lpk._run.run import Run, load
 from lpk._tracking.tracker import Tracker
+from lpk._tracking.update_rules import register_update_rule
 
 __all__ = [
     "LPKError",

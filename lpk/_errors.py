@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+import torch
 from torch import nn
 
 
@@ -15,8 +16,18 @@ class NotFinite(LPKError):
     """A loss or gradient is NaN or infinite. In mid-run this ends tracking, and is not passed on."""
 
 
+class DiskFull(LPKError):
+    """A file cannot be written, or will not fit. In mid-run this ends tracking or the recording."""
+
+
 class MissingExtra(LPKError, ImportError):
     """An optional package is not installed."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator for the CPU raises a plain RuntimeError."""
+    said_so = isinstance(error, RuntimeError) and any(x in str(error) for x in ("allocate memory", "out of memory"))
+    return said_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def require_module(model: object) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lpk._plain import raw_bytes, to_plain
+
 
 def fingerprint(columns: Mapping[str, Iterable[Any]]) -> str:
     """A digest of each column's values end to end, so that it does not matter how a column is cut up."""
@@ -16,8 +18,9 @@ def fingerprint(columns: Mapping[str, Iterable[Any]]) -> str:
         digest.update(name.encode())
         for value in columns[name]:
             if isinstance(value, Tensor):
-                value = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-            digest.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+                to_plain(value, lambda tensor: digest.update(raw_bytes(tensor).data))
+            else:
+                digest.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
     return digest.hexdigest()
 
 

@@ -1,18 +1,61 @@
-"""How much memory work may take, and the refusal of results that cannot fit."""
+"""How `memory_budget` is divided, and the refusal of what cannot fit in memory or on disk."""
 
 import os
+import shutil
+import tempfile
+from dataclasses import dataclass
 
-from lpk._errors import LPKError, require_positive
+from lpk._errors import DiskFull, LPKError, require_positive
 
 DEFAULT_BUDGET = 2**30
 
 
-def resolve_budget(memory_budget: float | None) -> int:
-    """The bytes that working tensors may take."""
-    if memory_budget is None:
-        return DEFAULT_BUDGET
-    require_positive("memory_budget", memory_budget)
-    return int(memory_budget)
+@dataclass(frozen=True)
+class Budget:
+    """Bytes. A quarter is for the work of the moment, and the rest for what is kept.
+
+    | Part | Most |
+    | --- | --- |
+    | `work`: one pass over a block of samples, or the temporaries of one product | 1/4 |
+    | `shares`: those of the batches that accumulate towards a step | 1/16 |
+    | `means`: the probes' mean gradients along a step | 1/16 |
+    | `point`: the probes' gradients at one point of the path; a step holds up to four points | 4 x 1/8 |
+    | `window`: the steps that wait for the sweep | What the others leave |
+    """
+
+    total: int = DEFAULT_BUDGET
+
+    @staticmethod
+    def of(memory_budget: float | None) -> "Budget":
+        if memory_budget is None:
+            return Budget()
+        require_positive("memory_budget", memory_budget)
+        return Budget(int(memory_budget))
+
+    @property
+    def work(self) -> int:
+        return self.total // 4
+
+    @property
+    def max_elements(self) -> int:
+        """The size of one temporary."""
+        return max(1, self.work // 16)
+
+    @property
+    def shares(self) -> int:
+        return self.total // 16
+
+    @property
+    def means(self) -> int:
+        return self.total // 16
+
+    def point(self, points: int = 4) -> int:
+        return self.total // 2 // points
+
+    def window(self, probe_bytes: int) -> int:
+        """`probe_bytes` is the most that all probes' gradients at one point can take."""
+        probes = min(probe_bytes, self.means) + 4 * min(probe_bytes, self.point())
+        return self.total - self.work - self.shares - probes
 
 
 def format_bytes(size: float) -> str:
@@ -23,7 +66,7 @@ def format_bytes(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
-def require_room(size: float, what: str, remedy: str) -> None:
+def require_memory(size: float, what: str, remedy: str) -> None:
     """Refuse a result of `size` bytes that is larger than the machine's memory."""
     if not hasattr(os, "sysconf"):  # Windows
         return
@@ -31,3 +74,11 @@ def require_room(size: float, what: str, remedy: str) -> None:
     if size > installed:
         needed, available = format_bytes(size), format_bytes(installed)
         raise LPKError(f"{what} would take {needed}, and this machine has {available} of memory. {remedy}")
+
+
+def require_disk(size: float, folder: str | os.PathLike[str] | None, what: str, remedy: str) -> None:
+    folder = folder or tempfile.gettempdir()
+    if size > (free := shutil.disk_usage(folder).free):
+        raise DiskFull(
+            f"{what} needs about {format_bytes(size)} of disk, and {folder} has {format_bytes(free)}. {remedy}"
+        )

@@ -8,14 +8,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lpk._errors import LPKError
 from lpk._plain import from_plain, to_plain
 
 _T = TypeVar("_T")
 
 
+class AnotherRankFailed(LPKError):
+    """It has been told to all ranks, so no rank need report it."""
+
+
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must make the same calls in the same order."""
+    """Every rank must make the same calls in the same order.
+
+    A rank that cannot go on calls `report_failure` in place of its next call, and that call raises on the others.
+    """
 
     group: Any = None
     rank: int = 0
@@ -28,9 +36,22 @@ class Ranks:
             return Ranks()
         return Ranks(group, dist.get_rank(group), dist.get_world_size(group))
 
+    def confirm(self) -> None:
+        """Raise unless every rank has come this far."""
+        if self.size > 1 and self._all_reduced(torch.zeros(1, device="cpu")):
+            raise AnotherRankFailed("another rank could not go on; its warning has the reason.")
+
+    def report_failure(self) -> None:
+        if self.size > 1:
+            self._all_reduced(torch.ones(1, device="cpu"))
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size == 1:
             return tensor
+        self.confirm()
+        return self._all_reduced(tensor)
+
+    def _all_reduced(self, tensor: Tensor) -> Tensor:
         device = "cuda" if dist.get_backend(self.group) == "nccl" else tensor.device
         total = tensor.to(device, memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(total, group=self.group)
@@ -41,7 +62,9 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, to_plain(value, lambda t: t.detach().to("cpu", copy=True)), group=self.group)
+        message = to_plain(value)
+        self.confirm()
+        dist.all_gather_object(values, message, group=self.group)
         return [from_plain(item, lambda tensor: tensor.to(device)) for item in values]
 
     def first(self, value: _T, device: torch.device | str = "cpu") -> _T:

@@ -5,7 +5,6 @@ took; they are not what would happen without the sample.
 """
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError, require_count, require_fraction
+from lpk._run.figures import details_of
 from lpk._run.run import Run
+from lpk._run.selection import UNIT, grouped, probe_row
 
 __all__ = ["Table", "core_set", "harmful", "helpful", "label_errors", "totals"]
 
-_UNIT = "loss units; negative lowered the loss"
 _PRINTED_ROWS = 30
 
 
@@ -48,7 +48,7 @@ class Table:
     def __repr__(self) -> str:
         names = [str(key) for key in self.keys[:_PRINTED_ROWS]]
         width = max(map(len, [self._key_name, *names]))
-        lines = [f"{self._title} ({_UNIT})", f"  {self._key_name:<{width}}  contribution"]
+        lines = [f"{self._title} ({UNIT})", f"  {self._key_name:<{width}}  contribution"]
         lines += [f"  {name:<{width}}  {value:+12.4g}" for name, value in zip(names, self.contributions, strict=False)]
         if len(self) > len(names):
             lines.append(f"  and {len(self) - len(names)} more")
@@ -67,8 +67,8 @@ def harmful(run: Run, probe: int | None = None, *, count: int = 10) -> Table:
 
 def totals(run: Run, groups: Any, probe: int | None = None) -> Table:
     """Contributions summed by group, in the groups' sorted order. `groups` has a class or a name for each sample."""
-    row, subject = _row(run, probe)
-    keys, members = _grouped(groups, len(row), "groups", "training samples")
+    row, subject = probe_row(run, probe)
+    keys, members = grouped(groups, len(row), "groups", "training samples")
     return Table(keys, row.new_zeros(len(keys)).index_add(0, members, row), f"Totals for {subject}", "group")
 
 
@@ -78,7 +78,7 @@ def label_errors(run: Run) -> Tensor:
     The score is a sample's squared gradient at the model's output, summed along the path, so it remembers that a label
     was resisted even once it has been memorized. Where that was not recorded, as in a flow, it is `self_influence`.
     """
-    scores = run._details.output_influence
+    scores = details_of(run).output_influence
     return (run.self_influence if scores is None else scores).clone()
 
 
@@ -100,45 +100,19 @@ def core_set(run: Run, fraction: float, *, labels: Any = None, skip: float = 0.0
     size = max(1, round(fraction * len(order)))
     order = order[min(round(skip * len(order)), len(order) - size) :]
     if labels is not None:
-        classes = _grouped(labels, len(scores), "labels", "training samples")[1]
+        classes = grouped(labels, len(scores), "labels", "training samples")[1]
         # Sorting by the relative place within one's class draws on all classes in proportion, for any size.
-        places, sizes = torch.zeros(len(order), dtype=torch.float64), classes.bincount()
+        places, sizes = torch.zeros(len(order), dtype=torch.float64, device="cpu"), classes.bincount()
         for label, members in enumerate(sizes):
             within = classes[order] == label
-            places[within] = (torch.arange(int(within.sum()), dtype=torch.float64) + 0.5) / members
+            places[within] = (torch.arange(int(within.sum()), dtype=torch.float64, device="cpu") + 0.5) / members
         order = order[places.argsort(stable=True)]
     return order[:size].sort().values
 
 
 def _strongest(run: Run, probe: int | None, count: int, sign: int, word: str) -> Table:
     require_count("count", count)
-    row, subject = _row(run, probe)
+    row, subject = probe_row(run, probe)
     ids = (sign * row).argsort(descending=True, stable=True)
     ids = ids[sign * row[ids] > 0][:count]
     return Table(ids.numpy(), row[ids], f"Most {word} samples for {subject}", "sample")
-
-
-def _row(run: Run, probe: Any) -> tuple[Tensor, str]:
-    """Contributions, shape (n,), and the words for what they moved."""
-    probes = len(run.contributions)
-    if not probes:
-        raise LPKError("This run has no probes, so it has no contributions. Pass probes= to the Tracker.")
-    if probe is None:
-        return run.contributions.mean(0), f"the mean of {probes} probes" if probes > 1 else "probe 0"
-    if isinstance(probe, Tensor) and probe.numel() == 1:  # as argmax gives it
-        probe = probe.item()
-    if isinstance(probe, bool) or not isinstance(probe, Integral) or not -probes <= int(probe) < probes:
-        raise LPKError(f"probe={probe!r} is not one of this run's; pass its place, from 0 to {probes - 1}.")
-    return run.contributions[int(probe)], f"probe {int(probe) % probes}"
-
-
-def _grouped(groups: Any, size: int, name: str, members: str) -> tuple[np.ndarray, Tensor]:
-    """The distinct values in sorted order, and each entry's place among them, shape (size,)."""
-    try:
-        values = np.asarray(groups.detach().cpu() if isinstance(groups, Tensor) else groups)
-        keys, places = np.unique(values, return_inverse=True)
-    except (TypeError, ValueError) as error:
-        raise LPKError(f"{name} cannot be sorted ({error}); pass all numbers or all strings, none missing.") from error
-    if values.shape not in ((size,), (size, 1)):
-        raise LPKError(f"{name} has shape {values.shape}; pass one value for each of the {size} {members}.")
-    return keys, torch.from_numpy(places.reshape(size))

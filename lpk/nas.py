@@ -17,9 +17,10 @@ from lpk import _files
 from lpk._errors import LPKError, require_count
 from lpk._fingerprint import fingerprint
 from lpk._gradients.batches import LossFn, leaves, map_tensors
-from lpk._plain import stored
+from lpk._plain import stored_as
 from lpk._progress import progress_bar
 from lpk._ranks import Ranks
+from lpk._run.figures import details_of
 from lpk._tracking.tracker import Tracker
 from lpk.bounds._training import measured_losses, require_seed, seeded
 
@@ -28,7 +29,7 @@ __all__ = ["Ranking", "Score", "gene", "search"]
 _MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
 
 
-@stored
+@stored_as("Score")
 @dataclass(frozen=True)
 class Score:
     """`loss` is the mean training loss after training, in eval mode, and `complexity` that of `run.bound()`.
@@ -102,8 +103,8 @@ def gene(
                     loss.backward()
                     stepper.step()
     run = tracker.result()
-    if run._details.stopped is not None:
-        return Score(math.inf, math.inf, count, run._details.stopped)
+    if details_of(run).stopped is not None:
+        return Score(math.inf, math.inf, count, details_of(run).stopped)
     with _repeatable(loader, seed, epochs):
         score = Score(
             float(measured_losses(model, loss_fn, loader, "loader").mean()), run.bound().complexity, count, None
@@ -170,7 +171,7 @@ def _settings(loader: DataLoader[Any], optimizer: _MakeOptimizer, epochs: int, s
     """What scores must share to be comparable, as far as it can be told without training."""
     with _repeatable(loader, seed, 0):
         first = fingerprint({str(path): [leaf] for path, leaf in leaves(next(iter(loader), None))})
-    sample = optimizer([nn.Parameter(torch.zeros(1, 1))])
+    sample = optimizer([nn.Parameter(torch.zeros(1, 1, device="cpu"))])
     # Options that are off are left out: a new version of torch may add some.
     options = {key: repr(value) for key, value in sample.defaults.items() if value}
     return {"epochs": int(epochs), "seed": int(seed), "data": first, "optimizer": [type(sample).__name__, options]}

@@ -9,7 +9,9 @@ from torch import Tensor
 from lpk import influence
 from lpk._errors import LPKError, require_count
 from lpk._run.bound import confidence_term
+from lpk._run.figures import details_of, ledger_terms
 from lpk._run.run import Run
+from lpk._run.selection import UNIT, grouped, probe_row
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +27,7 @@ def equivalence(run: Run, *, count: int = 5, ax: "Axes | None" = None) -> "Axes"
     require_count("count", count)
     time, measured, predicted = _course(run)
     order = (run.final_loss - run.initial_loss).argsort()
-    shown = order[((torch.arange(count) + 0.5) * len(order) / count).long().unique()]
+    shown = order[((torch.arange(count, device="cpu") + 0.5) * len(order) / count).long().unique()]
     marked = np.unique(np.linspace(0, len(time) - 1, 20).round().astype(int))
     ax = _axes(ax)
     for place, probe in enumerate(shown):
@@ -53,8 +55,8 @@ def residual(run: Run, *, ax: "Axes | None" = None) -> "Axes":
 
 def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None) -> "Axes":
     """What changed a probe's loss, term by term, above the measured change. None means the probes' mean loss."""
-    row, subject = influence._row(run, probe)
-    others = {name: term for name, term in run._ledger().items() if name != "samples"}
+    row, subject = probe_row(run, probe)
+    others = {name: term for name, term in ledger_terms(run).items() if name != "samples"}
     others["measured change"] = run.final_loss - run.initial_loss
     terms = {"helpful samples": float(row.clamp(max=0).sum()), "harmful samples": float(row.clamp(min=0).sum())}
     terms |= {name: float(term.mean() if probe is None else term[int(probe)]) for name, term in others.items()}
@@ -66,7 +68,7 @@ def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None) -> "
     ax.axvline(0, color="black", linewidth=0.6)
     ax.use_sticky_edges = False
     ax.margins(x=0.3)
-    ax.set(title=f"Ledger of {subject}", xlabel=influence._UNIT, ylim=(len(terms) - 0.4, -0.6))
+    ax.set(title=f"Ledger of {subject}", xlabel=UNIT, ylim=(len(terms) - 0.4, -0.6))
     return ax
 
 
@@ -78,7 +80,7 @@ def bound(run: Run, gap: Any = None, *, delta: float = 0.01, ax: "Axes | None" =
     run.bound(delta)  # it refuses a run that has none
     time, complexity = run.history.time, run.history.complexity
     if gap is not None:
-        gap = torch.as_tensor(gap).detach().cpu().flatten()
+        gap = torch.as_tensor(gap, device="cpu").detach().flatten()
         if len(gap) not in (1, len(time)):
             raise LPKError(f"gap has {len(gap)} values; pass one, or one for each of the history's {len(time)} rows.")
     values = 2 * complexity + confidence_term(delta, len(run.times_seen))
@@ -102,7 +104,7 @@ def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None) -> "Axes":
     lengths = run.kernel.diagonal().sqrt()
     cosines = (run.kernel / lengths / lengths[:, None]).nan_to_num(0)  # a probe may have no gradient at all
     if labels is not None:
-        names, classes = influence._grouped(labels, len(cosines), "labels", "probes")
+        names, classes = grouped(labels, len(cosines), "labels", "probes")
         order = classes.argsort(stable=True)
         cosines = cosines[order][:, order]
     ax = _axes(ax)
@@ -136,8 +138,8 @@ def samples(
     if len(images) != n:
         raise LPKError(f"images has {len(images)} entries; pass one for each of the {n} training samples.")
     if labels is not None:
-        names, classes = influence._grouped(labels, n, "labels", "training samples")
-    cells = [(0.0, 0.8, _picture(probe_image), influence._row(run, probe)[1], "black")]
+        names, classes = grouped(labels, n, "labels", "training samples")
+    cells = [(0.0, 0.8, _picture(probe_image), probe_row(run, probe)[1], "black")]
     for row, (table, color) in enumerate(tables.values()):
         for column, (sample, value) in enumerate(zip(table.keys.tolist(), table.contributions, strict=True)):
             label = "" if labels is None else f": {_short(names[classes[sample]], 9)}"
@@ -153,7 +155,7 @@ def samples(
     for row, (name, (_, color)) in enumerate(tables.items()):
         ax.text(1.52, 1.6 * row + 0.5, name, color=color, rotation=90, ha="center", va="center", size="small")
     ax.set(xlim=(-0.1, 1.65 + 1.15 * count), ylim=(3.1, -0.1))
-    ax.set_title(f"Contributions ({influence._UNIT})", size="medium")
+    ax.set_title(f"Contributions ({UNIT})", size="medium")
     ax.set_axis_off()
     return ax
 
@@ -178,7 +180,7 @@ def _course(run: Run) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _time_label(run: Run) -> str:
-    return "time" if run._details.method in ("flow", "stochastic flow") else "time (sum of learning rates)"
+    return "time" if details_of(run).method in ("flow", "stochastic flow") else "time (sum of learning rates)"
 
 
 def _short(name: Any, length: int) -> str:

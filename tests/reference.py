@@ -43,6 +43,12 @@ def relative_error(actual, expected):
     return float((actual.detach() - expected).norm() / expected.norm())
 
 
+def worst_entry(actual, expected):
+    """The largest difference, over the largest entry."""
+    assert actual.shape == expected.shape
+    return float((actual.detach() - expected).abs().max() / expected.abs().max())
+
+
 LEFT, TRAPEZOID = [(0.0, 1.0)], [(0.0, 0.5), (1.0, 0.5)]
 
 

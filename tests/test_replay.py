@@ -83,9 +83,12 @@ def test_a_full_disk_ends_the_recording_and_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", fsync)
     experiment = Experiment()
     with pytest.warns(UserWarning, match="after 2 steps.*No space"):
-        assert len(experiment.tracked(record=tmp_path).history.time) == 6
+        live = experiment.tracked(record=tmp_path)
+    assert live.verify().passed and len(live.history.time) == 6 and "No space" in live.stopped
     replayed = lpk.replay(tmp_path, mlp().double(), cross_entropy, experiment.probes)
-    assert replayed.verify().passed and len(replayed.history.time) == 2 and len(os.listdir(tmp_path)) == 3
+    assert replayed.verify().passed and len(replayed.history.time) == 2
+    assert "cut short after 2 steps" in replayed.stopped and "cut short" in repr(replayed)
+    assert not list(tmp_path.glob("*.partial"))
 
 
 def test_a_recording_is_overwritten_only_when_asked(tmp_path):

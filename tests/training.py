@@ -42,6 +42,10 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1)
 
 
+def momentum(parameters):
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
+
+
 def adam(parameters):
     return torch.optim.Adam(parameters, lr=0.01)
 
@@ -138,9 +142,8 @@ class Experiment:
 
 
 def assert_matches(run, account, tolerance=1e-9):
-    assert reference.relative_error(run.contributions, account.contributions) < tolerance
-    assert reference.relative_error(run.kernel, account.kernel) < tolerance
-    assert reference.relative_error(run.self_influence, account.self_influence) < tolerance
+    for name in ("contributions", "kernel", "self_influence"):
+        assert reference.worst_entry(getattr(run, name), getattr(account, name)) < tolerance, name
     assert abs(run.bound().complexity / account.complexity - 1) < tolerance
     assert not run.unattributed.any()
 

@@ -17,6 +17,7 @@ from lpk._flow.flow import gradient_flow
 from lpk._flow.kinked import FINEST_RTOL
 from lpk._gradients.batches import Batch
 from lpk._progress import progress_bar
+from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.verification import Verification
 from lpk._tracking.tracker import Tracker
@@ -40,7 +41,7 @@ class Check:
 
 def judge(run: Run, rtol: float | None = None) -> tuple[Verification, str | None]:
     """The verdict, and a note if its tolerance is not the run's own. An `rtol` that was asked for is never relaxed."""
-    if rtol is None and "kinks" in run._details.notes and run._details.rtol < FINEST_RTOL:
+    if rtol is None and "kinks" in details_of(run).notes and details_of(run).rtol < FINEST_RTOL:
         note = f"The loss has kinks, as from ReLU. Such a flow is followed to {FINEST_RTOL:g} only, and judged at that."
         return run.verify(FINEST_RTOL), note
     return run.verify(rtol), None
@@ -59,7 +60,7 @@ def train_and_check(problem: Problem, steps: int | None, rate: float | None, rto
 
     run = _descend(problem, probes, steps, rate, options)
     sgd = Check("sgd", f"SGD, {steps} steps at learning rate {rate:g}", run, *judge(run, rtol), _gap(problem, run))
-    if not run._details.stopped and not sgd.verification and not run.verify(_HOPELESS):
+    if not details_of(run).stopped and not sgd.verification and not run.verify(_HOPELESS):
         note = (
             "Gradient flow was not tried, as it would only fail slowly. Check that the gradient of loss_fn is its true "
             "derivative: detach(), rounding and custom backward functions can break that."
@@ -113,7 +114,7 @@ def _stable_rate(problem: Problem) -> float:
 def _gap(problem: Problem, run: Run) -> Tensor | None:
     """Held-out less training loss. Where every sample is a probe, the history has it for the whole run."""
     train, held_out = size(problem.train), size(problem.held_out)
-    if not held_out or run._details.stopped:
+    if not held_out or details_of(run).stopped:
         return None
     if max(train, held_out) <= problem.probes:
         return run.history.loss[:, train:].mean(1) - run.history.loss[:, :train].mean(1)

@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from lpk import _torch
 from lpk._cli.files import MOST_TEXT_BYTES, require_file
 from lpk._cli.problem import Problem, mini_batches, size
 from lpk._errors import LPKError
-from lpk._gradients.batches import Batch, require_losses
-from lpk._gradients.engine import Engine, trainable_parameters
-from lpk._gradients.isolation import Sandbox
-from lpk._memory import DEFAULT_BUDGET
+from lpk._gradients.batches import Batch
+from lpk._gradients.engine import Engine
 
 SAMPLES, STEPS = 128, 30
 _PROBES = 8
@@ -57,16 +56,16 @@ def running(path: Path) -> Iterator[None]:
 def problem(path: Path, name: str, samples: int | None) -> Problem:
     torch.manual_seed(0)
     model, loss_fn, train, held_out = _parts(_function(path, name)(), f"{name}()")
-    if isinstance(loss_fn, nn.modules.loss._Loss):
+    if isinstance(loss_fn, _torch.LossModule):
         raise LPKError(
             f"loss_fn is a {type(loss_fn).__name__}, which takes outputs and targets; it must take (model, batch). "
             'Wrap it, as in lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], reduction="none").'
         )
-    engine = Engine(Sandbox(model, trainable_parameters(model)), loss_fn, DEFAULT_BUDGET)
+    engine = Engine.of(model, loss_fn)
     model.eval()
     train = _subsample(engine, train, "train", samples or SAMPLES)
     held_out = [] if held_out is None else _subsample(engine, held_out, "held_out", samples or SAMPLES)
-    parameters = sum(parameter.numel() for parameter in trainable_parameters(model).values())
+    parameters = sum(parameter.numel() for parameter in engine.model.parameters.values())
     description = (
         f"{type(model).__name__} with {parameters} trainable parameters, from {path.name}:{name}: "
         f"{size(train)} training and {size(held_out)} held-out samples (up to {samples or SAMPLES} of each are taken)."
@@ -115,5 +114,5 @@ def _subsample(engine: Engine, data: Any, what: str, samples: int) -> list[Batch
             break
     if not batches:
         raise LPKError(f"{what} is empty; it needs at least one sample.")
-    require_losses(engine.loss_fn(engine.sandbox.model, batches[0].data), batches[0].size)
+    engine.losses(batches[0])
     return batches

@@ -11,6 +11,7 @@ from lpk import influence, plot
 from lpk._cli.checks import judge
 from lpk._cli.summary import png
 from lpk._files import write_atomically
+from lpk._run.figures import ledger_terms
 from lpk._run.run import Run
 
 _PROBES_SHOWN, _GROUPS_SHOWN = 5, 30
@@ -71,13 +72,13 @@ def _verdict(run: Run, name: str) -> str:
         ]
     else:
         style, heading = "", "Not verified"
-        lines = ["This run has no probes, so it has no ledger to check.", run._details.stopped]
+        lines = ["This run has no probes, so it has no ledger to check.", run.stopped]
     lines.append(f"{name}. {repr(run).splitlines()[0]}.")
     return f'<header class="{style}">{_text("h1", heading)}{"".join(_text("p", x) for x in lines if x)}</header>'
 
 
 def _ledger(run: Run) -> list[str]:
-    terms = {"initial loss": run.initial_loss, **run._ledger(), "final loss": run.final_loss}
+    terms = {"initial loss": run.initial_loss, **ledger_terms(run), "final loss": run.final_loss}
     rows = [(name, f"{term.mean():+.5g}") for name, term in terms.items()]
     table = _table("From the initial to the final loss", ("term", "mean over probes"), rows)
     return [_text("h2", "Ledger"), _text("p", _UNIT), _row(table, _figure(plot.ledger, run))]

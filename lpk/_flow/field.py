@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lpk._gradients.gradients import Weights, working_dtype
-from lpk._gradients.isolation import weights_set
 from lpk._gradients.point import Point
 from lpk._gradients.samples import Samples
+from lpk._gradients.sandbox import Values
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,9 @@ class Field:
 
     def __init__(self, training: Samples, probes: Samples) -> None:
         self.training, self.probes, self.batch = training, probes, training
-        self.room = training.engine.room
-        self._parameters = training.engine.sandbox.parameters
+        self.max_elements = training.engine.max_elements
+        self._parameters = training.engine.model.parameters
+        self._keep_bytes = training.engine.budget.point(points=4 if probes is training else 8)
 
     def start(self) -> Panel:
         weights = torch.cat([parameter.detach().flatten().double() for parameter in self._parameters.values()])
@@ -60,20 +61,21 @@ class Field:
 
     def descent(self, weights: Tensor) -> tuple[float, Tensor]:
         """The batch's mean loss, and the velocity."""
-        with weights_set(self._parameters, self.unflatten(weights)):
-            loss, gradient = self.batch.mean(self.batch.batches)
+        loss, gradient = self.batch.mean(self._values(weights))
         pieces = [gradient[n] if n in gradient else weights.new_zeros(p.numel()) for n, p in self._parameters.items()]
         return loss, -torch.cat(pieces).double()
 
     def velocity(self, weights: Tensor) -> Tensor:
         return self.descent(weights)[1]
 
+    def _values(self, weights: Tensor) -> Values:
+        return Values(self.unflatten(weights))
+
     def probes_at(self, weights: Tensor) -> Point:
-        return Point(self.probes, self.unflatten(weights), {})
+        return Point(self.probes, self._values(weights), self._keep_bytes)
 
     def losses_at(self, weights: Tensor) -> Tensor:
-        with self.probes_at(weights).entered():
-            return self.probes.losses()
+        return self.probes.losses(self._values(weights))
 
     def batch_at(self, probes: Point) -> Point:
-        return probes if self.batch is self.probes else Point(self.batch, probes.weights, {})
+        return probes if self.batch is self.probes else Point(self.batch, probes.values, self._keep_bytes)

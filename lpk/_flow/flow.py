@@ -14,12 +14,13 @@ from lpk._flow.integrals import Integrals
 from lpk._flow.kinked import KinkedSolver
 from lpk._flow.smooth import Kinked, SmoothSolver
 from lpk._gradients.batches import LossFn
-from lpk._gradients.engine import Engine, trainable_parameters
-from lpk._gradients.isolation import Sandbox
+from lpk._gradients.engine import Engine
+from lpk._gradients.interception import unobserved
 from lpk._gradients.samples import Samples
-from lpk._memory import resolve_budget
+from lpk._memory import Budget
 from lpk._progress import progress_bar
-from lpk._run.run import KERNEL_MODES, Run
+from lpk._run.figures import KERNEL_MODES
+from lpk._run.run import Run
 
 
 def gradient_flow(
@@ -46,12 +47,13 @@ def gradient_flow(
     grid = _checked_times(times)
     if probes is None or isinstance(probes, str) and probes != "train":
         raise LPKError(f'probes={probes!r} is not known to gradient_flow; pass a batch, a DataLoader or "train".')
-    engine = Engine(Sandbox(model, trainable_parameters(model)), loss_fn, resolve_budget(memory_budget))
+    engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
     if batch_size is not None:
         require_count("batch_size", batch_size)
-    seed = 0 if batch_size is None else int(torch.randint(2**62, ()))
+    seed = 0 if batch_size is None else int(torch.randint(2**62, (), device="cpu"))
     fingerprint = weights_fingerprint(model)
-    with engine.sandbox.isolated():
+
+    def solved() -> Run:
         training = Samples(engine, train, "train")
         if batch_size is not None and batch_size > training.size:
             raise LPKError(f"batch_size is {batch_size}, and train has only {training.size} samples.")
@@ -60,10 +62,11 @@ def gradient_flow(
         with progress_bar(progress, "gradient flow", total=grid[-1], unit="t", unit_scale=True) as bar:
             notes, stopped = _solve(field, integrals, grid, _batches(training.size, batch_size, seed), rtol, bar)
         run = integrals.result("flow" if batch_size is None else "stochastic flow", rtol, notes, stopped, fingerprint)
-    with torch.no_grad():
         for name, weight in field.unflatten(integrals.last.weights).items():
-            engine.sandbox.parameters[name].copy_(weight)
-    return run
+            engine.model.parameters[name].copy_(weight)
+        return run
+
+    return unobserved(solved, engine.model.device)
 
 
 def _solve(

@@ -1,15 +1,19 @@
 """The integrals along a flow's path, and the Run that they make."""
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lpk._flow.field import Field, Node, Panel
-from lpk._memory import require_room
-from lpk._run.run import OTHER_TERMS, Details, History, Run
+from lpk._memory import require_memory
+from lpk._path.ledger import Ledger
+from lpk._path.result import Origin, ProbeFigures, build_run
+from lpk._path.table import Table
+from lpk._path.totals import Totals
+from lpk._run.run import Run
 
 
 class Integrals:
@@ -20,7 +24,7 @@ class Integrals:
         m, n = field.probes.size, field.training.size
         kernels = {"none": 0, "final": 3, "history": 3 + 2 * times}[kernel]
         what = f"A run of {m} probes and {n} samples with kernel={kernel!r}"
-        require_room(8 * m * (2 * n + kernels * m), what, 'Pass fewer probes, or kernel="none".')
+        require_memory(8 * m * (2 * n + kernels * m), what, 'Pass fewer probes, or kernel="none".')
         self.last = field.start()
         self._initial = self._predicted = self.last.losses
         zeros = self._initial.new_zeros
@@ -30,7 +34,8 @@ class Integrals:
         self._length = self._energy = 0.0
         self._loss_range = [math.inf, -math.inf]
         self._note_losses(field.training.losses())
-        self._rows: list[tuple[Any, ...]] = []
+        self._rows: list[tuple[float, float, float]] = []
+        self._losses: list[Tensor] = []
         self.close_row()
 
     def follow(self, ids: np.ndarray) -> None:
@@ -52,7 +57,9 @@ class Integrals:
             self._contributions.index_add_(1, self._ids, products, alpha=-share)
         if self._kernel is not None:
             self._kernel.add_(products if node.batch is node.probes else node.probes.gram(), alpha=node.weight)
-        squares = torch.cat([gradients.norms(self._field.room) for gradients in node.batch.gradients()]).square()
+        squares = torch.cat(
+            [gradients.norms(self._field.max_elements) for gradients in node.batch.gradients()]
+        ).square()
         self._self_influence[self._ids] += share * squares
         self._length += node.weight * node.speed * math.sqrt(squares.mean())
         self._energy += node.weight * node.power
@@ -65,28 +72,25 @@ class Integrals:
     def close_row(self) -> None:
         if self._rows and self._rows[-1][0] == self.last.time:
             return
-        complexity = self._length / math.sqrt(len(self._seen))
-        self._rows.append((self.last.time, self.last.losses, self._predicted, complexity, math.sqrt(self._energy)))
+        self._rows.append((self.last.time, self._length, self._energy))
+        self._losses.append(torch.stack([self.last.losses, self._predicted]))
         if self._kernels is not None and self._kernel is not None:
             self._kernels.append(self._kernel.clone())
 
     def result(self, method: str, rtol: float, notes: dict[str, int], stopped: str | None, weights: str) -> Run:
-        time, loss, predicted, complexity, norm = (
-            torch.stack([torch.as_tensor(value, dtype=torch.float64) for value in column])
-            for column in zip(*self._rows, strict=True)
+        probes, rows = self._field.probes, len(self._rows)
+        totals = Totals(
+            samples=len(self._seen),
+            steps=rows,
+            per_sample=Table(torch.stack([self._self_influence, torch.zeros_like(self._seen), self._seen], 1)),
+            rows=self._seen.new_tensor(self._rows),
+            outputs_seen=False,
+            loss_range=self._loss_range,
+            notes=notes,
+            stopped=stopped,
         )
-        drift, kernels = self.last.drift, torch.stack(self._kernels) if self._kernels else None
-        epsilon = self._field.training.engine.sandbox.epsilon()
-        return Run(
-            initial_loss=self._initial,
-            final_loss=self.last.losses.clone(),
-            contributions=self._contributions,
-            other={name: torch.zeros_like(drift) for name in OTHER_TERMS},
-            unattributed=torch.zeros_like(drift),
-            kernel=self._kernel,
-            self_influence=self._self_influence,
-            times_seen=self._seen,
-            history=History(time, loss, predicted, complexity, norm, kernels),
-            fingerprints={"weights": weights, "probes": self._field.probes.fingerprint()},
-            _details=Details(method, "gauss", float(rtol), epsilon, notes, stopped, self._loss_range, drift, None),
-        )
+        opened = Ledger.opened(self._initial, 0)
+        terms = opened.terms | {"quadrature": self.last.drift}
+        ledger = replace(opened, current=self.last.losses, terms=terms, rows=torch.stack(self._losses), steps=rows)
+        figures = ProbeFigures(probes.fingerprint(), ledger, self._contributions, self._kernel, self._kernels)
+        return build_run(Origin(method, weights, probes.engine.model.epsilon()), "gauss", rtol, totals, figures)

@@ -78,6 +78,8 @@ class KinkedSolver:
             self._steps, self._initial, end.losses(), drift, self._rtol, field.probes.epsilon, self._nodes_left[block]
         )
         step = field.unflatten(weights - last.weights)
-        integral = adaptive_rule(start.evaluate(block), end.evaluate(block), inside, step, tolerance, field.room)
+        integral = adaptive_rule(
+            start.evaluate(block), end.evaluate(block), inside, step, tolerance, field.max_elements
+        )
         self._nodes_left[block] = nodes_after(self._nodes_left[block], integral)
         return integral

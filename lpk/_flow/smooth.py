@@ -111,7 +111,7 @@ class SmoothSolver:
         for weights, weight in zip(path[1:-1], (width * self._node_weights).tolist(), strict=True):
             velocity, probes = field.velocity(weights), field.probes_at(weights)
             direction, speed = field.unflatten(velocity), float(velocity.norm())
-            predicted += weight * torch.cat([found.dot(direction, field.room) for found in probes.gradients()])
+            predicted += weight * torch.cat([found.dot(direction, field.max_elements) for found in probes.gradients()])
             nodes.append(Node(weight, speed, speed**2, probes, field.batch_at(probes)))
         losses = field.losses_at(path[-1])
         error = losses - last.losses - predicted
@@ -144,13 +144,16 @@ class SmoothSolver:
 
     def _solve(self, weights: Tensor, width: float, speed: float) -> Tensor | None:
         """The weights at the panel's start, nodes and end; None if the solver gives up."""
-        from torchdiffeq import odeint
+        with torch.device("cpu"):  # it makes its tables on the default device
+            from torchdiffeq import odeint
 
         times = weights.new_tensor([0.0, *self._fractions, 1.0]) * width
         reach = float((weights - self._start.weights).norm()) + width * speed
         tolerance = min(1e-4, max(0.01 * self._rtol, 0.1 * self._epsilon)) * reach + 1e-300
         options = {"first_step": width, "step_t": times[-1:], "norm": torch.norm}
         try:
-            return odeint(_Equation(self._field.velocity, times), weights, times, rtol=0, atol=tolerance, options=options)
+            return odeint(
+                _Equation(self._field.velocity, times), weights, times, rtol=0, atol=tolerance, options=options
+            )
         except _GaveUp:
             return None

@@ -46,6 +46,17 @@ def tensors(tree: Any) -> list[Tensor]:
     return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def tensor_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """This runs for every torch function, so it looks no deeper than torch's own signatures go."""
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A tree of the same container types, with `function` applied to the leaves in the order of `leaves`."""
     children = _children(tree)
@@ -108,7 +119,7 @@ class Batch:
         return Batch(map_tensors(lambda tensor: tensor.to(device), self.data), self.size)
 
     def take(self, rows: Sequence[int] | np.ndarray) -> "Batch":
-        index = torch.as_tensor(np.asarray(rows), dtype=torch.long)
+        index = torch.as_tensor(np.asarray(rows), dtype=torch.long, device="cpu")
 
         def take_leaf(leaf: Any) -> Any:
             shape = _shape(leaf)

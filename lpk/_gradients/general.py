@@ -1,51 +1,74 @@
-"""The general path for a batch that lpk runs itself: each sample's gradient from its own pass."""
+"""The general path: per-sample gradients by autograd, for whatever no rule covers."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from lpk._gradients.batches import Batch, LossFn, map_tensors, tensors
+from lpk._gradients.batches import Batch, map_tensors, tensors
 from lpk._gradients.gradients import working_dtype
-from lpk._gradients.isolation import Sandbox
-from lpk._gradients.sources import stack_samples
+from lpk._gradients.sandbox import StandIn
 from lpk._gradients.terms import Dense, Term
+
+_Key = TypeVar("_Key")
+
+
+def one_by_one(
+    inputs: Mapping[_Key, Any], part: Callable[[int], tuple[Any, Tensor]], samples: int
+) -> dict[_Key, Dense]:
+    """One backward pass for each sample: exact, and slow. Inputs that no sample reaches are left out.
+
+    `part(sample)` gives a tensor or an edge of the graph, and that sample's part of the gradient there.
+    """
+    found: dict[_Key, Tensor] = {}
+    for sample in range(samples):
+        output, grad = part(sample)
+        grads = torch.autograd.grad([output], list(inputs.values()), [grad], retain_graph=True, allow_unused=True)
+        for key, gradient in zip(inputs, grads, strict=True):
+            if gradient is not None:
+                if key not in found:
+                    dtype = working_dtype(gradient.dtype)
+                    found[key] = torch.zeros(samples, gradient.numel(), dtype=dtype, device=gradient.device)
+                found[key][sample] = gradient.to_dense().flatten()
+    return {key: Dense(found[key]) for key in inputs if key in found}
+
+
+def by_loop(model: StandIn, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
+    """Each sample's gradient from a pass of its own."""
+
+    def own_loss(sample: int) -> tuple[Tensor, Tensor]:
+        loss = model.loss_fn(model.module, batch.take([sample]).data).sum()
+        return loss, torch.ones_like(loss)
+
+    found = one_by_one({name: model.parameters[name] for name in names}, own_loss, batch.size)
+    return {name: [term] for name, term in found.items()}
 
 
 class _Loss(nn.Module):
     """`functional_call` takes a module."""
 
-    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
+    def __init__(self, model: StandIn) -> None:
         super().__init__()
-        self.model, self._loss_fn = model, loss_fn
+        self.model, self._loss_fn = model.module, model.loss_fn
 
     def forward(self, data: Any) -> Tensor:
         return self._loss_fn(self.model, data)
 
 
-def by_vmap(sandbox: Sandbox, loss_fn: LossFn, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
+def by_vmap(model: StandIn, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
     """Raises for the many models that `vmap` refuses."""
-    module = _Loss(sandbox.model, loss_fn)
+    module = _Loss(model)
 
     def loss(weights: dict[str, Tensor], sample: list[Tensor]) -> Tensor:
         columns = iter(sample)
         data = map_tensors(lambda _: next(columns)[None], batch.data)
         return torch.func.functional_call(module, weights, (data,))[0]
 
-    weights = {f"model.{name}": sandbox.parameters[name].detach() for name in names}
+    weights = {f"model.{name}": model.parameters[name].detach() for name in names}
     with torch.no_grad():
         grads = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0))(weights, tensors(batch.data))
     return {
         name: [Dense(grad.reshape(batch.size, -1).to(working_dtype(grad.dtype)))]
         for name, grad in zip(names, grads.values(), strict=True)
     }
-
-
-def by_loop(sandbox: Sandbox, loss_fn: LossFn, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
-    parameters = [sandbox.parameters[name] for name in names]
-    samples = []
-    for sample in range(batch.size):
-        loss = loss_fn(sandbox.model, batch.take([sample]).data).sum()
-        samples.append(torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True))
-    return {name: [stack_samples(grads)] for name, grads in zip(names, zip(*samples, strict=True), strict=True)}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lpk._gradients.terms import Dense, Factors, Term, gram, merge, squared_norms
-from lpk._plain import stored
+from lpk._gradients.terms import Dense, Term, gram, merge, squared_norms
+from lpk._plain import stored_as
 
 Weights = dict[str, Tensor]
 # A diagonal metric: for each parameter a number, or a tensor of its shape. A parameter left out has weight 0.
@@ -19,10 +19,13 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def flat_gradients(names: Iterable[str], grads: Iterable[Tensor | None]) -> Weights:
+def flat_gradients(names: Iterable[str], grads: Iterable[Tensor | None], copy: bool = False) -> Weights:
     """Autograd's gradients by name, dense and flattened, without those that are None."""
-    found = zip(names, grads, strict=True)
-    return {name: g.detach().to_dense().flatten().to(working_dtype(g.dtype)) for name, g in found if g is not None}
+    return {
+        name: grad.detach().to_dense().flatten().to(working_dtype(grad.dtype), copy=copy)
+        for name, grad in zip(names, grads, strict=True)
+        if grad is not None
+    }
 
 
 def rounding_tolerance(epsilon: float) -> float:
@@ -30,7 +33,7 @@ def rounding_tolerance(epsilon: float) -> float:
     return max(epsilon, min(epsilon ** (2 / 3), 1e-3))
 
 
-@stored
+@stored_as("Gradients")
 @dataclass(frozen=True)
 class Gradients:
     """For each parameter, the terms that add up to each sample's gradient. A parameter left out has gradient 0."""
@@ -65,39 +68,34 @@ class Gradients:
         def pad(tensor: Tensor) -> Tensor:
             return tensor.new_zeros(size, *tensor.shape[1:]).index_copy_(0, rows, tensor)
 
-        def pad_term(term: Term) -> Term:
-            if isinstance(term, Dense):
-                return Dense(pad(term.values))
-            return Factors(pad(term.left), pad(term.right), term.height)
-
-        return Gradients(size, {name: [pad_term(term) for term in terms] for name, terms in self.terms.items()})
+        return Gradients(size, {name: [term.map(pad) for term in terms] for name, terms in self.terms.items()})
 
     def totals(self) -> Weights:
         """The sum over samples, flattened."""
         return {name: torch.stack([term.total() for term in terms]).sum(0) for name, terms in self.terms.items()}
 
-    def norms(self, room: int) -> Tensor:
+    def norms(self, max_elements: int) -> Tensor:
         """Float64 on the CPU, shape (size,)."""
-        squares = [squared_norms(terms, None, room)[0] for terms in self.terms.values()]
-        return torch.stack(squares or [torch.zeros(self.size)]).cpu().double().sum(0).sqrt()
+        squares = [squared_norms(terms, None, max_elements)[0] for terms in self.terms.values()]
+        return torch.stack(squares or [torch.zeros(self.size, device="cpu")]).cpu().double().sum(0).sqrt()
 
-    def dot(self, direction: Mapping[str, Tensor], room: int) -> Tensor:
+    def dot(self, direction: Mapping[str, Tensor], max_elements: int) -> Tensor:
         """Each sample's inner product with `direction`: float64 on the CPU, shape (size,)."""
         products = [
-            term.dot(direction[name].reshape(1, -1), room)
+            term.dot(direction[name].reshape(1, -1), max_elements)
             for name, terms in self.terms.items()
             if name in direction
             for term in terms
         ]
         if not products:
-            return torch.zeros(self.size, dtype=torch.float64)
+            return torch.zeros(self.size, dtype=torch.float64, device="cpu")
         return torch.cat(products, 1).cpu().sum(1, dtype=torch.float64)
 
-    def gram(self, other: "Gradients", metric: Metric | None, room: int) -> Tensor:
+    def gram(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
         """Inner products of all pairs: float64 on the CPU, shape (size, other.size)."""
-        return self.products(other, metric, room).double()
+        return self.products(other, metric, max_elements).double()
 
-    def products(self, other: "Gradients", metric: Metric | None, room: int) -> Tensor:
+    def products(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
         """`gram`, still in the dtype of the gradients."""
         result = None
         for name, terms in self.terms.items():
@@ -107,13 +105,12 @@ class Gradients:
                 continue
             for a in terms:
                 for b in other.terms.get(name, ()):
-                    block = gram(a, b, diagonal, room)
-                    result = (
-                        (block if scalar == 1 else block.mul_(scalar))
-                        if result is None
-                        else result.add_(block, alpha=scalar)
-                    )
-        return torch.zeros(self.size, other.size, dtype=torch.float64) if result is None else result.cpu()
+                    block = gram(a, b, diagonal, max_elements)
+                    if result is None:
+                        result = block if scalar == 1 else block.mul_(scalar)
+                    else:
+                        result.add_(block, alpha=scalar)
+        return torch.zeros(self.size, other.size, dtype=torch.float64, device="cpu") if result is None else result.cpu()
 
 
 def add_gradients(summands: Sequence[Gradients]) -> Gradients:

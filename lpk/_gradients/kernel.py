@@ -5,11 +5,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from lpk._gradients.batches import LossFn
-from lpk._gradients.engine import Engine, trainable_parameters
-from lpk._gradients.isolation import Sandbox
+from lpk._gradients.engine import Engine
+from lpk._gradients.interception import unobserved
 from lpk._gradients.point import Point
 from lpk._gradients.samples import Samples
-from lpk._memory import require_room, resolve_budget
+from lpk._gradients.sandbox import PRESENT
+from lpk._memory import Budget, require_memory
 
 
 def loss_tangent_kernel(
@@ -20,10 +21,10 @@ def loss_tangent_kernel(
     `a` and `b` are batches or DataLoaders; `b` defaults to `a`. Gradients are with respect to the parameters that
     require them. The result is float64 on the CPU, with shape (samples in a, samples in b).
     """
-    engine = Engine(Sandbox(model, trainable_parameters(model)), loss_fn, resolve_budget(memory_budget))
-    with engine.sandbox.isolated():
-        left = Point(Samples(engine, a, "a"), {}, {})
-        right = left if b is None else Point(Samples(engine, b, "b"), {}, {})
-        rows, columns = left.samples.size, right.samples.size
-        require_room(8 * rows * columns, f"A {rows} x {columns} kernel", "Pass fewer samples at a time.")
-        return left.gram(right)
+    engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
+    keep_bytes = engine.budget.point(points=1 if b is None else 2)
+    left = Point(Samples(engine, a, "a"), PRESENT, keep_bytes)
+    right = left if b is None else Point(Samples(engine, b, "b"), PRESENT, keep_bytes)
+    rows, columns = left.samples.size, right.samples.size
+    require_memory(8 * rows * columns, f"A {rows} x {columns} kernel", "Pass fewer samples at a time.")
+    return unobserved(lambda: left.gram(right), engine.model.device)

@@ -1,66 +1,56 @@
 """A set of samples at one point in weight space."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._gradients.gradients import Gradients, Metric, Weights
-from lpk._gradients.isolation import Sandbox, weights_set
+from lpk._gradients.gradients import Gradients, Metric
 from lpk._gradients.samples import Evaluation, Samples
+from lpk._gradients.sandbox import Values
 from lpk._gradients.terms import spans
 
 _STRIP = 256
 
 
-@contextmanager
-def model_at(sandbox: Sandbox, weights: Weights, buffers: Weights) -> Iterator[None]:
-    with weights_set(sandbox.parameters, weights), sandbox.buffers_set(buffers):
-        yield
-
-
 class Point:
-    """Evaluates blocks on demand, and keeps as many as the budget allows.
+    """Evaluates blocks on demand. It keeps the first, and more up to `keep_bytes`.
 
-    Weights and buffers that are not given are the model's own. Weights may come from a function, called if needed.
+    The values may come from a function, which is called if they are needed.
     """
 
-    def __init__(self, samples: Samples, weights: Weights | Callable[[], Weights], buffers: Weights) -> None:
-        self.samples, self._weights, self.buffers = samples, weights, buffers
+    def __init__(self, samples: Samples, values: Values | Callable[[], Values], keep_bytes: int) -> None:
+        self.samples, self._values, self._bytes_left = samples, values, keep_bytes
         self._kept: dict[int, Evaluation] = {}
         self._losses: dict[int, Tensor] = {}
-        self._room_left = samples.engine.budget // 4
 
     @staticmethod
     def holding(samples: Samples, gradients: list[Gradients]) -> "Point":
         """Given gradients for each block, such as means along a step, to take products of."""
-        point = Point(samples, {}, {})
-        point._kept = {block: Evaluation(torch.empty(0), found) for block, found in enumerate(gradients)}
+        point = Point(samples, Values(), sum(found.nbytes for found in gradients))
+        for block, found in enumerate(gradients):
+            point.keep(block, Evaluation(torch.empty(0, device="cpu"), found))
         return point
 
     @cached_property
-    def weights(self) -> Weights:
-        return self._weights() if callable(self._weights) else self._weights
-
-    def entered(self) -> AbstractContextManager[None]:
-        return model_at(self.samples.engine.sandbox, self.weights, self.buffers)
+    def values(self) -> Values:
+        return self._values() if callable(self._values) else self._values
 
     def evaluate(self, block: int, rows: np.ndarray | None = None) -> Evaluation:
         if rows is None and block in self._kept:
             return self._kept[block]
-        with self.entered():
-            evaluation = self.samples.evaluate(block, rows)
+        evaluation = self.samples.evaluate(self.values, block, rows)
         if rows is None:
             self.keep(block, evaluation)
         return evaluation
 
     def keep(self, block: int, evaluation: Evaluation) -> None:
         self._losses[block] = evaluation.losses
-        if block not in self._kept and evaluation.gradients.nbytes <= self._room_left:
-            self._room_left -= evaluation.gradients.nbytes
+        size = evaluation.gradients.nbytes
+        if block not in self._kept and (size <= self._bytes_left or not self._kept):
+            self._bytes_left -= size
             self._kept[block] = evaluation
 
     def gradients(self) -> Iterator[Gradients]:
@@ -81,26 +71,28 @@ class Point:
         A symmetric linear `transform` stands in for a metric that is not diagonal.
         """
         other = other or self
-        result = torch.empty(self.samples.size, other.samples.size, dtype=torch.float64)
-        room = self.samples.engine.room
+        result = torch.empty(self.samples.size, other.samples.size, dtype=torch.float64, device="cpu")
+        max_elements = self.samples.engine.max_elements
         for i, rows in enumerate(self.samples.blocks):
             own = self.evaluate(i).gradients
             left = own if transform is None else transform(own)
             for j, columns in enumerate(other.samples.blocks[:i] if other is self else other.samples.blocks):
-                result[rows, columns] = left.products(other.evaluate(j).gradients, metric, room)
+                result[rows, columns] = left.products(other.evaluate(j).gradients, metric, max_elements)
                 if other is self:
                     result[columns, rows] = result[rows, columns].T
             if other is self:
-                _fill_symmetric(result[rows, rows], left, own, metric, room)
+                _fill_symmetric(result[rows, rows], left, own, metric, max_elements)
         return result
 
 
-def _fill_symmetric(result: Tensor, left: Gradients, right: Gradients, metric: Metric | None, room: int) -> None:
+def _fill_symmetric(
+    result: Tensor, left: Gradients, right: Gradients, metric: Metric | None, max_elements: int
+) -> None:
     """Only the lower triangle is computed, in strips."""
     for rows in spans(left.size, 1, _STRIP):
         whole = left.size <= _STRIP
         above, own = (right, left) if whole else (right.take(slice(rows.stop)), left.take(rows))
-        strip = own.products(above, metric, room)
+        strip = own.products(above, metric, max_elements)
         corner = strip[:, rows]
         result[rows, rows] = (corner + corner.T).mul_(0.5)
         if rows.start:

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from lpk._errors import LPKError
 from lpk._fingerprint import fingerprint
 from lpk._gradients.batches import Batch, concatenate, leaves
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Gradients, rounding_tolerance
+from lpk._gradients.gradients import Gradients, Weights, flat_gradients, rounding_tolerance
+from lpk._gradients.sandbox import PRESENT, StandIn, Values
 from lpk._gradients.terms import Dense, Term
-from lpk._plain import stored
+from lpk._plain import stored_as
 
 # With fewer samples a rank, a pass is mostly fixed overhead, which sharing it would only add to.
 _WORTH_SHARING = 32
 
 
-@stored
+@stored_as("Evaluation")
 @dataclass(frozen=True)
 class Evaluation:
     """`losses` is float64 on the CPU, with one entry for each row of `gradients`."""
@@ -37,49 +37,44 @@ class Evaluation:
         return Evaluation(self.losses[index], self.gradients.take(index))
 
 
-def _measured(losses: Tensor) -> Tensor:
-    return losses.detach().cpu().double()
-
-
 class Samples:
     """Has `size` rows: one for each sample, or one for each group, standing for its mean loss.
 
     `blocks` are slices of rows; `shared` says that they are cut to be dealt out among `ranks`.
-    Use it inside `engine.sandbox.isolated()`.
+    They are checked with the model at `at`. `most_bytes` is more than all rows' gradients can take.
     """
 
-    def __init__(self, engine: Engine, data: Any, what: str, groups: Any = None, ranks: int = 1) -> None:
+    def __init__(
+        self, engine: Engine, data: Any, what: str, groups: Any = None, ranks: int = 1, at: Values = PRESENT
+    ) -> None:
         self.engine = engine
-        if isinstance(data, Dataset):
-            raise LPKError(f"{what} is a Dataset; wrap it in a DataLoader.")
-        batches = [engine.batch(item, what) for item in (data if isinstance(data, DataLoader) else [data])]
-        if not batches:
-            raise LPKError(f"{what} is empty; it needs at least one sample.")
+        batches = engine.each_batch(lambda batch: batch, data, what, at)
         largest = max(batches, key=lambda batch: batch.size)
-        plan = engine.plan(largest)
+        plan = engine.plan(largest, at)
         self.epsilon = plan.epsilon
-        parameters = engine.sandbox.parameters
+        parameters = engine.model.parameters
         each = plan.bytes_per_sample + sum(2 * parameters[name].nbytes for name in plan.general | plan.rerun)
         count = sum(batch.size for batch in batches)
         self.shared = ranks > 1 and count >= ranks * _WORTH_SHARING
         parts = ranks if self.shared else 1
-        length = max(1, min(engine.budget // 4 // max(1, each), math.ceil(count / parts)))
+        length = max(1, min(engine.budget.work // max(1, each), math.ceil(count / parts)))
         self._arrange(list(_regrouped(batches, length)))
-        self._require_independence(largest, what)
+        self._require_independence(largest, what, at)
         self._groups: list[list[Batch]] | None = None
         self._labels = None if groups is None else _group_labels(groups, count)
         if self._labels is not None:
             self._groups = [self.take(np.flatnonzero(self._labels == label)) for label in np.unique(self._labels)]
             self.size = len(self._groups)
             each = sum(parameter.nbytes for parameter in parameters.values())
-            length = max(1, min(engine.budget // 8 // each, math.ceil(self.size / parts)))
+            length = max(1, min(engine.budget.work // 2 // each, math.ceil(self.size / parts)))
             self.blocks = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
+        self.most_bytes = each * self.size
 
-    def _require_independence(self, batch: Batch, what: str) -> None:
+    def _require_independence(self, batch: Batch, what: str, at: Values) -> None:
         if batch.stacked_form() is not None:
             batch = batch.take(range(min(batch.size, 8)))
         half = (batch.size + 1) // 2
-        whole, part = self.engine.losses(batch).detach(), self.engine.losses(batch.take(range(half))).detach()
+        whole, part = self.engine.losses(batch, at), self.engine.losses(batch.take(range(half)), at)
         if (whole[:half] - part).norm() > 10 * rounding_tolerance(self.epsilon) * (whole.norm() + 1):
             raise LPKError(
                 f"A loss in {what} changed when it was computed again beside other samples. In eval mode, loss_fn "
@@ -112,39 +107,45 @@ class Samples:
                 columns.setdefault(str(path), []).extend(batch.samples_first(leaf))
         return fingerprint(columns)
 
-    def losses(self) -> Tensor:
-        if self._groups is None:
-            return self._losses(self.batches)
-        return torch.stack([self._losses(group).mean() for group in self._groups])
+    def losses(self, at: Values = PRESENT) -> Tensor:
+        def of(batches: list[Batch]) -> Tensor:
+            return torch.cat([self.engine.losses(batch, at) for batch in batches])
 
-    def _losses(self, batches: Sequence[Batch]) -> Tensor:
-        return torch.cat([_measured(self.engine.losses(batch)) for batch in batches])
+        return of(self.batches) if self._groups is None else torch.stack([of(group).mean() for group in self._groups])
 
-    def evaluate(self, block: int, rows: np.ndarray | None = None) -> Evaluation:
+    def evaluate(self, at: Values, block: int, rows: np.ndarray | None = None) -> Evaluation:
         """Losses and gradients of a block, or of the given `rows` within it."""
         if self._groups is None:
             batch = self.batches[block]
-            losses, gradients = self.engine.gradients(batch if rows is None else batch.take(rows))
-            return Evaluation(_measured(losses), gradients)
+            return Evaluation(*self.engine.gradients(batch if rows is None else batch.take(rows), at))
         groups = self._groups[self.blocks[block]]
-        means = [self.mean(groups[row]) for row in (range(len(groups)) if rows is None else rows)]
+        chosen = groups if rows is None else [groups[row] for row in rows]
+        means = self.engine.sandbox.run(lambda model: [_mean(model, group) for group in chosen], at)
         terms: dict[str, list[Term]] = {}
-        for name in self.engine.sandbox.parameters:
+        for name in self.engine.model.parameters:
             grads = [gradient.get(name) for _, gradient in means]
             if (known := next((grad for grad in grads if grad is not None), None)) is not None:
                 filled = [torch.zeros_like(known) if grad is None else grad for grad in grads]
                 terms[name] = [Dense(known[None] if len(grads) == 1 else torch.stack(filled))]
-        return Evaluation(torch.tensor([loss for loss, _ in means], dtype=torch.float64), Gradients(len(means), terms))
+        losses = torch.tensor([loss for loss, _ in means], dtype=torch.float64, device="cpu")
+        return Evaluation(losses, Gradients(len(means), terms))
 
-    def mean(self, batches: Sequence[Batch]) -> tuple[float, dict[str, Tensor]]:
-        """The mean loss over `batches`, and its flattened gradient."""
-        count = sum(batch.size for batch in batches)
-        loss, total = 0.0, dict[str, Tensor]()
-        for batch in batches:
-            losses, gradient = self.engine.summed_gradient(batch, 1 / count)
-            loss += float(_measured(losses).sum()) / count
-            total |= {name: total[name] + grad if name in total else grad for name, grad in gradient.items()}
-        return loss, total
+    def mean(self, at: Values) -> tuple[float, Weights]:
+        """The mean loss of all samples, and its flattened gradient."""
+        return self.engine.sandbox.run(lambda model: _mean(model, self.batches), at)
+
+
+def _mean(model: StandIn, batches: Sequence[Batch]) -> tuple[float, Weights]:
+    count = sum(batch.size for batch in batches)
+    loss, total = 0.0, Weights()
+    for batch in batches:
+        losses = model.losses(batch)
+        weights = torch.full_like(losses, 1 / count)
+        grads = torch.autograd.grad(losses, [*model.parameters.values()], weights, allow_unused=True)
+        loss += float(losses.detach().cpu().double().sum()) / count
+        for name, grad in flat_gradients(model.parameters, grads).items():
+            total[name] = total[name] + grad if name in total else grad
+    return loss, total
 
 
 def _regrouped(batches: list[Batch], length: int) -> Iterator[Batch]:

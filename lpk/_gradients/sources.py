@@ -1,14 +1,13 @@
 """Tensors that depend on parameters and on no sample, and the way from their gradients back to the parameters."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lpk._gradients.gradients import working_dtype
-from lpk._gradients.isolation import Sandbox
+from lpk import _torch
+from lpk._gradients.general import one_by_one
+from lpk._gradients.model import TrackedModel
 from lpk._gradients.terms import Dense, Factors, Term
 
 
@@ -25,15 +24,15 @@ class Source:
     index: Tensor | None = None
 
 
-def closed_form(source: Source, term: Term, sandbox: Sandbox) -> Term | None:
+def closed_form(source: Source, term: Term, model: TrackedModel) -> Term | None:
     """Per-sample gradients of a source as those of its one parameter, where that needs no autograd."""
     if source.is_parameter:
         return term
-    tensor, parameter = source.tensor, sandbox.parameters[source.names[0]]
+    tensor, parameter = source.tensor, model.parameters[source.names[0]]
     if source.index is not None:
         index = source.index.reshape(1, -1).long().expand(len(term), -1).contiguous()
         return Factors(index, term.dense().reshape(len(term), -1, parameter.shape[1]), parameter.shape[0])
-    if tensor._base is not parameter or not parameter.is_contiguous():
+    if _torch.view_base(tensor) is not parameter or not parameter.is_contiguous():
         return None
     offset = int(tensor.storage_offset() - parameter.storage_offset())
     if isinstance(term, Factors) and not term.one_hot and parameter.ndim == tensor.ndim == 2:
@@ -48,24 +47,11 @@ def closed_form(source: Source, term: Term, sandbox: Sandbox) -> Term | None:
     return None
 
 
-def pull_back(source: Source, term: Term, sandbox: Sandbox) -> Iterator[tuple[str, Term]]:
+def pull_back(source: Source, term: Term, model: TrackedModel) -> dict[str, Term]:
     """The same by autograd, a sample at a time."""
-    parameters = [sandbox.parameters[name] for name in source.names]
-    with sandbox.shielded():
-        samples = [
-            torch.autograd.grad(
-                source.tensor,
-                parameters,
-                term.take(slice(sample, sample + 1)).dense().view(source.tensor.shape).to(source.tensor.dtype),
-                retain_graph=True,
-                allow_unused=True,
-            )
-            for sample in range(len(term))
-        ]
-    for name, grads in zip(source.names, zip(*samples, strict=True), strict=True):
-        if grads[0] is not None:
-            yield name, stack_samples(grads)
+    tensor, parameters = source.tensor, {name: model.parameters[name] for name in source.names}
 
+    def part(sample: int) -> tuple[Tensor, Tensor]:
+        return tensor, term.take(slice(sample, sample + 1)).dense().view(tensor.shape).to(tensor.dtype)
 
-def stack_samples(grads: tuple[Tensor, ...] | list[Tensor]) -> Dense:
-    return Dense(torch.stack([grad.to_dense().flatten() for grad in grads]).to(working_dtype(grads[0].dtype)))
+    return dict(model.undoing(lambda: one_by_one(parameters, part, len(term))))

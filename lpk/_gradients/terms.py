@@ -1,28 +1,28 @@
 """The two forms of one parameter's per-sample gradients, and the products between them.
 
-A parameter is taken as a matrix of its first axis by all the others. `room` is the number of elements
+A parameter is taken as a matrix of its first axis by all the others. `max_elements` is the number of elements
 that a temporary may have.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lpk._plain import stored
+from lpk._plain import stored_as
 
-# Temporaries beyond this many elements fall out of the cache and cost page faults, so more room would be slower.
-CACHE_ROOM = 2**21
+# Temporaries beyond this many elements fall out of the cache and cost page faults, so larger ones would be slower.
+CACHE_ELEMENTS = 2**21
 
 
-def spans(count: int, each: int, room: int) -> Iterator[slice]:
-    """Slices of `count` items, as long as fit in `room` at `each` elements an item."""
-    length = max(1, room // max(1, each))
+def spans(count: int, each: int, max_elements: int) -> Iterator[slice]:
+    """Slices of `count` items, as long as fit in `max_elements` at `each` elements an item."""
+    length = max(1, max_elements // max(1, each))
     return (slice(start, min(count, start + length)) for start in range(0, count, length))
 
 
-@stored
+@stored_as("Dense")
 @dataclass(frozen=True)
 class Dense:
     """The gradients themselves: `values` has shape (samples, elements)."""
@@ -43,6 +43,9 @@ class Dense:
     def take(self, rows: slice | Tensor) -> "Dense":
         return Dense(self.values[rows])
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Dense":
+        return Dense(function(self.values))
+
     def scaled(self, weights: Tensor) -> "Dense":
         return Dense(self.values * weights.to(self.values)[:, None])
 
@@ -58,11 +61,11 @@ class Dense:
     def sketch(self, signs: Tensor) -> Tensor:
         return self.total().view(-1, signs.shape[0]) @ signs
 
-    def dot(self, vectors: Tensor, room: int) -> Tensor:
+    def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         return self.values @ vectors.T
 
 
-@stored
+@stored_as("Factors")
 @dataclass(frozen=True)
 class Factors:
     """Sample i's gradient is the sum over positions p of left[i, p] right[i, p]^T.
@@ -106,6 +109,9 @@ class Factors:
     def take(self, rows: slice | Tensor) -> "Factors":
         return Factors(self.left[rows], self.right[rows], self.height)
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Factors":
+        return Factors(function(self.left), function(self.right), self.height)
+
     def scaled(self, weights: Tensor) -> "Factors":
         weights = weights.to(self.right)[:, None, None]
         if self.one_hot or self.columns < self.height:
@@ -143,21 +149,21 @@ class Factors:
             return projected.new_zeros(self.height).index_add_(0, self.left.flatten(), projected)
         return projected @ self.left.flatten(0, 1)
 
-    def dot(self, vectors: Tensor, room: int) -> Tensor:
+    def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         """Inner products with `vectors` of shape (count, elements): shape (samples, count)."""
         count = vectors.shape[0]
         work = self.positions * (self.columns if self.one_hot else self.elements)
         if (count - 1) * work > (count + 8) * self.elements:  # forming the gradients once is then the cheaper way
-            parts = spans(len(self), self.elements, min(room, CACHE_ROOM))
+            parts = spans(len(self), self.elements, min(max_elements, CACHE_ELEMENTS))
             return torch.cat([self.take(part).dense() @ vectors.T for part in parts])
         matrices = vectors.view(count, self.height, self.columns)
         each = self.positions * (self.columns if self.one_hot else self.height)
-        if len(self) * each * count <= min(room, CACHE_ROOM):
+        if len(self) * each * count <= min(max_elements, CACHE_ELEMENTS):
             return self._contract(matrices)
         result = vectors.new_empty(len(self), count)
-        for rows in spans(len(self), each, room):
+        for rows in spans(len(self), each, max_elements):
             part = self.take(rows)
-            for chunk in spans(count, each * len(part), min(room, CACHE_ROOM)):
+            for chunk in spans(count, each * len(part), min(max_elements, CACHE_ELEMENTS)):
                 result[rows, chunk] = part._contract(matrices[chunk])
         return result
 
@@ -187,37 +193,39 @@ def _position_products(a: Factors, b: Factors) -> Tensor:
     return (a.right @ b.right.mT).mul_(_left_products(a, b))
 
 
-def _factored_gram(a: Factors, b: Factors, room: int) -> Tensor:
+def _factored_gram(a: Factors, b: Factors, max_elements: int) -> Tensor:
     def block(a: Factors, b: Factors) -> Tensor:
         products = _position_products(a.as_one_sample(), b.as_one_sample())
         return products[0] if pair == 1 else products.view(len(a), a.positions, len(b), -1).sum(1).sum(2)
 
-    pair, room = a.positions * b.positions, min(room, CACHE_ROOM)
-    if len(a) * len(b) * pair <= room:
+    pair, max_elements = a.positions * b.positions, min(max_elements, CACHE_ELEMENTS)
+    if len(a) * len(b) * pair <= max_elements:
         return block(a, b)
     result = a.right.new_empty(len(a), len(b))
-    for columns in spans(len(b), b.positions, int(room**0.5) * 2):
-        for rows in spans(len(a), pair * (columns.stop - columns.start), room):
+    for columns in spans(len(b), b.positions, int(max_elements**0.5) * 2):
+        for rows in spans(len(a), pair * (columns.stop - columns.start), max_elements):
             result[rows, columns] = block(a.take(rows), b.take(columns))
     return result
 
 
-def gram(a: Term, b: Term, metric: Tensor | None, room: int) -> Tensor:
+def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
     """Inner products of all pairs under an optional diagonal metric, shape (len(a), len(b)), by the cheapest route."""
     if metric is None and isinstance(a, Dense) and isinstance(b, Dense):
-        return a.dot(b.values, room)
+        return a.dot(b.values, max_elements)
     if metric is None and isinstance(a, Factors) and isinstance(b, Factors):
         forming = sum(len(term) * (8 if term.one_hot else term.positions) for term in (a, b)) * a.elements
         pairs = len(a) * len(b)
-        if pairs * a.positions * b.positions * min(a.width, b.width) < forming + pairs * a.elements:
-            return _factored_gram(a, b, room)
+        factored_cost = pairs * a.positions * b.positions * min(a.width, b.width)
+        if factored_cost < forming + pairs * a.elements:
+            return _factored_gram(a, b, max_elements)
     # One side has to be dense: the side that already is, or else the shorter one.
-    if (isinstance(b, Factors) or metric is not None, len(b)) > (isinstance(a, Factors) or metric is not None, len(a)):
-        return gram(b, a, metric, room).T
+    a_must_be_formed, b_must_be_formed = (isinstance(term, Factors) or metric is not None for term in (a, b))
+    if (b_must_be_formed, len(b)) > (a_must_be_formed, len(a)):
+        return gram(b, a, metric, max_elements).T
     blocks = []
-    for part in spans(len(b), b.elements, room):
+    for part in spans(len(b), b.elements, max_elements):
         vectors = b.take(part).dense()
-        blocks.append(a.dot(vectors if metric is None else vectors * metric, room))
+        blocks.append(a.dot(vectors if metric is None else vectors * metric, max_elements))
     return torch.cat(blocks, 1)
 
 
@@ -225,10 +233,10 @@ def dense_sum(terms: Sequence[Term]) -> Tensor:
     return sum((term.dense() for term in terms[1:]), terms[0].dense())
 
 
-def squared_norms(terms: Sequence[Term], metric: Tensor | None, room: int) -> tuple[Tensor, Tensor]:
+def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
     """Squared norms of the sum of `terms`, each of shape (samples,): plain, and under a diagonal metric if given."""
     first = terms[0]
-    room = min(room, CACHE_ROOM)
+    max_elements = min(max_elements, CACHE_ELEMENTS)
     factors = [term for term in terms if isinstance(term, Factors)]
     if len(terms) == 1 and isinstance(first, Dense) and metric is None:
         return (torch.linalg.vector_norm(first.values, dim=1).square_(),) * 2
@@ -244,11 +252,11 @@ def squared_norms(terms: Sequence[Term], metric: Tensor | None, room: int) -> tu
             metric is None and positions * max(term.width for term in factors) < first.elements
         ):
             each = positions * max(positions, factors[0].columns)
-            parts = [[term.take(rows) for term in factors] for rows in spans(len(first), each, room)]
+            parts = [[term.take(rows) for term in factors] for rows in spans(len(first), each, max_elements)]
             plain = torch.cat([_factored_norms(part, None) for part in parts])
             return plain, plain if metric is None else torch.cat([_factored_norms(part, metric) for part in parts])
     plains, weighted = [], []
-    for rows in spans(len(first), first.elements, room):
+    for rows in spans(len(first), first.elements, max_elements):
         values = dense_sum([term.take(rows) for term in terms])
         plains.append(torch.linalg.vector_norm(values, dim=1).square())
         weighted.append(plains[-1] if metric is None else values.square() @ metric)
@@ -269,7 +277,7 @@ def merge(terms: Sequence[Term]) -> list[Term]:
     """
     factors = [term for term in terms if isinstance(term, Factors)]
     elements, kept = terms[0].elements, sum(term.positions * term.width for term in factors)
-    few = len(terms[0]) * elements <= CACHE_ROOM // 4
+    few = len(terms[0]) * elements <= CACHE_ELEMENTS // 4
     if len(factors) < len(terms) or kept * (2 if few else 1) > elements:
         return list(terms) if len(terms) == 1 and not factors else [Dense(dense_sum(terms))]
     merged: list[Term] = []

@@ -1,1 +1,1 @@
-"""Along a step: quadrature, optimizer update rules and the reverse sweep."""
+"""From step records to a Run: quadrature along each step, the sweep through momentum, and the accounts."""

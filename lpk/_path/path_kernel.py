@@ -1,62 +1,75 @@
 """The kernel among the probes, summed over steps on nodes that all probes share."""
 
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor
 
 from lpk._gradients.gradients import Metric
 from lpk._gradients.point import Point
-from lpk._memory import require_room
-from lpk._path.step import Step
-from lpk._path.updates import metric_of
+from lpk._memory import require_memory
+from lpk._path.preconditioner import Diagonal, Preconditioner
+from lpk._path.table import zeros
 
 
+@dataclass(frozen=True)
+class _Term:
+    """`weight` times the inner products of the probes' gradients at `point`, under `metric`."""
+
+    point: Point
+    metric: Metric
+    weight: float
+
+
+@dataclass(frozen=True)
 class PathKernel:
-    """`total` is None once a step has had an indefinite metric, which defines no kernel.
+    """`history` has the total after each step, if it is kept.
 
     A step's end is the next one's start, so its term is put off until both metrics are known: one product a step.
     """
 
-    def __init__(self, size: int, keep_history: bool) -> None:
-        self.total: Tensor | None = torch.zeros(size, size, dtype=torch.float64, device="cpu")
-        self.history: list[Tensor] | None = [] if keep_history else None
-        self._owed: tuple[Point, Metric, float] | None = None
+    total: Tensor
+    history: tuple[Tensor, ...] | None
+    put_off: _Term | None = None
 
-    def add(self, nodes: list[tuple[Point, float]], step: Step) -> None:
+    @staticmethod
+    def opened(size: int, keep_history: bool) -> "PathKernel":
+        require_memory(24 * size**2, f"The kernel among {size} probes", 'Pass kernel="none", or fewer probes.')
+        return PathKernel(zeros(size, size), () if keep_history else None)
+
+    def after(self, nodes: list[tuple[Point, float]], step: Preconditioner) -> "PathKernel | None":
+        """None if the step's metric is indefinite, since that defines no kernel."""
         if step.matrix is not None and step.matrix.absolute() is not step.matrix:
-            self.total = self._owed = self.history = None
-        if self.total is None:
-            return
-        metric = {name: metric_of(update) for name, update in step.updates.items()}
+            return None
+        kernel, metric = self, step.metric()
         for point, weight in nodes:
             if step.matrix is not None:
-                self.total.add_(point.gram(metric=metric, transform=step.matrix.times), alpha=weight)
-            elif self._owed is not None and self._owed[0] is point:
-                earlier, ratio = self._owed[1], self._owed[2] / weight
-                both = {name: _plus(metric.get(name, 0.0), value, ratio) for name, value in earlier.items()}
-                self._owed = (point, {**metric, **both}, weight)
+                kernel = kernel._plus(point.gram(metric=metric, transform=step.matrix.apply), weight)
+            elif (earlier := kernel.put_off) is not None and earlier.point is point:
+                ratio = earlier.weight / weight
+                both = {name: _added(metric.get(name, 0.0), value, ratio) for name, value in earlier.metric.items()}
+                kernel = replace(kernel, put_off=_Term(point, metric | both, weight))
             else:
-                self.settle()
-                self._owed = (point, metric, weight)
+                kernel = replace(kernel.settled(), put_off=_Term(point, metric, weight))
+        if self.history is None:
+            return kernel
+        total = kernel.settled().total
+        return PathKernel(total, (*self.history, total))
+
+    def settled(self) -> "PathKernel":
+        """With the term that was put off. That may run the model."""
+        if (term := self.put_off) is None:
+            return self
+        return replace(self._plus(term.point.gram(metric=term.metric), term.weight), put_off=None)
+
+    def _plus(self, products: Tensor, weight: float) -> "PathKernel":
+        return replace(self, total=torch.add(self.total, products, alpha=weight, out=products))
+
+    def require_memory(self, steps: int) -> None:
         if self.history is not None:
-            self.settle()
-            self.history.append(self.total.clone())
-
-    @property
-    def owes(self) -> bool:
-        return self._owed is not None
-
-    def settle(self) -> None:
-        """Add the term that was put off. It may run the model."""
-        if self._owed is not None and self.total is not None:
-            point, metric, weight = self._owed
-            self.total.add_(point.gram(metric=metric), alpha=weight)
-        self._owed = None
-
-    def require_room(self, steps: int) -> None:
-        if self.history is not None and self.total is not None:
             what = f"A history of {len(self.total)} x {len(self.total)} kernels over {steps} steps"
-            require_room(2 * self.total.nbytes * (len(self.history) + steps), what, 'Pass kernel="final".')
+            require_memory(2 * self.total.nbytes * (len(self.history) + steps), what, 'Pass kernel="final".')
 
 
-def _plus(a: float | Tensor, b: float | Tensor, times: float) -> float | Tensor:
-    return torch.add(a, b, alpha=times) if isinstance(a, Tensor) else a + times * b
+def _added(a: Diagonal, b: Diagonal, weight: float) -> Diagonal:
+    return torch.add(a, b, alpha=weight) if isinstance(a, Tensor) else a + weight * b

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lpk._gradients.gradients import Gradients, Weights, add_gradients
 from lpk._gradients.samples import Evaluation
-from lpk._plain import stored
+from lpk._plain import stored_as
 
 QUADRATURES = ("adaptive", "trapezoid", "left")
 
@@ -22,7 +22,7 @@ NODE_RESERVE, _NODES_EARNED = 4096, 64
 _SHARE_OF_RTOL = 0.5
 
 
-@stored
+@stored_as("Integral")
 @dataclass(frozen=True)
 class Integral:
     """`movement` is the inner product of `mean` with the step, and `nodes` counts the passes inside the step."""
@@ -63,8 +63,10 @@ class Tolerance:
     def accept(self, rows: np.ndarray, errors: np.ndarray, losses: np.ndarray, width: float, final: bool) -> np.ndarray:
         size, drift = np.abs(errors), self.drift[rows]
         harmless = np.abs(drift + errors) <= np.maximum(self.allowance, np.abs(drift))
-        limit = np.where(harmless, 3 * math.sqrt(width / self.step), 0.1 * width / self.step) * self.allowance
-        accepted = ~(size > np.maximum(limit, self.epsilon * (2 * np.abs(losses) + self.typical_loss)))
+        random_signs, repeatable = 3 * math.sqrt(width / self.step), 0.1 * width / self.step
+        limit = np.where(harmless, random_signs, repeatable) * self.allowance
+        rounding = self.epsilon * (2 * np.abs(losses) + self.typical_loss)
+        accepted = ~(size > np.maximum(limit, rounding))  # a NaN is accepted, to be reported later
         if final and (width <= _NARROWEST_PANEL or self.nodes_left <= 0):
             accepted[:] = True
         self.drift[rows[accepted]] += errors[accepted]
@@ -74,11 +76,11 @@ class Tolerance:
 class _Node:
     """`losses`, `slopes` and quadrature `weights` have an entry for each row of the block, evaluated or not."""
 
-    def __init__(self, evaluation: Evaluation, rows: np.ndarray, size: int, step: Weights, room: int) -> None:
+    def __init__(self, evaluation: Evaluation, rows: np.ndarray, size: int, step: Weights, max_elements: int) -> None:
         self.gradients, self.rows = evaluation.gradients, rows
         self.losses, self.slopes, self.weights = np.zeros((3, size))
         self.losses[rows] = evaluation.losses.numpy()
-        self.slopes[rows] = evaluation.gradients.dot(step, room).numpy()
+        self.slopes[rows] = evaluation.gradients.dot(step, max_elements).numpy()
 
 
 class _Refinement:
@@ -123,12 +125,12 @@ class _Refinement:
             self.summands = [add_gradients(self.summands)]
 
 
-def fixed_rule(nodes: list[Evaluation], step: Weights, room: int) -> Integral:
+def fixed_rule(nodes: list[Evaluation], step: Weights, max_elements: int) -> Integral:
     """Equal weights: the left rule with one node, and the trapezoid rule with two."""
     mean = add_gradients([node.gradients for node in nodes])
     if len(nodes) > 1:
-        mean = mean.scaled(torch.full((mean.size,), 1 / len(nodes)))
-    return Integral(mean, mean.dot(step, room), 0)
+        mean = mean.scaled(torch.full((mean.size,), 1 / len(nodes), device="cpu"))
+    return Integral(mean, mean.dot(step, max_elements), 0)
 
 
 def adaptive_rule(
@@ -137,17 +139,17 @@ def adaptive_rule(
     inside: Callable[[float, np.ndarray | None], Evaluation],
     step: Weights,
     tolerance: Tolerance,
-    room: int,
+    max_elements: int,
 ) -> Integral:
     """`inside(s, rows)` evaluates some rows, or all for None, at the fraction s of the step."""
     size, nodes_before = len(start.losses), tolerance.nodes_left
     rows = np.arange(size)
 
     def evaluate(fraction: float, rows: np.ndarray) -> _Node:
-        return _Node(inside(fraction, rows if len(rows) < size else None), rows, size, step, room)
+        return _Node(inside(fraction, rows if len(rows) < size else None), rows, size, step, max_elements)
 
     refinement = _Refinement(evaluate, tolerance, size)
-    first, last = _Node(start, rows, size, step, room), _Node(end, rows, size, step, room)
+    first, last = _Node(start, rows, size, step, max_elements), _Node(end, rows, size, step, max_elements)
     refinement.panel(first, last, rows, 0.0, 1.0)
     refinement.retire(first)
     refinement.retire(last)

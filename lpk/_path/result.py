@@ -1,58 +1,77 @@
-"""Putting a Run together from the totals and the ledger of its steps."""
+"""The one place where a Run is put together, for tracked steps, a replay and a flow alike."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
-from lpk._path.ledger import Books, Ledger, Options
-from lpk._path.totals import Totals, grown
-from lpk._ranks import Ranks
-from lpk._run.run import Details, History, Run
+from lpk._path.ledger import Ledger
+from lpk._path.table import zeros
+from lpk._path.totals import Totals
+from lpk._run.figures import Details, History
+from lpk._run.run import Run
 
 
-def assemble(
-    totals: Totals, ledger: Ledger | None, options: Options, method: str, weights: str, epsilon: float, ranks: Ranks
-) -> Run:
-    """Every rank's samples are added up. `weights` is the fingerprint of the initial weights."""
-    seen = ranks.gather((totals.samples, totals.loss_range, totals.notes, totals.outputs_seen))
-    samples = max(count for count, *_ in seen)
-    notes = dict(sorted((item for _, _, found, _ in seen for item in found.items()), key=lambda item: -item[1]))
-    self_influence, output_influence, times_seen = ranks.sum(grown(totals.per_sample, samples)[:samples]).T.clone()
-    time, length, energy = totals.rows[: totals.steps].cumsum(0).T.clone()
-    if ledger is None:
-        books = Books.opened(time.new_zeros(0), 0)
-        contributions, rows = time.new_zeros(0, samples), time.new_zeros(totals.steps, 2, 0)
-    else:
-        books = ledger.books
-        contributions, rows = ranks.sum(ledger.contributions(samples)), books.rows[: totals.steps]
-    kernel = kernels = None
-    if ledger is not None and ledger.kernel is not None and ledger.kernel.total is not None:
-        kernel = ledger.kernel.total.clone()
-        if ledger.kernel.history is not None:
-            kernels = torch.stack(ledger.kernel.history) if totals.steps else kernel[None][:0]
-    other = {name: term.clone() for name, term in books.terms.items()}
+@dataclass(frozen=True)
+class Origin:
+    """The optimizer's name or the kind of flow, the fingerprint of the initial weights, and their rounding."""
+
+    method: str
+    fingerprint: str
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class ProbeFigures:
+    """The Run takes over `contributions` and `kernel`. `kernels` has the kernel at each row of the history."""
+
+    fingerprint: str
+    ledger: Ledger
+    contributions: Tensor
+    kernel: Tensor | None
+    kernels: Sequence[Tensor] | None
+
+
+def build_run(origin: Origin, quadrature: str, rtol: float, totals: Totals, probes: ProbeFigures | None) -> Run:
+    if probes is None:
+        ledger = replace(Ledger.opened(zeros(0), 0), rows=zeros(totals.steps, 2, 0))
+        probes = ProbeFigures("", ledger, zeros(0, totals.samples), None, None)
+    ledger, kernels = probes.ledger, None
+    if probes.kernel is not None and probes.kernels is not None:
+        kernels = torch.stack(list(probes.kernels)) if probes.kernels else probes.kernel[None][:0]
+    self_influence, output_influence, times_seen = _columns(totals.per_sample.values[: totals.samples])
+    time, length, energy = _columns(totals.rows[: totals.steps])
+    loss, predicted_loss = _columns(ledger.rows[: totals.steps])
+    other = {name: term.clone() for name, term in ledger.terms.items()}
     unattributed, quadrature_error = other.pop("unattributed"), other.pop("quadrature")
-    complexity = length / math.sqrt(max(1, samples))
+    complexity = length / math.sqrt(max(1, totals.samples))
     return Run(
-        initial_loss=books.initial.clone(),
-        final_loss=books.current.clone(),
-        contributions=contributions,
+        initial_loss=ledger.initial.clone(),
+        final_loss=ledger.current.clone(),
+        contributions=probes.contributions,
         other=other,
         unattributed=unattributed,
-        kernel=kernel,
-        self_influence=self_influence.contiguous(),
-        times_seen=times_seen.contiguous(),
-        history=History(time.contiguous(), rows[:, 0].clone(), rows[:, 1].clone(), complexity, energy.sqrt(), kernels),
-        fingerprints={"weights": weights, "probes": "" if ledger is None else ledger.fingerprint},
+        kernel=probes.kernel,
+        self_influence=self_influence,
+        times_seen=times_seen,
+        history=History(time, loss, predicted_loss, complexity, energy.sqrt(), kernels),
+        fingerprints={"weights": origin.fingerprint, "probes": probes.fingerprint},
         _details=Details(
-            method=method,
-            quadrature=options.quadrature,
-            rtol=float(options.rtol),
-            epsilon=epsilon,
-            notes=notes,
+            method=origin.method,
+            quadrature=quadrature,
+            rtol=float(rtol),
+            epsilon=origin.epsilon,
+            notes=dict(totals.notes),
             stopped=totals.stopped,
-            loss_range=[min(low for _, (low, _), *_ in seen), max(high for _, (_, high), *_ in seen)],
+            loss_range=list(totals.loss_range),
             quadrature_error=quadrature_error,
-            output_influence=output_influence.contiguous() if all(found for *_, found in seen) else None,
+            output_influence=output_influence if totals.outputs_seen else None,
+            recording_stopped=totals.recording_stopped,
         ),
     )
+
+
+def _columns(table: Tensor) -> list[Tensor]:
+    return [column.clone(memory_format=torch.contiguous_format) for column in table.unbind(1)]

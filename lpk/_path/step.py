@@ -1,17 +1,18 @@
-"""The record of one optimizer step. It never needs the user's data or loop again."""
+"""The record of one optimizer step. It never needs the user's data or loop again, and it owns its tensors:
+none shares memory with a gradient, a weight, the optimizer's state or a batch.
+"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from lpk._gradients.gradients import Gradients, Weights
-from lpk._gradients.terms import Dense, dense_sum
-from lpk._path.updates import Update
-from lpk._plain import stored
+from lpk._path.preconditioner import Diagonal, Preconditioner
+from lpk._plain import stored_as
 
 
-@stored
+@stored_as("Shares")
 @dataclass(frozen=True)
 class Shares:
     """One batch's parts of the gradient, as the backward pass gave them."""
@@ -24,7 +25,7 @@ class Shares:
         return self.gradients.nbytes
 
 
-@stored
+@stored_as("Summary")
 @dataclass(frozen=True)
 class Summary:
     """What a step adds to the figures that need no probes. The tensors have one entry for each sample seen.
@@ -43,35 +44,7 @@ class Summary:
     notes: list[str]
 
 
-@stored
-@dataclass(frozen=True)
-class Matrix:
-    """The symmetric map of a step -M g, over the flattened parameters in the order of `sizes`."""
-
-    values: Tensor
-    sizes: dict[str, int]
-
-    def times(self, gradients: Gradients) -> Gradients:
-        columns = [
-            dense_sum(gradients.terms[name]) if name in gradients.terms else self.values.new_zeros(gradients.size, size)
-            for name, size in self.sizes.items()
-        ]
-        product = (torch.cat(columns, 1) @ self.values).split(list(self.sizes.values()), 1)
-        return Gradients(gradients.size, {n: [Dense(p.contiguous())] for n, p in zip(self.sizes, product, strict=True)})
-
-    def times_vector(self, vector: Weights) -> Weights:
-        product = self.times(Gradients(1, {name: [Dense(values.reshape(1, -1))] for name, values in vector.items()}))
-        return {name: terms[0].dense()[0] for name, terms in product.terms.items()}
-
-    def absolute(self) -> "Matrix":
-        """The matrix itself if it is positive semi-definite, or else one with its eigenvalues' absolute values."""
-        eigenvalues, vectors = torch.linalg.eigh(self.values)
-        if eigenvalues[0] >= -len(eigenvalues) * torch.finfo(eigenvalues.dtype).eps * eigenvalues[-1]:
-            return self
-        return Matrix((vectors * eigenvalues.abs()) @ vectors.T, self.sizes)
-
-
-@stored
+@stored_as("Changes")
 @dataclass(frozen=True)
 class Changes:
     """How the model came out of a step. `weights` holds all tracked parameters, and the others only what changed.
@@ -90,20 +63,38 @@ class Changes:
         return {name: (weight - before[name]).flatten() for name, weight in self.weights.items()}
 
 
-@stored
+@stored_as("Snapshot")
 @dataclass(frozen=True)
-class Step:
+class Snapshot:
+    """The model as the last step left it. `joined` are those of the `weights` that have been tracked only since."""
+
+    weights: Weights
+    buffers: Weights
+    joined: Weights
+
+    def joining(self, weights: Weights) -> "Snapshot":
+        return Snapshot(self.weights | weights, self.buffers, self.joined | weights)
+
+    def after(self, changes: Changes) -> "Snapshot":
+        return Snapshot(changes.weights, self.buffers | changes.buffers, {})
+
+
+@stored_as("Step")
+@dataclass(frozen=True)
+class StepRecord:
     """The optimizer's gradient was the sum of `gradients`, which are flattened and keyed by cause.
 
-    The cause "samples" is the sum of the shares times `factors`, which come from clipping, loss scaling and averaging
-    over ranks. `earlier_momentum` is what the optimizer held for a parameter before its first tracked step.
-    With a `matrix`, the updates apply to the gradient times that matrix.
+    The cause "samples" is the sum of the `shares` times `factors`, which come from clipping, loss scaling and
+    averaging over ranks. `momentum_found` is what the optimizer held before the step, for the parameters where that
+    may not be what the last step left; None means that it held nothing. `samples` is the size of the training set,
+    as far as it was known.
     """
 
     summary: Summary
     changes: Changes
-    factors: dict[str, float | Tensor]
+    shares: Sequence[Shares]
+    factors: dict[str, Diagonal]
     gradients: dict[str, Weights]
-    updates: dict[str, Update]
-    matrix: Matrix | None
-    earlier_momentum: Weights
+    preconditioner: Preconditioner
+    momentum_found: dict[str, Tensor | None]
+    samples: int

@@ -3,13 +3,10 @@
 import math
 import textwrap
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from lpk._errors import LPKError, require_choice, require_fraction
+from lpk._run.figures import Figures, details_of
 from lpk._run.notes import ASSUMPTIONS
-
-if TYPE_CHECKING:
-    from lpk._run.run import Run
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -51,8 +48,8 @@ def confidence_term(delta: float, samples: int) -> float:
     return 3 * math.sqrt(math.log(2 / delta) / (2 * samples))
 
 
-def broken_assumptions(run: "Run") -> list[str]:
-    details = run._details
+def broken_assumptions(run: Figures) -> list[str]:
+    details = details_of(run)
     low, high = details.loss_range
     broken = []
     if low < 0 or high > 1:
@@ -65,16 +62,16 @@ def broken_assumptions(run: "Run") -> list[str]:
     return broken
 
 
-def one_run_bound(run: "Run", delta: float, method: str) -> Bound:
+def one_run_bound(run: Figures, delta: float, method: str) -> Bound:
     require_choice("method", method, ("path", "rkhs"))
     samples, broken = len(run.times_seen), broken_assumptions(run)
     if not len(run.history.time):
-        raise LPKError(f"This run has no steps, so it has no bound. {run._details.stopped or 'Train first.'}")
+        raise LPKError(f"This run has no steps, so it has no bound. {details_of(run).stopped or 'Train first.'}")
     if method == "path":
         complexity = float(run.history.complexity[-1])
     else:  # the trace of K_T over the training set is n times the summed self-influence
         complexity = float(run.history.rkhs_norm[-1]) * math.sqrt(float(run.self_influence.sum()) / samples)
-        if run._details.method != "flow":
+        if details_of(run).method != "flow":
             broken.append('method="rkhs" is derived for full-batch gradient flow')
     if unseen := int((run.times_seen == 0).sum()):
         broken.append(f"{unseen} of the {samples} samples that count towards n were never trained on")

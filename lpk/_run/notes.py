@@ -27,3 +27,19 @@ ASSUMPTIONS = {
     "gradient": "the gradient had a part that no sample accounts for",
     "update": "the weights moved by something other than the optimizer's update",
 }
+
+# What `run.notes` says. What is usual in training, such as momentum, is left out.
+NOTICES = {
+    **{key: f"From step {{step}}, {cause}." for key, cause in CAUSES.items()},
+    "other_loss": f"From step {{step}}, {ASSUMPTIONS['other_loss']}.",
+    "kinks": "The loss has kinks, as from ReLU, so the flow was followed in short straight steps.",
+    "momentum": (
+        "Before step {step}, the optimizer's momentum was cleared or replaced. Earlier samples get no credit for what "
+        'took its place, which is booked as other["earlier_momentum"].'
+    ),
+    "changed_afterwards": (
+        "The model was changed after the last tracked step, as by weight averaging, pruning or loading a checkpoint. "
+        "The run and its final_loss describe the model as that step left it."
+    ),
+    "superseded": "After step {step}, a newer tracker followed the model, and this one was closed.",
+}

@@ -1,63 +1,25 @@
 """The account of one training run."""
 
 import html
+import textwrap
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from lpk import _files
 from lpk._errors import LPKError
-from lpk._plain import stored
+from lpk._plain import stored_as
 from lpk._run.bound import Bound, one_run_bound
+from lpk._run.figures import Details, Figures, History, details_of, ledger_terms
+from lpk._run.notes import NOTICES
 from lpk._run.verification import Verification, verify
 
-OTHER_TERMS = ("weight_decay", "penalty", "buffers", "earlier_momentum")
-KERNEL_MODES = ("none", "final", "history")
+__all__ = ["Details", "History", "Run", "load"]  # a pickled run names its parts by this module
 
 
-@stored
-@dataclass(frozen=True, eq=False)
-class History:
-    """One row after each step, or at each of a flow's `times`.
-
-    `time` is the flow's, or the sum of the learning rates so far. `loss` and `predicted_loss` have shape
-    (rows, probes). `complexity` is that of `bound(method="path")`, and `rkhs_norm` is B. `kernel` has shape
-    (rows, probes, probes), and is None unless it was asked for.
-    """
-
-    time: Tensor
-    loss: Tensor
-    predicted_loss: Tensor
-    complexity: Tensor
-    rkhs_norm: Tensor
-    kernel: Tensor | None
-
-
-@stored
-@dataclass(frozen=True, eq=False)
-class Details:
-    """What verification, bounds and reports need besides the ledger.
-
-    `method` is "flow", "stochastic flow" or the optimizer's name. `notes` maps keys of `lpk._run.notes` to the step
-    that first showed them. `quadrature_error`, shape (probes,), is the measured change less the integral along the
-    path. `output_influence`, shape (samples,), sums each sample's squared gradient at the model's output.
-    """
-
-    method: str
-    quadrature: str
-    rtol: float
-    epsilon: float
-    notes: dict[str, int]
-    stopped: str | None
-    loss_range: list[float]
-    quadrature_error: Tensor
-    output_influence: Tensor | None
-
-
-@stored
+@stored_as("Run")
 @dataclass(frozen=True, repr=False, eq=False)
-class Run:
+class Run(Figures):
     """For m probes and n training samples, in float64 on the CPU.
 
     For each probe, final_loss - initial_loss = contributions.sum(1) + sum(other.values()) + unattributed
@@ -66,17 +28,16 @@ class Run:
     as the step size goes to 0. `self_influence` and `times_seen` have shape (n,).
     """
 
-    initial_loss: Tensor
-    final_loss: Tensor
-    contributions: Tensor
-    other: dict[str, Tensor]
-    unattributed: Tensor
-    kernel: Tensor | None
-    self_influence: Tensor
-    times_seen: Tensor
-    history: History
-    fingerprints: dict[str, str]
-    _details: Details
+    @property
+    def stopped(self) -> str | None:
+        """Why tracking or the recording ended early, or None."""
+        return " ".join(filter(None, (self._details.stopped, self._details.recording_stopped))) or None
+
+    @property
+    def notes(self) -> list[str]:
+        """What was noticed on the way, as sentences."""
+        noticed = sorted(self._details.notes.items(), key=lambda note: note[1])
+        return [NOTICES[key].format(step=step) for key, step in noticed if key in NOTICES]
 
     def verify(self, rtol: float | None = None) -> Verification:
         """Check the ledger against the measured change in loss, by default at the `rtol` the run was made for."""
@@ -90,12 +51,6 @@ class Run:
         """Write one safetensors file, atomically."""
         _files.write(path, "run", self)
 
-    def _ledger(self) -> dict[str, Tensor]:
-        """The terms that are not zero throughout, each of shape (m,)."""
-        terms = {"samples": self.contributions.sum(1), **self.other, "unattributed": self.unattributed}
-        terms["quadrature error"] = self._details.quadrature_error
-        return {name: term for name, term in terms.items() if name == "samples" or term.any()}
-
     def __repr__(self) -> str:
         (probes, samples), rows, method = self.contributions.shape, len(self.history.time), self._details.method
         course = f"{method} to time {self.history.time[-1]:g}" if "steps" not in self._details.notes and rows else None
@@ -104,12 +59,12 @@ class Run:
             check = self.verify()
             lines.append(f"  verify(): {'passed' if check else 'FAILED'}, relative error {check.relative_error:.2e}")
             lines.append(f"  mean probe loss: {self.initial_loss.mean():.4g} -> {self.final_loss.mean():.4g}")
-            lines += [f"    {term.mean():+11.4g}  {name}" for name, term in self._ledger().items()]
+            lines += [f"    {term.mean():+11.4g}  {name}" for name, term in ledger_terms(self).items()]
         if rows:
             bound = self.bound()
             lines.append(f"  bound(): {bound.value:.4g} (an estimate{'; vacuous' if bound.vacuous else ''})")
-        if self._details.stopped:
-            lines.append(f"  {self._details.stopped}")
+        for sentence in filter(None, (self.stopped, *self.notes)):
+            lines.append(textwrap.fill(sentence, 100, initial_indent="  ", subsequent_indent="    "))
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -129,7 +84,7 @@ def load(path: _files.PathLike) -> Run:
 
 
 def _is_whole(run: Run) -> bool:
-    (m, n), rows, history, details = run.contributions.shape, len(run.history.time), run.history, run._details
+    (m, n), rows, history, details = run.contributions.shape, len(run.history.time), run.history, details_of(run)
     optional = ((run.kernel, (m, m)), (history.kernel, (rows, m, m)), (details.output_influence, (n,)))
     shapes = [
         *((t, (m,)) for t in (run.initial_loss, run.final_loss, run.unattributed, *run.other.values())),
@@ -142,7 +97,7 @@ def _is_whole(run: Run) -> bool:
     ]
     low, high = details.loss_range
     numbers = (details.rtol, details.epsilon, low, high, *details.notes.values())
-    texts = (details.method, details.quadrature, details.stopped or "", *run.fingerprints.values())
+    texts = (details.method, details.quadrature, run.stopped or "", *run.fingerprints.values())
     return (
         all(tensor.shape == shape and tensor.dtype == torch.float64 for tensor, shape in shapes)
         and all(isinstance(number, int | float) for number in numbers)

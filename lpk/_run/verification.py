@@ -3,16 +3,13 @@
 import math
 import textwrap
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lpk._errors import LPKError, require_positive
+from lpk._run.figures import Figures, details_of
 from lpk._run.notes import CAUSES
-
-if TYPE_CHECKING:
-    from lpk._run.run import Run
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -54,8 +51,8 @@ def rounding_floor(losses: Tensor, epsilon: float) -> float:
     return 8 * min(epsilon, torch.finfo(torch.float32).eps) * float(losses.norm())
 
 
-def verify(run: "Run", rtol: float | None) -> Verification:
-    details = run._details
+def verify(run: Figures, rtol: float | None) -> Verification:
+    details = details_of(run)
     if not len(run.initial_loss):
         raise LPKError("This run has no probes, so there is nothing to verify. Pass probes= to the Tracker.")
     rtol = details.rtol if rtol is None else rtol
@@ -69,8 +66,8 @@ def verify(run: "Run", rtol: float | None) -> Verification:
     return Verification(passed, relative_error, residual, rtol, None if passed else _cause(run, residual, rtol), change)
 
 
-def _cause(run: "Run", residual: Tensor, rtol: float) -> str:
-    details = run._details
+def _cause(run: Figures, residual: Tensor, rtol: float) -> str:
+    details = details_of(run)
     if details.stopped is not None:
         return f"{details.stopped} The run holds the steps before it."
     parts = (run.unattributed, details.quadrature_error, residual - run.unattributed - details.quadrature_error)
@@ -87,8 +84,8 @@ def _cause(run: "Run", residual: Tensor, rtol: float) -> str:
     return " ".join([f"quadrature error of norm {quadrature:.3g}. {_quadrature_remedy(run, rtol)}", *seen])
 
 
-def _quadrature_remedy(run: "Run", rtol: float) -> str:
-    details, moved = run._details, (run.history.loss - run.initial_loss).norm(dim=1)
+def _quadrature_remedy(run: Figures, rtol: float) -> str:
+    details, moved = details_of(run), (run.history.loss - run.initial_loss).norm(dim=1)
     if details.quadrature in ("left", "trapezoid"):
         where = "its start" if details.quadrature == "left" else "its ends"
         return (

@@ -1,1 +1,1 @@
-"""The user's training loop, and turning it into step records."""
+"""From the user's training loop to step records. Start at `loop.py`."""

@@ -1,15 +1,19 @@
 """Learning which samples a DataLoader puts in each batch, without changing what it yields."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from lpk import _torch
 from lpk._errors import LPKError
+from lpk._restoring import restoring
+
+_T = TypeVar("_T")
 
 
 def as_ids(ids: Any) -> Tensor:
@@ -24,7 +28,7 @@ def as_ids(ids: Any) -> Tensor:
     return found.to(torch.long, copy=True)
 
 
-class _SamplerTap:
+class _ListeningSampler:
     """Stays lazy, since listing a sampler early changes the shuffle, and starts a fresh queue at each pass."""
 
     def __init__(self, sampler: Any, queue: "IdQueue") -> None:
@@ -64,6 +68,8 @@ class IdQueue:
                 "With in_order=False batches cannot be paired with their ids; use in_order=True, or observe."
             )
         self.streamed = isinstance(self.loader.dataset, IterableDataset)
+        self._slot = "sampler" if self.loader.batch_sampler is None else "batch_sampler"
+        self._sampler = getattr(self.loader, self._slot)
         self.restart()
 
     def restart(self) -> deque[Any]:
@@ -71,26 +77,21 @@ class IdQueue:
         self._arrived = 0
         return self._waiting
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Passes over the loader that begin inside are followed to their end."""
-        if self.streamed:
-            yield
-            return
-        loader = self.loader
-        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        sampler = getattr(loader, name)
+    def listen(self) -> None:
+        """Passes over the loader that begin before `stop_listening` are followed to their end."""
+        if not self.streamed:
+            _torch.set_sampler(self.loader, self._slot, _ListeningSampler(self._sampler, self))
 
-        def install(value: Any) -> None:
-            vars(loader)[name] = value  # DataLoader forbids setting it
-            if loader._iterator is not None:  # persistent workers
-                loader._iterator._index_sampler = value
+    def stop_listening(self) -> None:
+        if not self.streamed:
+            _torch.set_sampler(self.loader, self._slot, self._sampler)
 
-        install(_SamplerTap(sampler, self))
-        try:
-            yield
-        finally:
-            install(sampler)
+    def listening(self, work: Callable[[], _T]) -> _T:
+        def listened() -> _T:
+            self.listen()
+            return work()
+
+        return restoring(self.stop_listening, listened)
 
     def in_order(self) -> DataLoader[Any]:
         """A loader of the whole dataset, each sample once and in the order of the ids."""
@@ -123,12 +124,11 @@ class WatchedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         queue = IdQueue(self._loader)
-        with queue.listening():
-            iterator = iter(self._loader)  # now, not at the first batch: it draws from the random state
+        iterator = queue.listening(lambda: iter(self._loader))  # now, not at the first batch: it draws random numbers
 
         def batches() -> Iterator[Any]:
-            with queue.listening():  # a subclass may begin its pass only when asked for a batch
-                first = [batch for _, batch in zip(range(1), iterator, strict=False)]
+            # A subclass may begin its pass only when asked for a batch.
+            first = queue.listening(lambda: list(itertools.islice(iterator, 1)))
             while first:
                 yield first.pop()
             yield from iterator

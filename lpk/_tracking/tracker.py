@@ -1,42 +1,37 @@
 """The tracker that users wrap their loop in."""
 
-import math
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lpk._errors import LPKError, NotFinite, require_count
+from lpk._errors import LPKError, require_count
 from lpk._files import PathLike
 from lpk._fingerprint import weights_fingerprint
 from lpk._gradients.batches import LossFn
 from lpk._gradients.engine import Engine
 from lpk._gradients.interception import unobserved
-from lpk._gradients.isolation import Sandbox, full_precision
-from lpk._gradients.samples import Samples
-from lpk._memory import require_room, resolve_budget
-from lpk._path.ledger import Ledger, Options
-from lpk._path.recording import RecordingWriter
-from lpk._path.result import assemble
-from lpk._path.totals import Totals
-from lpk._run.bound import confidence_term
+from lpk._gradients.model import TrackedModel
+from lpk._gradients.sandbox import Sandbox
+from lpk._memory import Budget, require_memory
+from lpk._path.accountant import Accountant
+from lpk._path.options import Options
+from lpk._path.result import Origin
+from lpk._path.spill import SpillList
+from lpk._recording.writer import RecordingWriter
 from lpk._run.run import Run
-from lpk._tracking import checkpoints
-from lpk._tracking.hooks import StepHooks
+from lpk._tracking import tracker_state
 from lpk._tracking.loaders import IdQueue, WatchedLoader, as_ids
-from lpk._tracking.passes import Passes
-from lpk._tracking.reading import OptimizerReader, Penalty, Reading
-from lpk._tracking.snapshots import Snapshots
-from lpk._tracking.steps import StepMaker
-from lpk._tracking.subject import optimized_parameters, unwrap
+from lpk._tracking.loop import TrackedLoop
+from lpk._tracking.model_changes import ModelWatcher
+from lpk._tracking.optimizer_reader import OptimizerReader, Penalty
+from lpk._tracking.unwrapping import optimized_parameters, unwrap
 
-_NOT_FINITE = "a loss, gradient or weight became NaN or infinite. Lower the learning rate, or check that batch."
+_T = TypeVar("_T")
 
 
 class Tracker:
@@ -59,7 +54,7 @@ class Tracker:
         record: A folder to record the run in, for `lpk.replay`.
         if_recorded: What to do if `record` holds a recording: "refuse", "overwrite", or "resume" from the state
             that `load_state_dict` is about to get.
-        memory_budget: Bytes for working tensors; 1 GiB by default.
+        memory_budget: Bytes for all that lpk works on and keeps between steps; 1 GiB by default.
         spill_dir: Where what exceeds the budget goes; by default the system's folder for temporary files.
     """
 
@@ -81,40 +76,47 @@ class Tracker:
         memory_budget: int | None = None,
         spill_dir: PathLike | None = None,
     ) -> None:
-        self._options = Options(quadrature, rtol, kernel, spill_dir)
-        inner, self._optimizer, self._ranks = unwrap(model, optimizer)
+        options = Options.checked(quadrature, rtol, kernel, spill_dir)
+        module, self._optimizer, self._ranks = unwrap(model, optimizer)
         _require_usable(probes, probe_groups, num_samples, penalty)
-        with unobserved():
-            self._sandbox = Sandbox(inner, optimized_parameters(inner, self._optimizer))
-            self._engine = Engine(self._sandbox, loss_fn, resolve_budget(memory_budget))
-            self._passes = Passes(self._engine, spill_dir, keep_raw=penalty is not None)
-            self._capture, self._capture.wrapper = self._passes.capture, model
-            self._snapshots = Snapshots(self._sandbox, probes is not None or record is not None, self._ranks)
-            self._reader = OptimizerReader(self._sandbox, self._optimizer, penalty)
-            self._steps = StepMaker(self._engine, self._reader, self._passes, self._snapshots, self._ranks)
-            self._method = type(self._optimizer).__name__
-            if self._reader.registration is None and (probes is not None or record is not None):
-                raise LPKError(
-                    f"lpk has no update rule for {self._method}, and probes and record need one. Give it one with "
-                    "lpk.register_update_rule, or pass probes=None for the bound and self_influence alone."
-                )
-            self._totals, self._num_samples, self._dataset = Totals(), num_samples, None
-            self._fingerprint = weights_fingerprint(inner)
-            self._epsilon = self._sandbox.epsilon()
-            self._ledger: Ledger | None = None
-            self._probes_are_train, self._probe_groups = isinstance(probes, str), probe_groups
-            self._waiting_state: dict[str, Any] | None = None
-            if probes is not None and not self._probes_are_train:
-                self._open_ledger(probes)
+        self._model = TrackedModel.of(module, optimized_parameters(module, self._optimizer))
+        self._engine = engine = Engine(Sandbox(self._model, loss_fn), Budget.of(memory_budget))
+        reader, method = OptimizerReader(self._model, self._optimizer, penalty), type(self._optimizer).__name__
+        has_probes_or_will = probes is not None or record is not None
+        if reader.registration is None and has_probes_or_will:
+            raise LPKError(
+                f"lpk has no update rule for {method}, and probes and record need one. Give it one with "
+                "lpk.register_update_rule, or pass probes=None for the bound and self_influence alone."
+            )
+        self._settings = {
+            "quadrature": quadrature,
+            "rtol": options.rtol,
+            "kernel": kernel,
+            "probes": probes is not None,
+        }
+        self._settings |= {"optimizer": method, "ranks": self._ranks.size}
+        self._num_samples, self._probe_groups, self._dataset = num_samples, probe_groups, None
+        self._state_for_later: Mapping[str, Any] | None = None
+
+        def wire() -> None:
+            watcher = ModelWatcher(self._model, has_probes_or_will, self._ranks)
+            origin = Origin(method, weights_fingerprint(module), self._model.epsilon())
+            self._accountant = Accountant(
+                engine, origin, watcher.snapshot(), options, self._ranks, None, reader.may_stray
+            )
+            if probes is not None and not isinstance(probes, str):
+                self._accountant.add_probes(probes, probe_groups)
             if num_samples is not None:
-                self._reserve(num_samples)
+                self._accountant.reserve(num_samples)
             self._recording = None
             if record is not None:
-                header = {"method": self._method, "weights": self._fingerprint, "epsilon": self._epsilon}
-                self._recording = RecordingWriter(Path(record), if_recorded, self._engine, header, self._ranks)
-        self._reading: Reading | None = None
-        self._closed = False
-        self._hooks = StepHooks(self._optimizer, self._read_gradient, self._finish_step)
+                self._recording = RecordingWriter(Path(record), if_recorded, engine.sandbox, origin, self._ranks)
+            shares = SpillList.empty(engine.budget.shares, options.spill_dir, self._model.device)
+            self._loop = TrackedLoop(
+                engine, model, reader, watcher, self._accountant, self._recording, shares, self._ranks
+            )
+
+        self._unobserved(wire)
 
     def watch(self, loader: DataLoader[Any]) -> WatchedLoader:
         """The loader's own batches in its own order, with each sample's index in `loader.dataset` noted."""
@@ -123,49 +125,42 @@ class Tracker:
 
     def observe(self, batch: Any, ids: Any) -> None:
         """Name the samples of the next training pass: `batch` as `loss_fn` takes it, and an integer id for each."""
-        if self._closed:
+        if self._loop.closed:
             raise LPKError("This tracker is closed; make a new one to go on tracking.")
-        if self._probes_are_train and self._ledger is None:
+        if self._awaits_probes:
             raise LPKError('probes="train" needs a dataset from tracker.watch(loader); pass the samples themselves.')
-        if self._totals.stopped is None:
-            self._capture.detach()
-            offer = self._offer(batch, as_ids(ids))
-            if offer.fault is not None:
-                raise offer.fault
-            self._capture.identity.named(offer)
-            self._capture.attach()
+        self._announce(batch, lambda: as_ids(ids), observed=True)
 
     def result(self) -> Run:
         """All steps so far. Under DistributedDataParallel every rank must call it, and gets the whole run."""
-        if self._probes_are_train and self._ledger is None:
+        if self._awaits_probes:
             raise LPKError('probes="train" has no samples until tracker.watch(loader) is called.')
-        self._settle()
-        with unobserved(), torch.no_grad(), full_precision(self._sandbox.device):
-            return assemble(
-                self._totals, self._ledger, self._options, self._method, self._fingerprint, self._epsilon, self._ranks
-            )
+        self._loop.settle()
+        changed = self._unobserved(self._loop.model_has_changed)
+        return self._unobserved(lambda: self._accountant.result(*["changed_afterwards"] * changed))
 
     def parameter_paths(self) -> dict[str, str]:
         """How each tracked parameter's shares have been got: "fast", "general", or "unused" if it has had none."""
-        return {name: self._capture.paths.get(name, "unused") for name in self._sandbox.parameters}
+        return {name: self._loop.paths.get(name, "unused") for name in self._model.parameters}
 
     def state_dict(self) -> dict[str, Any]:
         """The completed steps, as plain values and tensors. Under DistributedDataParallel every rank must call it."""
-        self._settle()
-        with unobserved():
-            return checkpoints.save(self)
+        if self._state_for_later is not None:
+            return dict(self._state_for_later)
+        self._loop.settle()
+        own = {"accounts": self._accountant.state(), "recording": self._recording and self._recording.token}
+        return self._unobserved(lambda: tracker_state.packed(self._settings, self._ranks.gather(own)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. Restore the model and the optimizer too, before or after."""
-        with unobserved():
-            checkpoints.load(self, state)
+        own = self._unobserved(lambda: tracker_state.unpacked(state, self._settings, self._ranks.rank))
+        if not self._awaits_probes:
+            self._unobserved(lambda: self._restore(own))
+        self._state_for_later = dict(state) if self._awaits_probes else None
 
     def close(self) -> None:
         """Detach. `result()` and `state_dict()` keep working."""
-        self._closed = True
-        self._hooks.remove()
-        self._stop_capturing()
-        self._settle()
+        self._loop.close()
 
     def __enter__(self) -> "Tracker":
         return self
@@ -173,25 +168,34 @@ class Tracker:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _open_ledger(self, probes: Any) -> None:
-        with self._sandbox.isolated():
-            samples = Samples(self._engine, probes, "probes", self._probe_groups, self._ranks.size)
-            ledger = Ledger(samples, self._snapshots.weights, self._snapshots.buffers, self._options, self._ranks)
-        if len(set(self._ranks.gather(ledger.fingerprint))) > 1:
-            raise LPKError(
-                "The ranks were given different probes; give all of them the same, with no DistributedSampler."
-            )
-        self._ledger = ledger
+    @property
+    def _awaits_probes(self) -> bool:
+        """With probes="train", they come with the first `watch`."""
+        return bool(self._settings["probes"]) and not self._accountant.has_probes
 
-    def _reserve(self, samples: int, steps: int = 0) -> None:
-        require_room(48 * samples, f"A table of {samples} samples", "Sample ids must count from 0 without large gaps.")
-        if self._ledger is not None:
-            self._ledger.reserve(samples, steps)
-        self._totals.reserve(samples)
+    def _unobserved(self, work: Callable[[], _T]) -> _T:
+        return unobserved(work, self._model.device)
+
+    def _restore(self, own: dict[str, Any]) -> None:
+        """Nothing is changed unless the whole state fits."""
+        module, accounts = self._model.module, self._accountant.accounts_in(own["accounts"])
+        known = dict(module.named_parameters()) | optimized_parameters(module, self._optimizer, frozen_too=True)
+        for name, weight in accounts.snapshot.weights.items():
+            if name not in known or known[name].shape != weight.shape:
+                raise LPKError(
+                    f"The state is of another model: it has a parameter {name} of shape {tuple(weight.shape)}."
+                )
+        if self._num_samples is not None and (samples := accounts.totals.samples) > self._num_samples:
+            raise LPKError(f"The state has {samples} training samples, and this tracker {self._num_samples}.")
+        if self._recording is not None:
+            self._recording.resume(own["recording"], accounts.totals.steps)
+        self._loop.restart()
+        self._accountant.restore(accounts, {name: known[name] for name in accounts.snapshot.weights})
 
     def _adopt(self, queue: IdQueue) -> None:
         """Take a loader's dataset as the training set."""
         loader, steps = queue.loader, 0 if queue.streamed else len(queue.loader)
+        size = None if queue.streamed else len(loader.dataset)
         if queue.streamed and self._ranks.size > 1:
             raise LPKError("Each rank would number its part of a stream from 0; give ids with tracker.observe instead.")
         if self._dataset is not None and loader.dataset is not self._dataset:
@@ -199,171 +203,46 @@ class Tracker:
                 "This tracker already watches another dataset, and sample ids are indices into one. Watch only the "
                 "training loader; join several training sets with ConcatDataset."
             )
-        if not queue.streamed and self._num_samples not in (None, len(loader.dataset)):
-            raise LPKError(f"num_samples is {self._num_samples}, but the watched dataset has {len(loader.dataset)}.")
-        with unobserved():
-            if self._probes_are_train and self._ledger is None:
-                if not queue.streamed and self._probe_groups is None:
-                    size = len(loader.dataset)
-                    require_room(16 * size**2, f'probes="train" on {size} samples', "Pass some of them as probes.")
-                self._open_ledger(queue.in_order())
-                if self._waiting_state is not None:
-                    checkpoints.load(self, self._waiting_state)
-            if not queue.streamed:
-                self._num_samples = len(loader.dataset)
-                self._reserve(self._num_samples, steps)
+        if size is not None and self._num_samples not in (None, size):
+            raise LPKError(f"num_samples is {self._num_samples}, but the watched dataset has {size}.")
+        if self._awaits_probes:
+            if size is not None and self._probe_groups is None:
+                require_memory(16 * size**2, f'probes="train" on {size} samples', "Pass some of them as probes.")
+            self._unobserved(lambda: self._accountant.add_probes(queue.in_order(), self._probe_groups))
+        if self._state_for_later is not None:
+            self.load_state_dict(self._state_for_later)
+        if size is not None:
+            self._unobserved(lambda: self._accountant.reserve(size, steps))
+            self._num_samples = size
         self._dataset = loader.dataset
         if self._recording is not None:
             self._recording.steps_expected = max(1, steps)
 
     def _follow(self, queue: IdQueue, batches: Iterator[Any]) -> Iterator[Any]:
-        identity, finished = self._capture.identity, False
-        identity.pass_began()
+        finished = False
         try:
-            self._capture.detach()  # loading data is none of its business, and would be slowed
+            self._loop.matcher.iteration_began()
+            self._loop.stop_listening()  # loading data is none of capture's business, and would be slowed
             for batch in batches:
-                if not self._closed and self._totals.stopped is None:
-                    identity.fetched(self._offer(batch, self._next_ids(queue, batch)), batch)
-                    self._capture.attach()
+                self._announce(batch, lambda: self._next_ids(queue, batch), observed=False)  # noqa: B023
                 yield batch
-                self._capture.detach()
+                self._loop.stop_listening()
             finished = True
         finally:
-            identity.pass_ended(finished)
-            self._resume_capturing()
+            self._loop.matcher.iteration_ended(finished)
+            self._loop.listen()
 
     def _next_ids(self, queue: IdQueue, batch: Any) -> Tensor:
-        def size() -> int:
-            with self._sandbox.isolated():
-                return self._engine.batch(batch, "The training batch").size
+        return queue.pop(lambda: self._engine.batch(batch, "The training batch").size)
 
-        return queue.pop(size)
-
-    def _offer(self, batch: Any, ids: Tensor) -> Any:
-        needed = int(ids.max()) + 1
-        if self._num_samples is not None and needed > self._num_samples:
-            raise LPKError(f"Sample id {needed - 1} is out of range for a training set of {self._num_samples} samples.")
-        if needed > self._totals.samples:
-            self._reserve(needed)
-        self._follow_parameters()
-        offer = self._passes.offer(batch, ids)
-        if self._recording is not None and offer.fault is None:
-            self._recording.begin(offer.batch, self._snapshots.weights, self._snapshots.buffers)
-        return offer
-
-    def _follow_parameters(self) -> None:
-        """Parameters may be unfrozen, or added to the optimizer, in mid-run."""
-        tracked = self._sandbox.parameters
-        self._snapshots.resume()
-        if (device := next(iter(tracked.values())).device) != self._sandbox.device:
-            raise LPKError(
-                f"The model moved from {self._sandbox.device} to {device}; move it before making the Tracker."
-            )
-        known = set(map(id, tracked.values()))
-        if any(p.requires_grad and id(p) not in known for g in self._optimizer.param_groups for p in g["params"]):
-            found = optimized_parameters(self._sandbox.model, self._optimizer)
-            self._join({name: parameter for name, parameter in found.items() if id(parameter) not in known})
-
-    def _join(self, parameters: dict[str, Tensor]) -> None:
-        self._settle()
-        self._sandbox.parameters |= parameters
-        self._snapshots.join(parameters)
-        self._engine.reset()
-        self._passes.forget_plans()
-
-    def _read_gradient(self) -> None:
-        self._capture.detach()
-        if self._capture.unwrapped:
-            raise LPKError(
-                "The model is trained through a DistributedDataParallel or DataParallel wrapper that the Tracker was "
-                "not given. Pass the DistributedDataParallel wrapper as the model."
-            )
-        if self._totals.stopped is None:
-            with unobserved(), torch.no_grad():
-                reading = self._reader.read()
-            if reading is not None and not self._passes.offers:
-                if not all(grad.isfinite().all() for grad in reading.gradient.values()):
-                    self._stop(_NOT_FINITE)
-                    return
+    def _announce(self, batch: Any, read_ids: Callable[[], Tensor], observed: bool) -> None:
+        if self._loop.is_tracking:
+            ids = read_ids()
+            if self._num_samples is not None and (largest := int(ids.max())) >= self._num_samples:
                 raise LPKError(
-                    "optimizer.step() was called, but lpk saw no batch go through the model and loss.backward() since "
-                    "the last step. Iterate over tracker.watch(loader), or call tracker.observe(batch, ids) before the "
-                    "forward pass. A pass inside torch.compile cannot be seen; run it uncompiled."
+                    f"Sample id {largest} is out of range for a training set of {self._num_samples} samples."
                 )
-            self._reading = reading
-
-    def _finish_step(self) -> None:
-        reading, self._reading = self._reading, None
-        try:
-            if reading is not None:
-                with unobserved(), torch.no_grad(), full_precision(self._sandbox.device):
-                    self._book(reading)
-        except NotFinite:
-            self._stop(_NOT_FINITE)
-        except OSError as error:
-            self._stop(f"the disk failed ({error.strerror}). Pass a spill_dir with more room.")
-        except BaseException as error:  # an interrupt, too, can leave the step half booked
-            self._stop(f"tracking was cut short by {type(error).__name__}.")
-            raise
-        finally:
-            for offer in self._passes.offers:
-                offer.stepped = True
-            self._passes.clear()
-            self._capture.forget_graphs()
-            self._capture.identity.stepped()
-            self._resume_capturing()
-
-    def _book(self, reading: Reading) -> None:
-        (step, delta), notes = self._steps.make(reading), []
-        if self._ledger is not None:
-            with self._sandbox.isolated():
-                notes = self._ledger.add(step, self._passes.shares, delta)
-        if "other_loss" in step.summary.notes and "other_loss" not in self._totals.notes:
-            warnings.warn(
-                "The loop trains another loss than loss_fn. That is fine for label smoothing and the like, but if the "
-                "loop reorders the rows of a batch, samples are being confused: call tracker.observe(batch, ids).",
-                stacklevel=2,
-            )
-        self._totals.add(step.summary, notes)
-        if self._recording is not None:
-            self._recording.add(step, self._passes.shares, self._totals.samples)
-
-    def _stop(self, reason: str) -> None:
-        """Training goes on, untracked."""
-        self._totals.stopped = f"At step {self._totals.steps + 1}, {reason}"
-        self._stop_capturing()
-        if self._recording is not None:
-            self._recording.stop(self._totals.stopped)
-        warnings.warn(f"lpk stopped tracking. {self._totals.stopped}", stacklevel=2)
-
-    def _stop_capturing(self) -> None:
-        self._capture.detach()
-        self._capture.forget_graphs()
-        self._passes.clear()
-
-    def _resume_capturing(self) -> None:
-        if not self._closed and self._totals.stopped is None and (self._capture.identity or self._passes.offers):
-            self._capture.attach()
-        else:
-            self._capture.detach()
-
-    def _settle(self) -> None:
-        if self._ledger is not None and self._ledger.kernel is not None and self._ledger.kernel.owes:
-            with self._sandbox.isolated():
-                self._ledger.settle()
-
-    def _progress(self) -> dict[str, float]:
-        """Figures for a logger, without the sweep that `result()` may need."""
-        samples, figures = max(1, self._totals.samples), {}
-        complexity = float(self._totals.rows[: self._totals.steps, 1].sum()) / math.sqrt(samples)
-        figures["bound"] = 2 * complexity + confidence_term(0.01, samples)
-        if self._ledger is not None:
-            books = self._ledger.books
-            figures["residual"] = float((books.current - books.predicted).norm())
-            figures["relative_error"] = figures["residual"] / (
-                float((books.current - books.initial).norm()) or math.inf
-            )
-        return figures
+            self._loop.announce(batch, ids, observed)
 
 
 def _require_usable(probes: Any, probe_groups: Any, num_samples: int | None, penalty: Penalty | None) -> None:

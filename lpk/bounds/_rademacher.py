@@ -10,7 +10,7 @@ from torch import Tensor
 from lpk._errors import LPKError, require_fraction
 from lpk._run.bound import Bound, confidence_term
 from lpk._run.run import Run
-from lpk.bounds._member import Member
+from lpk.bounds._sampled_run import SampledRun
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,15 +66,15 @@ def rademacher(runs: Iterable[Run], delta: float = 0.01) -> RademacherBound:
         runs = [runs]
     if not isinstance(runs, Iterable):
         raise LPKError(f"runs is a {type(runs).__name__}; pass a list or a generator of Runs.")
-    return combine(map(Member.of, runs, itertools.count(1)), delta)
+    return combine(map(SampledRun.of, runs, itertools.count(1)), delta)
 
 
-def combine(members: Iterator[Member], delta: float) -> RademacherBound:
+def combine(runs: Iterator[SampledRun], delta: float) -> RademacherBound:
     require_fraction("delta", delta)
     sampled = _SampledClass()
-    for member in members:
-        sampled.add(member)
-        del member  # or its kernels would live on while the next run trains
+    for run in runs:
+        sampled.add(run)
+        del run  # or its kernels would live on while the next run trains
     return sampled.bound(delta)
 
 
@@ -108,34 +108,34 @@ class _SampledClass:
     """Keeps each run's losses, which U2 compares pair by pair, and no run's kernel."""
 
     def __init__(self) -> None:
-        self._members: list[Member] = []
+        self._runs: list[SampledRun] = []
         self._envelope: _Envelope | None = None
         self._without_u1: str | None = None
         self._u1: list[Tensor] = []
         self._u2: list[Tensor] = []
 
-    def add(self, member: Member) -> None:
-        if self._members:
-            member.require_like(self._members[0], len(self._members) + 1)
-        u2 = self._u2[-1] if self._u2 else torch.zeros_like(member.time)
-        for earlier in self._members:
-            u2 = u2.maximum((member.losses - earlier.losses).abs().mean(1))
+    def add(self, run: SampledRun) -> None:
+        if self._runs:
+            run.require_like(self._runs[0], len(self._runs) + 1)
+        u2 = self._u2[-1] if self._u2 else torch.zeros_like(run.time)
+        for earlier in self._runs:
+            u2 = u2.maximum((run.losses - earlier.losses).abs().mean(1))
         self._u2.append(u2)
-        self._members.append(replace(member, kernels=None))
-        self._without_u1 = self._without_u1 or member.without_u1
-        if self._without_u1 is None and member.kernels is not None and member.energies is not None:
-            self._envelope = self._envelope or _Envelope(member.kernels, member.by_interval)
-            self._u1.append(self._envelope.add(member.kernels, member.energies))
+        self._runs.append(replace(run, kernels=None))
+        self._without_u1 = self._without_u1 or run.without_u1
+        if self._without_u1 is None and run.kernels is not None and run.energies is not None:
+            self._envelope = self._envelope or _Envelope(run.kernels, run.by_interval)
+            self._u1.append(self._envelope.add(run.kernels, run.energies))
         else:
             self._envelope, self._u1 = None, []
 
     def bound(self, delta: float) -> RademacherBound:
-        if len(self._members) < 2:
+        if len(self._runs) < 2:
             raise LPKError(
-                f"The bound needs at least two runs and got {len(self._members)}: a class of one function has "
+                f"The bound needs at least two runs and got {len(self._runs)}: a class of one function has "
                 "complexity 0. Train on more sets with bounds.resample, or use run.bound()."
             )
-        first, u2, u1 = self._members[0], self._u2[-1], self._u1[-1] if self._u1 else None
+        first, u2, u1 = self._runs[0], self._u2[-1], self._u1[-1] if self._u1 else None
         if not u2.any():
             raise LPKError("All runs have the same losses, so they are one function. Train each on a different set.")
         growth = torch.stack([found[-1] for found in self._u2])
@@ -158,15 +158,15 @@ class _SampledClass:
         )
 
     def _broken_assumptions(self) -> tuple[str, ...]:
-        members, broken = self._members, []
-        low, high = min(m.loss_range[0] for m in members), max(m.loss_range[1] for m in members)
+        runs, broken = self._runs, []
+        low, high = min(m.loss_range[0] for m in runs), max(m.loss_range[1] for m in runs)
         if low < 0 or high > 1:
             broken.append(f"the loss must lie in [0, 1], and ranged from {low:.3g} to {high:.3g}")
-        probes = members[0].losses.shape[1]
-        if sizes := {member.samples for member in members} - {probes}:
+        probes = runs[0].losses.shape[1]
+        if sizes := {run.samples for run in runs} - {probes}:
             broken.append(
                 f"each training set must be as large as the {probes} probes, and one had {min(sizes)} samples"
             )
         if self._u1:  # U2 asks nothing of how training went
-            broken += [f"for U1, {text}" for member in members for text in member.approximations]
+            broken += [f"for U1, {text}" for run in runs for text in run.approximations]
         return tuple(dict.fromkeys(broken))

@@ -13,8 +13,8 @@ from lpk._gradients.batches import Batch, possible_sizes
 from lpk._progress import progress_bar
 from lpk._ranks import Ranks
 from lpk._run.run import Run
-from lpk.bounds._member import Member
 from lpk.bounds._rademacher import RademacherBound, combine
+from lpk.bounds._sampled_run import SampledRun
 from lpk.bounds._training import require_seed, seeded
 
 
@@ -54,18 +54,18 @@ def resample(
         rows = np.random.default_rng([seed, index]).integers(available, size=size).tolist()
         return Subset(pool, rows) if isinstance(pool, Dataset) else Batch(pool, available).take(rows).data
 
-    def member(index: int) -> Member:
+    def trained(index: int) -> SampledRun:
         with seeded(seed):
-            return Member.of(train(copy.deepcopy(model), drawn(index) if index else samples, samples), index + 1)
+            return SampledRun.of(train(copy.deepcopy(model), drawn(index) if index else samples, samples), index + 1)
 
-    def members() -> Iterator[Member]:
+    def runs() -> Iterator[SampledRun]:
         with progress_bar(progress and ranks.rank == 0, "training sets", total=sets) as bar:
-            for found in ranks.map(member, sets):
+            for found in ranks.map(trained, sets):
                 yield found
                 del found  # or its kernels would live on while the next run trains
                 bar.update()
 
-    return combine(members(), delta)
+    return combine(runs(), delta)
 
 
 def _size(name: str, data: Any) -> int:

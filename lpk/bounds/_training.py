@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
-from lpk._errors import LPKError
-from lpk._gradients.batches import LossFn
+from lpk._errors import LPKError, require_module
+from lpk._gradients.batches import Batch, LossFn
 from lpk._gradients.engine import Engine
-from lpk._gradients.isolation import Sandbox, forked_randomness
-from lpk._memory import DEFAULT_BUDGET
+from lpk._gradients.model import TrackedModel
+from lpk._gradients.randomness import rewinding
+from lpk._gradients.sandbox import Sandbox
+from lpk._memory import Budget
 
 
 def require_seed(seed: object) -> None:
@@ -28,24 +29,23 @@ def seeded(*keys: int) -> Iterator[None]:
     """Seed torch, NumPy and Python from `keys`, and give the caller's random state back afterwards."""
     seed = int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0])
     # Forking a GPU's generator starts CUDA on it, so only the one in use is forked.
-    with forked_randomness(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+    rewind = rewinding(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    try:
         torch.default_generator.manual_seed(seed)
         torch.cuda.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
         yield
+    finally:
+        rewind()
 
 
 def measured_losses(model: nn.Module, loss_fn: LossFn, data: Any, what: str) -> Tensor:
     """Each sample's loss in eval mode: float64 on the CPU, shape (samples,). `data` is a batch or a DataLoader."""
-    if isinstance(data, Dataset):
-        raise LPKError(f"{what} is a Dataset; wrap it in a DataLoader.")
-    parameters = dict(model.named_parameters()) if isinstance(model, nn.Module) else {}
-    engine = Engine(Sandbox(model, parameters), loss_fn, DEFAULT_BUDGET)
-    with engine.sandbox.isolated(), torch.no_grad():
-        losses = [
-            engine.losses(engine.batch(item, what)) for item in (data if isinstance(data, DataLoader) else [data])
-        ]
-    if not losses:
-        raise LPKError(f"{what} is empty; it needs at least one sample.")
-    return torch.cat(losses).cpu().double()
+    require_module(model)
+    engine = Engine(Sandbox(TrackedModel.of(model, dict(model.named_parameters())), loss_fn, fixed=True), Budget())
+
+    def losses(batch: Batch) -> Tensor:
+        return engine.sandbox.run(torch.no_grad()(lambda stand_in: stand_in.losses(batch)))
+
+    return torch.cat(engine.each_batch(losses, data, what)).cpu().double()

@@ -8,10 +8,9 @@ from typing import Any
 from lpk import _files
 from lpk._errors import LPKError, MissingExtra
 from lpk._gradients.batches import LossFn
-from lpk._plain import to_plain
 from lpk._run.run import Run
-from lpk._tracking.fit import Fit
-from lpk._tracking.subject import refuse_sharding
+from lpk._tracking.trainer_run import TrainerRun, warn_not_saved
+from lpk._tracking.unwrapping import refuse_sharding
 
 try:
     import accelerate  # noqa: F401  (the Trainer cannot run without it)
@@ -36,13 +35,13 @@ def track(trainer: Any, loss_fn: LossFn, probes: Any = None, **options: Any) -> 
         raise refuse_sharding("FSDP" if trainer.is_fsdp_enabled else "DeepSpeed")
     if trainer.args.world_size > 1 and trainer.accelerator.dispatch_batches:
         raise LPKError("With dispatch_batches, a rank cannot know its samples' ids; turn it off.")
-    return _Tracking(trainer, Fit(loss_fn, probes, options))
+    return _Tracking(trainer, TrainerRun(loss_fn, probes, options))
 
 
 class _Tracking(TrainerCallback):
     """No callback event is given the batch or the loader, so four of the Trainer's methods are wrapped as well."""
 
-    def __init__(self, trainer: Any, fit: Fit) -> None:
+    def __init__(self, trainer: Any, fit: TrainerRun) -> None:
         self._trainer, self._fit = trainer, fit
         self._checkpoint: str | None = None
         self._skipped, self._training = 0, False
@@ -88,7 +87,7 @@ class _Tracking(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = None
         if self._checkpoint and (path := Path(self._checkpoint, _STATE_FILE)).exists():
-            saved = to_plain(_files.read(path, "tracker state"))
+            saved = _files.read(path, "tracker state", as_plain=True)
         elif self._checkpoint:
             warnings.warn(f"{self._checkpoint} was not tracked, so the run covers only later steps.", stacklevel=2)
         self._fit.begin(self._trainer.model_wrapped, self._trainer.optimizer, saved)
@@ -98,11 +97,13 @@ class _Tracking(TrainerCallback):
             self._fit.queue.restart()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        assert self._fit.tracker is not None
-        saved = self._fit.tracker.state_dict()
+        saved = self._fit.state()
         folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        if args.should_save and folder.is_dir():
-            _files.write(folder / _STATE_FILE, "tracker state", saved)
+        if saved and args.should_save and folder.is_dir():
+            try:
+                _files.write(folder / _STATE_FILE, "tracker state", saved)
+            except Exception as error:
+                warn_not_saved(error)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._fit.end(completed=True)

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from lpk._errors import LPKError, MissingExtra
 from lpk._gradients.batches import LossFn
 from lpk._run.run import Run
-from lpk._tracking.fit import Fit
-from lpk._tracking.subject import refuse_sharding
+from lpk._tracking.trainer_run import TrainerRun
+from lpk._tracking.unwrapping import refuse_sharding
 
 __all__ = ["LPKCallback"]
 
@@ -36,7 +36,7 @@ class LPKCallback(_Callback):
 
     def __init__(self, loss_fn: LossFn, probes: Any = None, **options: Any) -> None:
         super().__init__()
-        self._fit = Fit(loss_fn, probes, options)
+        self._fit = TrainerRun(loss_fn, probes, options)
         self._state: dict[str, Any] | None = None
         self._last_batch: int | None = None
 
@@ -102,7 +102,7 @@ class LPKCallback(_Callback):
         self._fit.end(completed=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state or ({} if self._fit.tracker is None else self._fit.tracker.state_dict())
+        return self._state or self._fit.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The optimizer does not exist yet, so the state waits for the start of training."""
@@ -110,7 +110,7 @@ class LPKCallback(_Callback):
 
     def _figures(self) -> dict[str, float]:
         assert self._fit.tracker is not None
-        return {f"lpk/{name}": value for name, value in self._fit.tracker._progress().items()}
+        return {f"lpk/{name}": value for name, value in self._fit.tracker.progress().items()}
 
     @staticmethod
     def _stop_intercepting(trainer: Any) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lpk._errors import LPKError, require_count, require_positive
-from lpk._memory import require_room
+from lpk._memory import require_memory
 from lpk.ntk._inputs import Array, as_gram, as_tensor, require_non_negative
 from lpk.ntk._losses import Loss, as_targets, mean_loss, resolve_loss
 from lpk.ntk._machines import Machine
@@ -52,7 +52,7 @@ def kernel_descent(
             f"initial has shape {tuple(start.shape)} and y has {tuple(targets.shape)}; pass the outputs on the "
             "training samples, in the shape that the loss takes."
         )
-    require_room(8 * (steps + 1) * start.numel(), f"Coefficients at {steps} steps", "Take fewer steps.")
+    require_memory(8 * (steps + 1) * start.numel(), f"Coefficients at {steps} steps", "Take fewer steps.")
     rates = _learning_rates(learning_rate, steps, decay)
     path = gram.new_zeros(steps + 1, *start.shape)
     for step, rate in enumerate(rates):

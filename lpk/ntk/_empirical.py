@@ -9,11 +9,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from lpk._errors import LPKError
 from lpk._gradients.batches import Batch, map_tensors, possible_sizes, tensors
-from lpk._gradients.engine import trainable_parameters
 from lpk._gradients.gradients import working_dtype
-from lpk._gradients.isolation import Sandbox
 from lpk._gradients.kernel import loss_tangent_kernel
-from lpk._memory import require_room
+from lpk._gradients.model import TrackedModel
+from lpk._gradients.sandbox import Sandbox
+from lpk._memory import require_memory
 from lpk.ntk._inputs import as_tensor
 
 
@@ -26,9 +26,9 @@ def empirical(
     any nesting of tensors, with samples first. `x2` defaults to `x1`. A sample's outputs are flattened, and joined if
     there are several tensors. The result is on the model's device, in float64 for such a model and else in float32.
     """
-    sandbox = Sandbox(model, trainable_parameters(model))
-    dtype = working_dtype(next(iter(sandbox.parameters.values())).dtype)
-    sides = {"x1": _Side(sandbox, x1, "x1")} | ({} if x2 is None else {"x2": _Side(sandbox, x2, "x2")})
+    tracked = TrackedModel.of(model)
+    dtype = working_dtype(next(iter(tracked.parameters.values())).dtype)
+    sides = {"x1": _Side(tracked, x1, "x1")} | ({} if x2 is None else {"x2": _Side(tracked, x2, "x2")})
     left, right = sides["x1"], sides.get("x2", sides["x1"])
 
     def output(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
@@ -49,34 +49,35 @@ def empirical(
         total = kernel(0)
         for index in range(1, left.outputs):
             total += kernel(index)
-        return total.to(sandbox.device, dtype)
+        return total.to(tracked.device, dtype)
     shape = (left.batch.size, left.outputs, right.batch.size, right.outputs)
     what = f"A kernel of {shape[0]} x {shape[2]} samples and {shape[1]} x {shape[3]} outputs"
-    require_room(12 * float(np.prod(shape, dtype=float)), what, "Pass trace=True, or fewer samples at a time.")
-    return kernel(slice(None)).view(shape).transpose(1, 2).to(sandbox.device, dtype)
+    require_memory(12 * float(np.prod(shape, dtype=float)), what, "Pass trace=True, or fewer samples at a time.")
+    return kernel(slice(None)).view(shape).transpose(1, 2).to(tracked.device, dtype)
 
 
 class _Side:
     """A set of inputs. Its entries are its samples' outputs, numbered sample by sample."""
 
-    def __init__(self, sandbox: Sandbox, data: Any, name: str) -> None:
+    def __init__(self, tracked: TrackedModel, data: Any, name: str) -> None:
         if isinstance(data, DataLoader | Dataset):
             raise LPKError(f"{name} is a {type(data).__name__}; pass one batch of the model's inputs.")
         if isinstance(data, np.ndarray):
             data = as_tensor(name, data)
-            data = data.to(next(iter(sandbox.parameters.values())).dtype) if data.is_floating_point() else data
+            data = data.to(next(iter(tracked.parameters.values())).dtype) if data.is_floating_point() else data
         sizes = possible_sizes(data)
         if not tensors(data) or not sizes or not sizes[0]:
             raise LPKError(f"{name} holds no samples; pass tensors with at least one sample along their first axis.")
-        self.batch = Batch(map_tensors(Tensor.detach, data), sizes[0]).to(sandbox.device)
+        self.batch = Batch(map_tensors(Tensor.detach, data), sizes[0]).to(tracked.device)
         self._stacked = self.batch.stacked_form() is not None
-        with sandbox.isolated():
-            self.outputs = self._outputs(sandbox.model, torch.arange(min(3, sizes[0]), device=sandbox.device)).shape[1]
+        first = torch.arange(min(3, sizes[0]), device=tracked.device)
+        sandbox = Sandbox(tracked, self._outputs)
+        self.outputs = sandbox.run(lambda model: model.loss_fn(model.module, first)).shape[1]
 
     def numbers(self, outputs: int | slice) -> Tensor:
         """The entries that stand for the given outputs of every sample."""
-        chosen = torch.arange(self.outputs)[outputs]
-        return (torch.arange(self.batch.size)[:, None] * self.outputs + chosen).flatten()
+        chosen = torch.arange(self.outputs, device="cpu")[outputs]
+        return (torch.arange(self.batch.size, device="cpu")[:, None] * self.outputs + chosen).flatten()
 
     def entries(self, model: nn.Module, numbers: Tensor) -> Tensor:
         return self._outputs(model, numbers // self.outputs).gather(1, numbers[:, None] % self.outputs)[:, 0]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lpk._errors import LPKError, require_count
-from lpk._memory import require_room
+from lpk._memory import require_memory
 from lpk.ntk._activations import Elementwise, resolve_activation
 from lpk.ntk._architecture import Architecture, Layer, Pooling, conv_layers, dense_layers
 
@@ -55,7 +55,7 @@ class WideNetwork(nn.Module):
             channels, positions = width, [1 if axis in layer.pooled else size for axis, size in enumerate(positions)]
         features = width * math.prod(positions)
         size = (width * sum(fan_ins) + features * outputs) * torch.get_default_dtype().itemsize
-        require_room(size, f"A network of width {width}", "Lower the width.")
+        require_memory(size, f"A network of width {width}", "Lower the width.")
         self.sample_shape, self.layers, self.activation = sample_shape, net.layers, net.activation.function
         self.hidden = nn.ModuleList(ScaledLinear(fan_in, width, net.w_std, net.b_std) for fan_in in fan_ins)
         self.readout = ScaledLinear(features, outputs, net.w_std, net.b_std).requires_grad_(not net.frozen_readout)

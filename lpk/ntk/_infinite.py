@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lpk._errors import LPKError
-from lpk._memory import format_bytes, require_room, resolve_budget
+from lpk._memory import Budget, format_bytes, require_memory
 from lpk.ntk._activations import DEFAULT_NODES, Elementwise, resolve_activation
 from lpk.ntk._architecture import Architecture, Pooling, conv_layers, dense_layers
 from lpk.ntk._inputs import Array, as_sample_pair, result_dtype
@@ -96,7 +96,7 @@ def _block_side(net: Architecture, x: Tensor, rows: int, columns: int, budget: i
         return block_bytes(net, x.shape[1:], min(side, rows), min(side, columns))
 
     remedy = "Use smaller samples, or pool over fewer axes."
-    require_room(cost(1), "The kernel of one pair of samples", remedy)
+    require_memory(cost(1), "The kernel of one pair of samples", remedy)
     if cost(1) > budget:
         raise LPKError(
             f"The kernel of one pair of samples needs {format_bytes(cost(1))}, and memory_budget is "
@@ -114,8 +114,8 @@ def limit_kernels(
     """The kernels of checked inputs. Without `x2`, blocks below the diagonal are mirrored, not computed."""
     other = x1 if x2 is None else x2
     rows, columns, dtype = len(x1), len(other), result_dtype(x1, x2)
-    require_room(2 * rows * columns * dtype.itemsize, f"Two {rows} × {columns} kernels", "Pass fewer samples a call.")
-    side = _block_side(net, x1, rows, columns, resolve_budget(memory_budget))
+    require_memory(2 * rows * columns * dtype.itemsize, f"Two {rows} × {columns} kernels", "Pass fewer samples a call.")
+    side = _block_side(net, x1, rows, columns, Budget.of(memory_budget).total)
     kernels = torch.empty(2, rows, columns, dtype=dtype, device=x1.device)
     with tqdm(
         total=rows * columns, unit="pair", leave=False, delay=_PROGRESS_DELAY_SECONDS, disable=not progress

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError
-from lpk._memory import require_room
+from lpk._memory import require_memory
 from lpk.ntk._inputs import Array, as_gram, as_tensor, require_non_negative, result_dtype
 from lpk.ntk._losses import as_targets, named_loss
 from lpk.ntk._solvers import box_minimum, logistic_minimum
@@ -42,7 +42,7 @@ class Machine:
 
 def _eigensystem(gram: Tensor, copies: int) -> tuple[Tensor, Tensor]:
     """Eigenvalues, zero where rounding hides them, and eigenvectors. The caller will hold `copies` such matrices."""
-    require_room(8 * copies * gram.numel(), f"A machine on {len(gram)} samples", "Use ntk.kernel_descent.")
+    require_memory(8 * copies * gram.numel(), f"A machine on {len(gram)} samples", "Use ntk.kernel_descent.")
     values, vectors = torch.linalg.eigh(gram.double())
     largest = float(values.abs().max())
     if values[0] < -1e-4 * largest:
@@ -77,7 +77,7 @@ def kernel_flow(kernel: Array, y: Array, *, times: Array, ridge: float = 0.0) ->
     moments = as_tensor("times", times, finite=False).to(targets)
     if moments.ndim != 1 or not (moments >= 0).all():
         raise LPKError(f"times={times!r} cannot be used; pass a list of times of at least 0.")
-    require_room(24 * len(moments) * targets.numel(), f"Coefficients at {len(moments)} times", "Pass fewer times.")
+    require_memory(24 * len(moments) * targets.numel(), f"Coefficients at {len(moments)} times", "Pass fewer times.")
     return Machine(_square_loss_path(gram, targets, moments, ridge), moments)
 
 

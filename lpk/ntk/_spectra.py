@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError, require_count
-from lpk._memory import require_room
+from lpk._memory import require_memory
 from lpk.ntk._activations import Elementwise, resolve_activation, standardized, values_and_slopes
 from lpk.ntk._inputs import Array, as_gram, as_samples, as_tensor, result_dtype
 
@@ -81,7 +81,7 @@ def deformed_semicircle(points: Array, x: Array, *, activation: str | Elementwis
     [−2, 2].
     """
     grid, samples = as_tensor("points", points), as_samples("x", x)
-    require_room(24 * samples.numel(), "The spectrum of x", "Pass fewer samples.")
+    require_memory(24 * samples.numel(), "The spectrum of x", "Pass fewer samples.")
     norms = samples.double().norm(dim=1)
     if not 0.8 < norms.mean() < 1.25:
         raise LPKError(

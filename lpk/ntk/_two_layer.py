@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError, require_count
-from lpk._memory import require_room
+from lpk._memory import require_memory
 from lpk.ntk._activations import Elementwise, resolve_activation, standardized, values_and_slopes
 from lpk.ntk._architecture import Architecture, dense_layers
 from lpk.ntk._infinite import Kernels, limit_kernels
@@ -34,7 +34,7 @@ def two_layer_kernels(
     dtype, features = result_dtype(first, second), first.shape[1]
     left = first.double()
     right = left if second is None else second.double()
-    require_room(32 * len(left) * len(right), f"Two {len(left)} × {len(right)} kernels", "Pass fewer samples a call.")
+    require_memory(32 * len(left) * len(right), f"Two {len(left)} × {len(right)} kernels", "Pass fewer samples a call.")
     if width is None:
         net = Architecture(dense_layers(1), sigma, w_std=1.0, b_std=0.0, frozen_readout=False)
         scale = math.sqrt(features)  # undoes the dense layer's 1/√fan_in

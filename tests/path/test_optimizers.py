@@ -119,11 +119,11 @@ def test_a_subclass_that_calls_super_is_counted_once():
     assert run.verify().passed and len(run.history.time) == 6
 
 
-def test_a_window_that_cannot_fit_on_disk_is_refused_at_the_first_step(monkeypatch):
+def test_a_window_that_cannot_fit_on_disk_ends_tracking_at_the_first_step(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 1000))
     experiment = Experiment(optimizer=adam)
-    with pytest.warns(UserWarning, match="At step 1"), pytest.raises(lpk.LPKError, match="KiB of disk.*spill_dir"):
-        experiment.tracked(memory_budget=1000)
+    with pytest.warns(UserWarning, match="At step 1.*KiB of disk.*spill_dir"):
+        assert not experiment.tracked(memory_budget=1000).times_seen.any()
     assert experiment.tracked(probes=None, memory_budget=10**5).times_seen.sum() == 20
 
 

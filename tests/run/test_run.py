@@ -45,15 +45,18 @@ def test_a_loss_that_barely_moves_passes_on_the_rounding_floor():
     assert verification.passed and verification.relative_error > 1e-2 and "barely moved" in str(verification)
 
 
-def test_the_bound_shows_its_parts(run):
+def test_the_bound_shows_its_parts():
+    run = (experiment := Experiment(optimizer=adam)).tracked()
     bound = run.bound(delta=0.05)
     assert bound.confidence == pytest.approx(3 * math.sqrt(math.log(40) / 20))
-    assert bound.value == 2 * bound.complexity + bound.confidence
+    complexity = experiment.reference().complexity
+    assert bound.value == pytest.approx(2 * complexity + 3 * math.sqrt(math.log(40) / 20), rel=1e-9)
     assert all(
         word in str(bound) for word in ("vacuous", "estimate", "above 1", "not plain SGD", f"{bound.complexity:.4g}")
     )
     assert "vacuous" not in str(dataclasses.replace(bound, confidence=0.1, complexity=0.1))
-    assert "12 steps" not in repr(run) and "6 steps of Adam" in repr(run) and "passed" in run._repr_html_()
+    assert repr(run).startswith("Run: 6 steps of Adam, 10 training samples, 3 probes\n  verify(): passed")
+    assert f"bound(): {run.bound().value:.4g} (an estimate; vacuous)" in run._repr_html_()
     for options in ({"delta": 1}, {"method": "vc"}):
         with pytest.raises(lpk.LPKError):
             run.bound(**options)
@@ -93,8 +96,8 @@ def test_files_that_are_not_runs_are_named(run, tmp_path):
         (b"", "truncated"),
         ((tmp_path / "pickle").read_bytes(), "not an lpk run"),
         (safetensors.torch.save(tensors), "safetensors file, but not an lpk run"),
-        (safetensors.torch.save(tensors, metadata | {"version": "2"}), "version 2.*Upgrade"),
-        (safetensors.torch.save(tensors | {"0": torch.zeros(99)}, metadata), "shapes of one run"),
+        (safetensors.torch.save(tensors, metadata | {"version": "99"}), "version 99.*Upgrade"),
+        (safetensors.torch.save(tensors | {"0": torch.zeros(99)}, metadata), "checksum"),
         (safetensors.torch.save(tensors, metadata | {"content": '{"@type": "os"}'}), "damaged"),
     ]:
         (tmp_path / "damaged").write_bytes(damaged)

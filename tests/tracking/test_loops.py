@@ -12,7 +12,7 @@ from torch.utils.data import WeightedRandomSampler
 
 from tests import reference
 from tests.models import CASES, floats, mlp
-from tests.training import Experiment, adam, assert_matches, ids_of, plain_loop, sgd
+from tests.training import Experiment, adam, assert_matches, ids_of, momentum, plain_loop, sgd
 
 
 def summed(loop):
@@ -135,7 +135,7 @@ LOOPS = [
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("optimizer", [sgd, adam])
+@pytest.mark.parametrize("optimizer", [sgd, momentum, adam])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_loop(loop, optimizer):
     if loop is with_closure:  # the reference reads the gradient itself, inside the closure
@@ -149,7 +149,7 @@ def with_zero_gradients(optimizer):
     return optimizer
 
 
-@pytest.mark.parametrize("optimizer", [sgd, adam])
+@pytest.mark.parametrize("optimizer", [sgd, momentum, adam])
 @pytest.mark.parametrize(
     "clip",
     [
@@ -203,14 +203,14 @@ def test_a_token_mean_computed_by_the_model():
 def test_loaders(options):
     experiment = Experiment(loop=lambda loop: (skipping_and_breaking(loop), plain_loop(loop, 1)), **options)
     run, account = experiment.tracked(quadrature="trapezoid"), experiment.reference()
-    assert reference.relative_error(run.contributions, account.contributions) < 1e-9
+    assert reference.worst_entry(run.contributions, account.contributions) < 1e-9
 
 
 def l1(model):
     return 0.01 * sum(parameter.abs().sum() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("optimizer", [sgd, adam])
+@pytest.mark.parametrize("optimizer", [sgd, momentum, adam])
 def test_a_declared_penalty_with_accumulation(optimizer):
     def loop(loop):
         for number, batch in enumerate(loop.loader):
@@ -223,16 +223,23 @@ def test_a_declared_penalty_with_accumulation(optimizer):
     assert run.other["penalty"].abs().min() > 0
 
 
-def test_a_declared_penalty_is_clipped_with_the_rest():
+@pytest.mark.parametrize("optimizer", [sgd, momentum])
+def test_a_declared_penalty_is_clipped_with_the_rest(optimizer):
     def loop(loop):
         for batch in loop.loader:
             loop.optimizer.zero_grad()
-            (loop.weighted(batch) + 10 * l1(loop.model)).backward()
-            nn.utils.clip_grad_norm_(loop.model.parameters(), 0.1)
+            loss = loop.weighted(batch)
+            (loss + 10 * l1(loop.model)).backward()
+            norm = nn.utils.clip_grad_norm_(loop.model.parameters(), 0.1)
+            if loop.account:
+                loop.account.shares *= 0.1 / (norm + 1e-6)
             loop.optimizer.step()
 
-    run = Experiment(loop=loop).tracked(penalty=l1, rtol=1e-6)
+    experiment = Experiment(loop=loop, optimizer=optimizer)
+    run = experiment.tracked(penalty=l1, rtol=1e-6)
     assert run.verify().passed and not run.unattributed.any()
+    run = experiment.tracked(penalty=l1, quadrature="trapezoid")
+    assert reference.worst_entry(run.contributions, experiment.reference().contributions) < 1e-9
 
 
 def single_precision(name, loop, optimizer=sgd, scale=torch.float32):
@@ -262,7 +269,9 @@ def test_autocast(name):
     assert run.bound().complexity == pytest.approx(exact.bound().complexity, rel=0.05)
 
 
-@pytest.mark.parametrize("optimizer", [sgd, lambda parameters: torch.optim.Adam(parameters, 0.01, fused=True)])
+@pytest.mark.parametrize(
+    "optimizer", [sgd, momentum, lambda parameters: torch.optim.Adam(parameters, 0.01, fused=True)]
+)
 def test_a_grad_scaler_with_a_skipped_step_changes_nothing(optimizer):
     def scaled(loop):
         scaler = torch.amp.GradScaler("cpu", growth_interval=2)
@@ -306,7 +315,10 @@ def test_a_batch_with_no_gradient_still_counts():
             loop.weighted(batch, float(number)).backward()
         loop.optimizer.step()
 
-    assert Experiment(loop=loop).tracked().times_seen.sum() == 10
+    experiment = Experiment(loop=loop, optimizer=momentum)
+    run = experiment.tracked(quadrature="trapezoid")
+    assert run.times_seen.sum() == 10
+    assert reference.worst_entry(run.contributions, experiment.reference().contributions) < 1e-9
 
 
 def test_parameters_unfrozen_and_frozen_in_mid_run():

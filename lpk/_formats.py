@@ -1,0 +1,116 @@
+"""The names under which records are stored, and the migrations from older format versions.
+
+Classes and their fields may be renamed freely: a class says which record it is, and its fields are matched with the
+stored ones by position. Changing this table changes the format; see docs/formats.md.
+"""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+VERSION = 2
+TYPE = "@type"
+
+RECORDS = {
+    # A run, and a search.
+    "Run": (
+        "initial_loss final_loss contributions other unattributed kernel self_influence times_seen history "
+        "fingerprints _details"
+    ),
+    "History": "time loss predicted_loss complexity rkhs_norm kernel",
+    "Details": (
+        "method quadrature rtol epsilon notes stopped loss_range quadrature_error output_influence recording_stopped"
+    ),
+    "Score": "loss complexity parameters diverged",
+    # A recording.
+    "Witness": "module args kwargs outputs",
+    "Step": "summary changes shares factors gradients preconditioner momentum_found samples",
+    "Summary": "ids self_influence output_influence time length energy loss_range notes",
+    "Changes": "weights buffers joined edited",
+    "Shares": "ids gradients",
+    "Gradients": "size terms",
+    "Dense": "values",
+    "Factors": "left right height",
+    "Preconditioner": "updates carries matrix",
+    "Update": "lr carry gain of_momentum of_gradient weight_decay shrink maximize",
+    "Matrix": "values sizes",
+    # A tracker's state.
+    "Snapshot": "weights buffers joined",
+    "Totals": "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped",
+    "Ledger": "initial current predicted credits terms rows steps nodes_left",
+    "Table": "values",
+    "WaitingStep": "preconditioner factors blocks",
+    # Only sent between ranks, and so free to change.
+    "Evaluation": "losses gradients",
+    "Integral": "mean movement nodes",
+    "SampledRun": (
+        "method fingerprints samples time losses loss_range approximations by_interval kernels energies without_u1"
+    ),
+}
+
+
+def migrated(kind: str, version: int, content: Any) -> Any:
+    """Plain `content` that was stored at an older `version`, as this version would have stored it."""
+    for older in range(version, VERSION):
+        content = _MIGRATIONS[older].get(kind, lambda unchanged: unchanged)(content)
+    return content
+
+
+def _preconditioner_1(updates: dict[str, Any], matrix: Any) -> dict[str, Any]:
+    carries = {name: update["carry"] for name, update in updates.items() if update["carry"]}
+    return {TYPE: "Preconditioner", "updates": updates, "carries": carries, "matrix": matrix}
+
+
+def _run_1(run: Any) -> Any:
+    return run | {"_details": run["_details"] | {"recording_stopped": None}}
+
+
+def _step_1(content: Any) -> Any:
+    step = dict(content["step"], shares=content["shares"], samples=content["samples"])
+    step["preconditioner"] = _preconditioner_1(step.pop("updates"), step.pop("matrix"))
+    step["momentum_found"] = step.pop("earlier_momentum")
+    return step
+
+
+def _window_item_1(item: Any) -> Any:
+    if item[TYPE] != "Entry":
+        return item
+    preconditioner = _preconditioner_1(item["updates"], None)
+    return {TYPE: "WaitingStep", "preconditioner": preconditioner, "factors": item["factors"], "blocks": item["blocks"]}
+
+
+def _rank_1(rank: Any) -> Any:
+    def table(values: torch.Tensor) -> dict[str, Any]:
+        return {TYPE: "Table", "values": values}
+
+    totals, old, probes, momenta = rank["totals"], rank["ledger"], None, {}
+    changed = {"per_sample": table(totals["per_sample"]), "rows": totals["rows"].cumsum(0), "recording_stopped": None}
+    if old is not None:
+        window, momenta = old["device"]["window"], old["device"]["momenta"]
+        halves = [
+            {"items": list(map(_window_item_1, items)), "starts": list(accumulate([0, *(b - a for a, b in spans)]))}
+            for items, spans in zip(window["shelves"], window["spans"], strict=True)
+        ]
+        probes = {
+            "ledger": old["books"] | {TYPE: "Ledger", "credits": table(old["books"]["credits"])},
+            "kernel": old["kernel"],
+            "fingerprint": old["probes"],
+            "blocks": old["blocks"],
+            "window": {"halves": halves, "decay": {name: decay for name, decay in window["decay"].items() if decay}},
+        }
+    accounts = {
+        "totals": totals | changed,
+        "fingerprint": rank["weights"],
+        "snapshot": {TYPE: "Snapshot", **rank["snapshots"]},
+        "momenta": momenta,
+        "probes": probes,
+    }
+    return {"accounts": accounts, "recording": rank["recording"]}
+
+
+# From each version to the next, by the kind of content. A kind that is left out did not change.
+_MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
+    1: {"run": _run_1, "step": _step_1, "rank state": _rank_1},
+}

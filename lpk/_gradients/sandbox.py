@@ -1,0 +1,171 @@
+"""Running `loss_fn` for lpk's own purposes, at given weights, without leaving a trace on training.
+
+A pass runs on a twin of the model. If `loss_fn` or a hook turns out to reach the user's own model, by a closure say,
+that model is borrowed from then on, and put back after each pass.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lpk import _torch
+from lpk._errors import LPKError, is_out_of_memory
+from lpk._gradients.batches import Batch, LossFn, require_losses, tensor_arguments
+from lpk._gradients.gradients import Weights
+from lpk._gradients.interception import autocast_settings, unobserved
+from lpk._gradients.model import SMALL_TENSOR_BYTES, TrackedModel
+from lpk._gradients.randomness import without_drawing
+from lpk._gradients.twin import Twin
+from lpk._restoring import Setting, with_settings
+
+_T = TypeVar("_T")
+
+# In training mode a forward pass is likelier to write to a tensor, such as a codebook; and such passes are few.
+_TRAINING_TENSOR_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class Values:
+    """For parameters and buffers, by name. Those left out are as the model has them now."""
+
+    weights: Weights = field(default_factory=dict)
+    buffers: Weights = field(default_factory=dict)
+
+
+PRESENT = Values()
+
+
+class StandIn(TrackedModel):
+    """The model as a pass gets it, with the `loss_fn` to call on it."""
+
+    def __init__(self, module: nn.Module, parameters: Weights, loss_fn: LossFn) -> None:
+        super().__init__(module, parameters, is_stand_in=True)
+        self.loss_fn = loss_fn
+
+    def losses(self, batch: Batch) -> Tensor:
+        """With their graph: under `no_grad`, attention takes a fused path that treats padding differently."""
+        return require_losses(self.loss_fn(self.module, batch.data), batch.size)
+
+
+class _TwinBypassed(BaseException):
+    """Not an Exception, so that it passes through the user's own `try`."""
+
+
+class _Tripwire(TorchFunctionMode):
+    """Raises before this thread calls one of the user's own modules, or computes with one of their tensors."""
+
+    def __init__(self, originals: set[int]) -> None:
+        super().__init__()
+        self._originals, self._thread = originals, threading.get_ident()
+
+    def settings(self) -> list[Setting]:
+        modes, set_hooks = _torch.function_modes(), functools.partial(_torch.set_module_hooks, _torch.new_hook_key())
+        hooks = self._before_module, lambda *_: None
+        return [Setting(_torch.set_function_modes, modes, [*modes, self]), Setting(set_hooks, None, hooks)]
+
+    def _before_module(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._originals and threading.get_ident() == self._thread:
+            raise _TwinBypassed
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._originals.isdisjoint(map(id, tensor_arguments(args, kwargs or {}))):
+            raise _TwinBypassed
+        return function(*args, **(kwargs or {}))
+
+
+class Sandbox:
+    """With `fixed`, nothing else changes the model while the sandbox is in use, so one twin serves all passes."""
+
+    def __init__(self, model: TrackedModel, loss_fn: LossFn, fixed: bool = False) -> None:
+        if not callable(loss_fn):
+            raise LPKError(f"loss_fn is a {type(loss_fn).__name__}; it must be a function of (model, batch).")
+        self.model, self._loss_fn, self._fixed = model, loss_fn, fixed
+        self._twin: Twin | None = None
+        self._borrowing = False
+        # For eval and for training mode, the functions that the model held when a twin was last shown to serve.
+        self._proven: dict[bool, list[int]] = {}
+
+    def run(self, work: Callable[[StandIn], _T], at: Values = PRESENT, training: Collection[nn.Module] = ()) -> _T:
+        """In eval mode but for the modules in `training`, with gradients and without autocast.
+
+        `work` may be called a second time, so it must change nothing else.
+        """
+        device = self.model.device
+
+        def with_gradients() -> _T:
+            settings = [Setting(torch.set_grad_enabled, False, True), *autocast_settings(device, None)]
+            settings += [_torch.direct_checkpoints(), *_torch.uncompiled()]
+            if device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in self.model.module.modules()):
+                settings.append(_torch.without_cudnn())
+            return with_settings(settings, lambda: self._run(work, at, training))
+
+        return unobserved(with_gradients, device)
+
+    def _run(self, work: Callable[[StandIn], _T], at: Values, training: Collection[nn.Module]) -> _T:
+        largest = _TRAINING_TENSOR_BYTES if training else SMALL_TENSOR_BYTES
+
+        def on(stand_in: StandIn, copies: dict[int, Any]) -> Callable[[], _T]:
+            _set_modes(stand_in, [copies.get(id(module), module) for module in training])
+            _set_values(stand_in, self.model, at, largest)
+            return functools.partial(work, stand_in)
+
+        if not self._borrowing:
+            twin = self._twin or Twin(self.model.module, largest)
+            self._twin = twin if self._fixed else None
+            try:
+                return self._on_twin(twin, lambda stand_in: on(stand_in, twin.copies), bool(training))
+            except _TwinBypassed:
+                self._twin = None
+        borrowed = StandIn(self.model.module, self.model.parameters, self._loss_fn)
+        result = self.model.undoing(lambda: on(borrowed, {})(), largest)
+        self._borrowing = True
+        return result
+
+    def _on_twin(self, twin: Twin, prepare: Callable[[StandIn], Callable[[], _T]], training: bool) -> _T:
+        if not all(id(parameter) in twin.copies for parameter in self.model.parameters.values()):
+            raise _TwinBypassed  # `loss_fn` can reach a parameter outside the model only by a closure
+        parameters = {name: twin.copies[id(parameter)] for name, parameter in self.model.parameters.items()}
+        work = prepare(StandIn(twin.model, parameters, twin.redirected(self._loss_fn)))
+        functions = list(map(id, twin.functions))
+        if self._proven.get(training) == functions:
+            return without_drawing(work, self.model.device)
+        if twin.is_bypassed(self._loss_fn):
+            raise _TwinBypassed
+        tripwire = _Tripwire({id(part) for part in (*twin.originals, *self.model.buffers().values())})
+        try:
+            result = without_drawing(lambda: with_settings(tripwire.settings(), work), self.model.device)
+        except Exception as error:
+            if isinstance(error, LPKError) or is_out_of_memory(error):
+                raise
+            raise _TwinBypassed from error  # perhaps it missed something; a real fault will come up again
+        self._proven[training] = functions
+        return result
+
+
+def _set_modes(stand_in: StandIn, training: list[nn.Module]) -> None:
+    """Flags are set directly: `train()` can be overridden to do more, such as merging LoRA weights."""
+    for flag, modules in ((False, stand_in.module.modules()), (True, training)):
+        for module in modules:
+            vars(module)["training"] = flag
+
+
+def _set_values(stand_in: StandIn, model: TrackedModel, at: Values, largest: int) -> None:
+    """A forward pass may write to a buffer, a small parameter or an embedding with `max_norm`, so those are copies."""
+    embeddings = (m for m in stand_in.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    renormed = {id(module.weight) for module in embeddings if module.max_norm is not None}
+    present = dict(model.module.named_parameters()) | model.parameters
+    for name, parameter in (dict(stand_in.module.named_parameters()) | stand_in.parameters).items():
+        if type(parameter) is nn.Parameter or name in stand_in.parameters:  # not a quantized one
+            values = at.weights.get(name, present.get(name, parameter)).detach()
+            parameter.data = values.to(parameter.dtype, copy=values.nbytes <= largest or id(parameter) in renormed)
+    for parameter in stand_in.parameters.values():  # one frozen in mid-run may still have steps in the momentum
+        parameter.requires_grad_()
+    buffers = model.buffers() | at.buffers
+    for name, slots, key in stand_in.buffer_slots():
+        slots[key] = buffers.get(name, slots[key]).detach().clone()

@@ -1,0 +1,193 @@
+"""Takes step records, live or replayed, and keeps the accounts from which the Run is made."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from lpk._errors import LPKError
+from lpk._gradients.engine import Engine
+from lpk._gradients.gradients import Weights
+from lpk._gradients.samples import Samples
+from lpk._gradients.sandbox import Values
+from lpk._memory import require_memory
+from lpk._path.momenta import Momenta, add_stray_movement
+from lpk._path.options import Options
+from lpk._path.probe_accounts import ProbeAccounts
+from lpk._path.result import Origin, ProbeFigures, build_run
+from lpk._path.step import Snapshot, StepRecord
+from lpk._path.totals import Totals
+from lpk._plain import from_plain
+from lpk._ranks import Ranks
+from lpk._run.bound import confidence_term
+from lpk._run.run import Run
+
+
+@dataclass(frozen=True)
+class Accounts:
+    """All that has been booked. Nothing in it changes: booking a step makes new accounts."""
+
+    origin: Origin
+    snapshot: Snapshot
+    totals: Totals
+    momenta: Momenta
+    probes: ProbeAccounts | None
+
+
+class Accountant:
+    """Every method replaces the accounts in one assignment, so a fault or an interrupt leaves them whole.
+
+    `untracked` has values for other parameters, where the model's own are not the ones to use. Without probes, steps
+    are compared with the update rule only if `checks_updates`.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        origin: Origin,
+        start: Snapshot,
+        options: Options,
+        ranks: Ranks,
+        untracked: Weights | None = None,
+        checks_updates: bool = False,
+    ) -> None:
+        self._engine, self._options, self._ranks = engine, options, ranks
+        self._untracked, self._checks_updates = untracked or {}, checks_updates
+        self._accounts = Accounts(origin, start, Totals(), Momenta({}), None)
+
+    @property
+    def totals(self) -> Totals:
+        return self._accounts.totals
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._accounts.snapshot
+
+    @property
+    def has_probes(self) -> bool:
+        return self._accounts.probes is not None
+
+    def _change(self, **parts: Any) -> None:
+        self._accounts = replace(self._accounts, **parts)
+
+    def _values(self, snapshot: Snapshot) -> Values:
+        return Values(self._untracked | snapshot.weights, snapshot.buffers)
+
+    def add_probes(self, data: Any, groups: Any) -> None:
+        start = self._values(self.snapshot)
+        samples = Samples(self._engine, data, "probes", groups, self._ranks.size, start)
+        probes = ProbeAccounts.opened(samples, start, self._options, self._ranks)
+        if len(set(self._ranks.gather(probes.fingerprint))) > 1:
+            raise LPKError(
+                "The ranks were given different probes; give all of them the same, with no DistributedSampler."
+            )
+        self._change(probes=probes)
+
+    def reserve(self, samples: int, steps: int = 0) -> None:
+        """Make space for so many samples in all and `steps` more steps, or refuse them."""
+        require_memory(
+            48 * samples, f"A table of {samples} samples", "Sample ids must count from 0 without large gaps."
+        )
+        probes = self._accounts.probes
+        self._change(probes=probes and probes.reserving(samples, steps), totals=self.totals.reserving(samples))
+
+    def join(self, parameters: Mapping[str, Tensor], weights: Weights) -> None:
+        """Track these `parameters` too, from their `weights` before the next step."""
+        self.settle()
+        self._change(snapshot=self.snapshot.joining(weights))
+        self._engine.forget_plans()
+        self._engine.model.parameters |= parameters
+
+    def book(self, step: StepRecord, delta: Weights | None = None) -> None:
+        """Whole or not at all, and on all ranks or on none. `delta` saves working out the move of the weights."""
+        before = self._accounts
+        momenta, probes, notes = before.momenta, before.probes, list(step.summary.notes)
+        if probes is not None or self._checks_updates:
+            delta = delta or step.changes.since(before.snapshot.weights)
+            momenta, replaced = momenta.matched_to(step.momentum_found, before.origin.epsilon)
+            momenta, moves = momenta.advanced(step, before.snapshot.weights)
+            if add_stray_movement(moves, delta, step.changes.weights) or step.changes.edited:
+                notes.append("update")
+            if replaced:
+                notes.append("momentum")
+            if probes is not None:
+                probes = probes.after(
+                    replace(step, preconditioner=step.preconditioner.restarted(replaced)), delta, moves
+                )
+                if step.preconditioner.carries and probes.window.is_due(momenta.by_cause.get("older_samples", ())):
+                    probes, momenta = probes.with_window_turned(), momenta.aged()
+        totals = before.totals.after(step.summary).noting(*notes)
+        after = Accounts(before.origin, before.snapshot.after(step.changes), totals, momenta, probes)
+        self._ranks.confirm()
+        self._accounts = after
+
+    def stop(self, reason: str) -> None:
+        self._change(totals=replace(self.totals, stopped=reason))
+
+    def note(self, key: str) -> None:
+        self._change(totals=self.totals.noting(key))
+
+    def note_recording_stopped(self, reason: str) -> None:
+        self._change(totals=replace(self.totals, recording_stopped=reason))
+
+    def settle(self) -> None:
+        """Finish all that needs the model."""
+        if (probes := self._accounts.probes) is not None and probes.kernel is not None:
+            self._change(probes=replace(probes, kernel=probes.kernel.settled()))
+
+    def drop_kernel(self) -> None:
+        """For when it cannot be settled."""
+        if (probes := self._accounts.probes) is not None:
+            self._change(probes=replace(probes, kernel=None))
+
+    def result(self, *notes: str) -> Run:
+        """Call `settle` first, and call this on every rank. `notes` are for this result alone."""
+        accounts, options = self._accounts, self._options
+        totals, figures = accounts.totals.noting(*notes).joined(self._ranks), None
+        if (probes := accounts.probes) is not None:
+            contributions, kernel = self._ranks.sum(probes.contributions(totals.samples)), probes.kernel
+            kernels = (None, None) if kernel is None else (kernel.total.clone(), kernel.history)
+            figures = ProbeFigures(probes.fingerprint, probes.ledger, contributions, *kernels)
+        return build_run(accounts.origin, options.quadrature, options.rtol, totals, figures)
+
+    def progress(self) -> dict[str, float]:
+        """Figures for a logger, without the sweep that `result` may need."""
+        totals, samples = self.totals, max(1, self.totals.samples)
+        length = float(totals.rows[totals.steps - 1, 1]) if totals.steps else 0.0
+        figures = {"bound": 2 * length / math.sqrt(samples) + confidence_term(0.01, samples)}
+        if (probes := self._accounts.probes) is not None:
+            ledger = probes.ledger
+            residual, change = (float((ledger.current - x).norm()) for x in (ledger.predicted, ledger.initial))
+            figures |= {"residual": residual, "relative_error": residual / (change or math.inf)}
+        return figures
+
+    def state(self) -> dict[str, Any]:
+        """Call `settle` first."""
+        accounts = self._accounts
+        return {
+            "totals": accounts.totals,
+            "fingerprint": accounts.origin.fingerprint,
+            "snapshot": accounts.snapshot,
+            "momenta": accounts.momenta.by_cause,
+            "probes": accounts.probes and accounts.probes.state(),
+        }
+
+    def accounts_in(self, state: dict[str, Any]) -> Accounts:
+        """What the plain form of a `state()` holds, for `restore`. Refuses one that does not fit."""
+
+        def build(plain: Any, device: Any = self._engine.model.device) -> Any:
+            return from_plain(plain, lambda tensor: tensor.to(device, copy=True))
+
+        snapshot, probes = build(state["snapshot"]), self._accounts.probes
+        if probes is not None:
+            probes = probes.restored(state["probes"], self._values(snapshot), self._options, build)
+        origin = replace(self._accounts.origin, fingerprint=state["fingerprint"])
+        return Accounts(origin, snapshot, build(state["totals"], "cpu"), Momenta(build(state["momenta"])), probes)
+
+    def restore(self, accounts: Accounts, parameters: Mapping[str, Tensor]) -> None:
+        """`parameters` are those that the accounts track."""
+        self._engine.forget_plans()
+        self._engine.model.parameters = dict(parameters)
+        self._accounts = replace(accounts, totals=accounts.totals.reserving(self.totals.samples))

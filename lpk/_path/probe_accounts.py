@@ -1,0 +1,143 @@
+"""The probes' side of the accounts, and how a step is booked to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lpk._errors import LPKError
+from lpk._gradients.gradients import Weights
+from lpk._gradients.point import Point
+from lpk._gradients.samples import Samples
+from lpk._gradients.sandbox import Values
+from lpk._memory import require_memory
+from lpk._path.integrator import Integrator
+from lpk._path.ledger import Ledger
+from lpk._path.momenta import SAMPLE_CAUSES, ByCause
+from lpk._path.options import Options
+from lpk._path.path_kernel import PathKernel
+from lpk._path.step import StepRecord
+from lpk._path.sweep import SweptStep, Window, sweep
+from lpk._path.table import zeros
+from lpk._ranks import Ranks
+
+# The part of rtol that momentum has decayed to when the sweep lets go of a step.
+_MOMENTUM_SHARE = 0.05
+
+
+def _empty_window(probes: Samples, options: Options) -> Window:
+    memory_bytes = probes.engine.budget.window(probes.most_bytes)
+    return Window.empty(_MOMENTUM_SHARE * options.rtol, memory_bytes, options.spill_dir, probes.engine.model.device)
+
+
+@dataclass(frozen=True)
+class ProbeAccounts:
+    """`point` is where the last step ended."""
+
+    probes: Samples
+    fingerprint: str
+    integrator: Integrator
+    point: Point
+    ledger: Ledger
+    kernel: PathKernel | None
+    window: Window
+
+    @staticmethod
+    def opened(probes: Samples, start: Values, options: Options, ranks: Ranks) -> "ProbeAccounts":
+        kernel = None if options.kernel == "none" else PathKernel.opened(probes.size, options.kernel == "history")
+        integrator, ledger = Integrator(probes, options, ranks), Ledger.opened(probes.losses(start), len(probes.blocks))
+        window = _empty_window(probes, options)
+        return ProbeAccounts(probes, probes.fingerprint(), integrator, integrator.point(start), ledger, kernel, window)
+
+    def reserving(self, samples: int, steps: int) -> "ProbeAccounts":
+        what = f"The contributions of {samples} samples to {self.probes.size} probes"
+        require_memory(16 * samples * self.probes.size, what, "Pass fewer probes, or group them with probe_groups.")
+        if self.kernel is not None:
+            self.kernel.require_memory(steps)
+        return replace(self, ledger=replace(self.ledger, credits=self.ledger.credits.grown(samples)))
+
+    def after(self, step: StepRecord, delta: Weights, moves: ByCause) -> "ProbeAccounts":
+        """`delta` is the move of the weights, and `moves` its parts by cause. Raises NotFinite."""
+        integral, max_elements = (
+            self.integrator.integrate(self.point, step.changes, delta, self.ledger),
+            self._max_elements,
+        )
+        amounts = {
+            cause: torch.cat([mean.dot(move, max_elements) for mean in integral.means])
+            for cause, move in moves.items()
+            if cause not in SAMPLE_CAUSES
+        }
+        explained = integral.movement - amounts.get("unattributed", 0.0) + integral.jumps.get("buffers", 0.0)
+        amounts |= {cause: jump + amounts.get(cause, 0.0) for cause, jump in integral.jumps.items()}
+        ledger = self.ledger.after(integral.end.losses(), explained, amounts | {"quadrature": integral.error})
+
+        swept, window, credits = (
+            SweptStep(step.preconditioner, step.factors, integral.means, step.shares),
+            self.window,
+            ledger.credits,
+        )
+        if step.preconditioner.carries:
+            window = window.plus(swept)
+        else:  # all that the step will ever do, it has done
+            credits = credits.draft(step.summary.ids)
+            sweep(lambda: [swept], self.probes.blocks, max_elements, credits.add)
+        return replace(
+            self,
+            point=integral.end,
+            ledger=replace(ledger, credits=credits, nodes_left=integral.nodes_left),
+            kernel=self.kernel and self.kernel.after(integral.nodes, step.preconditioner),
+            window=window,
+        )
+
+    @property
+    def _max_elements(self) -> int:
+        return self.probes.engine.max_elements
+
+    def with_window_turned(self) -> "ProbeAccounts":
+        """The window's older half is credited and dropped."""
+        credits = self.ledger.credits
+        if self.window.older:
+            credits = credits.draft(self.window.older_ids())
+            self.window.credit(self.probes.blocks, self._max_elements, credits.add, newer_too=False)
+        return replace(self, ledger=replace(self.ledger, credits=credits), window=self.window.turned())
+
+    def contributions(self, samples: int) -> Tensor:
+        """Shape (probes, samples), with the steps in the window credited for their effect so far."""
+        total, credits = zeros(self.probes.size, samples), self.ledger.credits.values[:samples]
+        total[:, : len(credits)] = credits.T
+
+        def credit(ids: Tensor, probes: slice, amounts: Tensor) -> None:
+            total[probes].index_add_(1, ids.cpu(), amounts.T)
+
+        self.window.credit(self.probes.blocks, self._max_elements, credit, newer_too=True)
+        return total
+
+    def state(self) -> dict[str, Any]:
+        """The kernel must be settled."""
+        return {
+            "ledger": self.ledger,
+            "kernel": self.kernel and [self.kernel.total, self.kernel.history],
+            "fingerprint": self.fingerprint,
+            "blocks": [block.stop for block in self.probes.blocks],
+            "window": self.window.state(),
+        }
+
+    def restored(
+        self, state: dict[str, Any], values: Values, options: Options, build: Callable[..., Any]
+    ) -> "ProbeAccounts":
+        """From the plain form of `state()`. `build(plain, device)` makes a record from its own."""
+        if state["fingerprint"] != self.fingerprint:
+            raise LPKError("The state was saved with other probes or probe_groups; give this tracker the same ones.")
+        if state["blocks"] != [block.stop for block in self.probes.blocks]:
+            raise LPKError("The state was saved under another memory_budget; give this tracker the same one.")
+        total, history = build(state["kernel"], "cpu") or (None, None)
+        device = self.probes.engine.model.device
+        return replace(
+            self,
+            point=self.integrator.point(values),
+            ledger=build(state["ledger"], "cpu"),
+            kernel=None if total is None else PathKernel(total, None if history is None else tuple(history)),
+            window=_empty_window(self.probes, options).restored(state["window"], lambda item: build(item, device)),
+        )

@@ -1,0 +1,62 @@
+"""The files of a recording: one for the start, one for each step, and those that say how it ended."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from lpk import _files
+from lpk._errors import LPKError
+from lpk._path.step import StepRecord
+
+START, STOP, LOCK = "start.safetensors", "stop.safetensors", ".recording.lock"
+# An empty file that is there until the recording is closed. On a full disk, no file could be written to say so later.
+UNFINISHED = "unfinished"
+_OWN_FILE = re.compile(r"\.?(start|stop|step-\d+)\.safetensors(\.\w+\.partial)?|" + UNFINISHED)
+
+
+def step_name(number: int) -> str:
+    return f"step-{number:08d}.safetensors"
+
+
+def own_files(folder: Path) -> list[Path]:
+    """Latest first, so that removing them in order leaves a recording of fewer steps."""
+    return sorted((path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)), reverse=True)
+
+
+def step_numbers(folder: Path) -> list[int]:
+    matches = (re.fullmatch(r"step-(\d+)\.safetensors", path.name) for path in folder.iterdir())
+    return sorted(int(match[1]) for match in matches if match)
+
+
+class RecordingReader:
+    """`start` is the content of the first file. Iterating gives the steps."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        if not (folder / START).is_file():
+            raise LPKError(f"{folder} holds no recording; pass the folder that was given to Tracker as record.")
+        self._folder, self._device = folder, device
+        self.start = _files.read(folder / START, "recording", device)
+        numbers = step_numbers(folder)
+        if missing := next((expected for expected, number in enumerate(numbers, 1) if number != expected), None):
+            raise LPKError(f"{folder / step_name(missing)} is missing, and later steps cannot be replayed without it.")
+        self._length = len(numbers)
+
+    def tracking_stopped(self) -> str | None:
+        return _files.read(self._folder / STOP, "stop") if (self._folder / STOP).exists() else None
+
+    def cut_short(self) -> str | None:
+        if not (self._folder / UNFINISHED).exists() or (self._folder / STOP).exists():
+            return None
+        return (
+            f"The recording is cut short after {self._length} steps: the disk failed or ran out of space, the process "
+            "was killed, or the tracker is not closed yet."
+        )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[StepRecord]:
+        for number in range(1, self._length + 1):
+            yield _files.read(self._folder / step_name(number), "step", self._device)

@@ -1,0 +1,71 @@
+"""One call of a module with its result, by which a recording knows its model again."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lpk._errors import LPKError
+from lpk._gradients.batches import Batch, map_tensors, tensors
+from lpk._gradients.gradients import rounding_tolerance
+from lpk._gradients.interception import Interceptor, Listener
+from lpk._gradients.sandbox import StandIn
+from lpk._plain import stored_as, to_plain
+
+
+@stored_as("Witness")
+@dataclass(frozen=True)
+class ReferenceCall:
+    """The parameters' shapes alone cannot tell a tanh network from a ReLU one."""
+
+    module: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    outputs: list[Tensor]
+
+
+class _LastCall(Listener):
+    """The last module call that can be stored, which is the outermost where there is one."""
+
+    def __init__(self, model: StandIn) -> None:
+        self._names = model.module_names()
+        self.found: tuple[str, Any, Any] | None = None
+
+    def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if id(module) in self._names:
+            try:
+                to_plain([args, kwargs], lambda tensor: tensor)
+            except TypeError:
+                return
+            self.found = self._names[id(module)], args, kwargs
+
+
+def _outputs(model: StandIn, module: str, args: Any, kwargs: Any) -> list[Tensor]:
+    args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
+    returned = tensors(model.module.get_submodule(module)(*args, **kwargs))
+    return [tensor.detach().flatten()[:4096] for tensor in returned if tensor.is_floating_point()]
+
+
+def take_reference_call(model: StandIn, batch: Batch) -> ReferenceCall | None:
+    last, few = _LastCall(model), batch if batch.stacked_form() is None else batch.take(range(min(2, batch.size)))
+    Interceptor(last).during(lambda: model.losses(few.to(model.device)))
+    if last.found is None:
+        return None
+    module, args, kwargs = last.found
+    return ReferenceCall(module, list(args), kwargs, _outputs(model, module, args, kwargs))
+
+
+def require_same_function(model: StandIn, call: ReferenceCall, epsilon: float) -> None:
+    """`model` must be at the recording's first weights."""
+    refusal = "The model computes something else than the recorded one at the same weights; pass the same architecture."
+    try:
+        outputs = _outputs(model, call.module, call.args, call.kwargs)
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise LPKError(refusal) from error
+    tolerance = max(1e-3, 4 * rounding_tolerance(epsilon))  # it may be another machine's arithmetic
+    if [t.shape for t in outputs] != [t.shape for t in call.outputs] or any(
+        torch.dist(found, expected) > tolerance * expected.norm()
+        for found, expected in zip(outputs, call.outputs, strict=True)
+    ):
+        raise LPKError(refusal)

@@ -1,0 +1,193 @@
+"""Writing step records to a folder as training goes on."""
+
+import gc
+import uuid
+import weakref
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from lpk import _files
+from lpk._errors import LPKError, require_choice
+from lpk._gradients.batches import Batch
+from lpk._gradients.sandbox import Sandbox, Values
+from lpk._memory import require_disk
+from lpk._path.result import Origin
+from lpk._path.spill import size_of
+from lpk._path.step import Snapshot, StepRecord
+from lpk._ranks import Ranks
+from lpk._recording.folder import LOCK, START, STOP, UNFINISHED, own_files, step_name, step_numbers
+from lpk._recording.reference_call import take_reference_call
+
+# The writers of this process, by folder.
+_WRITERS: "weakref.WeakValueDictionary[Path, RecordingWriter]" = weakref.WeakValueDictionary()
+
+
+def _staged(path: Path) -> Path:
+    return path.with_name(f".{path.name}.new")
+
+
+class _Claim:
+    """The right to write in a folder. It ends with the process, too."""
+
+    def __init__(self, folder: Path) -> None:
+        from filelock import FileLock
+
+        self._folder, self._lock = folder, FileLock(folder / LOCK, thread_local=False)
+        self._lock.acquire(blocking=False)
+        self.holds_own_recording = False
+
+    def release(self, finished: bool = True) -> None:
+        if self._lock.is_locked:
+            names = [LOCK, *([UNFINISHED] if finished and self.holds_own_recording else [])]
+            for path in (*self._folder.glob(".*.safetensors.new"), *(self._folder / name for name in names)):
+                with suppress(OSError):
+                    path.unlink()
+            self._lock.release()
+
+
+class RecordingWriter:
+    """Rank 0 writes the steps of all ranks. `token` tells this recording from any other in the same place.
+
+    `taken_over` says that a newer tracker has been given the folder to overwrite or resume.
+    """
+
+    def __init__(self, folder: Path, if_recorded: str, sandbox: Sandbox, origin: Origin, ranks: Ranks) -> None:
+        require_choice("if_recorded", if_recorded, ("refuse", "overwrite", "resume"))
+        self._folder, self._if_recorded = folder.resolve(), if_recorded
+        self._sandbox, self._origin, self._ranks = sandbox, origin, ranks
+        self._claim: _Claim | None = None
+        self.steps, self._begun, self.taken_over, self.steps_expected = 0, False, False, 1
+        self._require_replayable()
+        refusal, self.token = ranks.first((self._claim_folder() if ranks.rank == 0 else None, uuid.uuid4().hex))
+        if refusal is not None:
+            raise LPKError(refusal)
+
+    def _require_replayable(self) -> None:
+        inside = set(map(id, self._sandbox.model.module.parameters()))
+        if outside := [
+            name for name, parameter in self._sandbox.model.parameters.items() if id(parameter) not in inside
+        ]:
+            raise LPKError(
+                f"The optimizer's {outside[0]} is not a parameter of the model, so a recording could not be replayed. "
+                "Make it an attribute of the model."
+            )
+
+    def _claim_folder(self) -> str | None:
+        """Returns why it cannot be claimed."""
+        folder = self._folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if self._if_recorded == "refuse" and own_files(folder):
+                return f'{folder} holds a recording. Record elsewhere, or pass if_recorded="overwrite" or "resume".'
+            if folder in _WRITERS:
+                gc.collect()  # its tracker may be garbage
+            if (earlier := _WRITERS.get(folder)) is not None and earlier.steps:  # it was left open, as in a notebook
+                earlier.taken_over = True
+                earlier.close()
+            self._claim = _Claim(folder)
+        except TimeoutError:
+            return f"Another tracker is recording in {folder}. Close it first, or record elsewhere."
+        except OSError as error:
+            return f"record must be a folder that can be written, and {folder} is not: {error.strerror}."
+        weakref.finalize(self, self._claim.release)
+        _WRITERS[folder] = self
+        return None
+
+    def resume(self, token: str | None, steps: int) -> None:
+        """Go on after `steps`. Any later steps are of a course that training has abandoned."""
+        folder = self._folder
+        if token is None or not (folder / START).exists() or _files.read(folder / START, "recording")["token"] != token:
+            raise LPKError(f"{folder} does not hold the recording that this state was saved with.")
+        if step_numbers(folder)[:steps] != list(range(1, steps + 1)):
+            raise LPKError(f"{folder} lacks some of the {steps} steps of this state, so it cannot be continued.")
+        self.token, self.steps, self._begun = token, steps, True
+        if self._claim is not None:
+            (folder / UNFINISHED).touch()
+            self._claim.holds_own_recording = True
+            for name in (*map(step_name, reversed(step_numbers(folder)[steps:])), STOP):
+                (folder / name).unlink(missing_ok=True)
+
+    def require_resumed(self) -> None:
+        if self._claim and not self._begun and self._if_recorded == "resume" and (self._folder / START).exists():
+            raise LPKError(
+                f'if_recorded="resume" needs load_state_dict() before training, to go on with {self._folder}.'
+            )
+
+    def begin(self, batch: Batch, start: Snapshot) -> None:
+        """Call it before each training pass. An old recording stays until the new one has a step."""
+        if self._begun or self._claim is None:
+            return
+        values = Values(start.weights, start.buffers)
+        content = {
+            "method": self._origin.method,
+            "weights": self._origin.fingerprint,
+            "epsilon": self._origin.epsilon,
+            "token": self.token,
+            "tracked": start.weights,
+            "untracked": {n: p for n, p in self._sandbox.model.module.named_parameters() if n not in start.weights},
+            "buffers": start.buffers,
+            "witness": self._sandbox.run(lambda model: take_reference_call(model, batch), values),
+        }
+        _files.write(_staged(self._folder / START), "recording", content)
+        if not own_files(self._folder):
+            self._publish()
+        self._begun = True
+
+    def _publish(self) -> None:
+        """Put the new start in the place of any old recording. It can be repeated after an interrupt."""
+        assert self._claim is not None
+        if _staged(self._folder / START).exists():
+            for path in own_files(self._folder):
+                path.unlink()
+            (self._folder / UNFINISHED).touch()
+            self._claim.holds_own_recording = True
+            _staged(self._folder / START).replace(self._folder / START)
+
+    def whole(self, step: StepRecord) -> StepRecord:
+        """With the samples of all ranks, each of which must call it."""
+        if self._ranks.size == 1:
+            return step
+        summaries, shares, samples = zip(*self._ranks.gather((step.summary, step.shares, step.samples)), strict=True)
+        outputs = [summary.output_influence for summary in summaries if summary.output_influence is not None]
+        summary = replace(
+            summaries[0],
+            ids=torch.cat([summary.ids for summary in summaries]),
+            self_influence=torch.cat([summary.self_influence for summary in summaries]),
+            output_influence=torch.cat(outputs) if len(outputs) == len(summaries) else None,
+            loss_range=[min(s.loss_range[0] for s in summaries), max(s.loss_range[1] for s in summaries)],
+            notes=sorted({note for summary in summaries for note in summary.notes}),
+        )
+        return replace(step, summary=summary, shares=[b for batches in shares for b in batches], samples=max(samples))
+
+    def write(self, number: int, step: StepRecord) -> None:
+        """`step` must be whole. Writing it again does no harm."""
+        if self.taken_over:
+            raise LPKError(f"A newer tracker has taken over {self._folder}.")
+        if self._claim is None:
+            return
+        path = self._folder / step_name(number)
+        if step.changes.joined:
+            self._require_replayable()
+        if number == 1:
+            what = f"Recording the first {self.steps_expected} steps"
+            require_disk(size_of(step) * self.steps_expected, self._folder, what, "Record elsewhere.")
+            _files.write(_staged(path), "step", step)
+            self._publish()
+            _staged(path).replace(path)
+        else:
+            _files.write(path, "step", step)
+        self.steps = number
+
+    def close(self, finished: bool = True, stopped: str | None = None) -> None:
+        """`stopped` says why tracking ended early. A recording that is not `finished` is marked as cut short."""
+        if (claim := self._claim) is not None:
+            if stopped is not None and claim.holds_own_recording:
+                try:
+                    _files.write(self._folder / STOP, "stop", stopped)
+                except LPKError:
+                    finished = False
+            claim.release(finished)
+            self._claim = None

@@ -1,0 +1,80 @@
+"""The figures of a run, apart from what is done with them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lpk._plain import stored_as
+
+OTHER_TERMS = ("weight_decay", "penalty", "buffers", "earlier_momentum")
+KERNEL_MODES = ("none", "final", "history")
+
+
+@stored_as("History")
+@dataclass(frozen=True, eq=False)
+class History:
+    """One row after each step, or at each of a flow's `times`.
+
+    `time` is the flow's, or the sum of the learning rates so far. `loss` and `predicted_loss` have shape
+    (rows, probes). `complexity` is that of `bound(method="path")`, and `rkhs_norm` is B. `kernel` has shape
+    (rows, probes, probes), and is None unless it was asked for.
+    """
+
+    time: Tensor
+    loss: Tensor
+    predicted_loss: Tensor
+    complexity: Tensor
+    rkhs_norm: Tensor
+    kernel: Tensor | None
+
+
+@stored_as("Details")
+@dataclass(frozen=True, eq=False)
+class Details:
+    """What verification, bounds and reports need besides the ledger.
+
+    `method` is "flow", "stochastic flow" or the optimizer's name. `notes` maps keys of `lpk._run.notes` to the step
+    that first showed them. `quadrature_error`, shape (probes,), is the measured change less the integral along the
+    path. `output_influence`, shape (samples,), sums each sample's squared gradient at the model's output.
+    `stopped` says why tracking ended early, and `recording_stopped` why only the recording did.
+    """
+
+    method: str
+    quadrature: str
+    rtol: float
+    epsilon: float
+    notes: dict[str, int]
+    stopped: str | None
+    loss_range: list[float]
+    quadrature_error: Tensor
+    output_influence: Tensor | None
+    recording_stopped: str | None = None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Figures:
+    """The fields of a `Run`."""
+
+    initial_loss: Tensor
+    final_loss: Tensor
+    contributions: Tensor
+    other: dict[str, Tensor]
+    unattributed: Tensor
+    kernel: Tensor | None
+    self_influence: Tensor
+    times_seen: Tensor
+    history: History
+    fingerprints: dict[str, str]
+    _details: Details
+
+
+def details_of(run: Figures) -> Details:
+    """For lpk's own use: users are promised nothing about them."""
+    return run._details
+
+
+def ledger_terms(run: Figures) -> dict[str, Tensor]:
+    """The terms that are not zero throughout, each of shape (m,)."""
+    terms = {"samples": run.contributions.sum(1), **run.other, "unattributed": run.unattributed}
+    terms["quadrature error"] = details_of(run).quadrature_error
+    return {name: term for name, term in terms.items() if name == "samples" or term.any()}

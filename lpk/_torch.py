@@ -1,0 +1,237 @@
+"""Every private name of torch's that lpk uses, and every global patch, each with its reason.
+
+Check this file against torch's source when raising the pinned version. No other file may do either.
+"""
+
+import functools
+import random
+import sys
+import threading
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.nn.modules import module as module_internals
+from torch.optim import Optimizer
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.hooks import RemovableHandle
+
+from lpk._restoring import Setting
+
+# Function modes. The public `with mode:` needs a block, and a tracker listens between blocks of the user's code.
+
+function_modes: Callable[[], list[Any]] = _get_current_function_mode_stack
+# Inside it, looking at a tensor is not itself a torch function for the modes further down.
+NoFunctionModes = torch._C.DisableTorchFunction
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+@functools.cache
+def without_dispatch(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function of torch's that a mode can see into. Otherwise it is one opaque call."""
+    namespace = {**function.__globals__, "has_torch_function": lambda _: False}
+    opened = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
+    opened.__kwdefaults__ = function.__kwdefaults__
+    return opened
+
+
+# Tensors and the autograd graph.
+
+
+def version(tensor: Tensor) -> int:
+    """Counts changes in place, except those made through `.data` or by a fused optimizer."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def gradient_hooks(parameter: Tensor) -> dict[int, Any] | None:
+    """The hooks from `register_hook`, which also fire in `autograd.grad`."""
+    return parameter._backward_hooks
+
+
+def alias_of(parameter: Tensor) -> Tensor:
+    """A new leaf of the same class on the same memory, without hooks or gradient."""
+    alias = Tensor._make_subclass(type(parameter), parameter.detach(), parameter.requires_grad)
+    vars(alias).update(vars(parameter))
+    return alias
+
+
+def norms(tensors: list[Tensor], order: int = 2) -> list[Tensor]:
+    """One kernel launch for all of them."""
+    return list(torch._foreach_norm(tensors, order))
+
+
+def running_edge(position: int) -> GradientEdge:
+    """For a hook, which must not hold its own node: Python cannot collect a cycle that runs through the graph."""
+    return GradientEdge(torch._C._current_autograd_node(), position)
+
+
+def edge_shape(edge: GradientEdge) -> torch.Size:
+    return edge.node._input_metadata[edge.output_nr].shape
+
+
+def edge_order(edge: GradientEdge) -> int:
+    """Grows with the time at which the forward pass made the node."""
+    return edge.node._sequence_nr()
+
+
+# Modules.
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+LossModule = nn.modules.loss._Loss
+# The attributes in which every module keeps its parameters, buffers, children and hooks.
+REGISTRIES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
+    """Writing here replaces a buffer without the registration hooks of `setattr`."""
+    return module._buffers
+
+
+def is_compiled(module: nn.Module) -> bool:
+    wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return wrapped or isinstance(module, torch.jit.ScriptModule)
+
+
+def new_hook_key() -> int:
+    return RemovableHandle(OrderedDict()).id
+
+
+def set_module_hooks(key: int, hooks: tuple[Callable[..., Any], Callable[..., Any]] | None) -> None:
+    """Global patch: call `hooks` before and after every module, also one that raises; None removes them.
+
+    Hooks on the user's own modules would be copied and pickled with them. torch's public functions for global ones
+    cannot be repeated after an interrupt, and their `remove` leaves an entry behind.
+    """
+    tables: tuple[Any, ...] = (
+        module_internals._global_forward_pre_hooks,
+        module_internals._global_forward_hooks_with_kwargs,
+        module_internals._global_forward_hooks_always_called,
+        module_internals._global_forward_hooks,
+    )
+    if hooks is None:
+        for table in reversed(tables):
+            table.pop(key, None)
+    else:
+        for table, value in zip(tables, (hooks[0], True, True, hooks[1]), strict=True):
+            table[key] = value
+
+
+# Optimizers and loaders.
+
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def running_steps(optimizer: Optimizer) -> list[types.FrameType]:
+    """The calls of `optimizer.step` under way, innermost first: two if a subclass calls `super().step()`.
+
+    Counting hooks cannot tell, since torch calls none when a step raises.
+    """
+    frames, frame = [], caller_frame()
+    while frame is not None:
+        if frame.f_code is _STEP_WRAPPER and frame.f_locals["args"][0] is optimizer:
+            frames.append(frame)
+        frame = frame.f_back  # type: ignore[assignment]
+    return frames
+
+
+def move_hook(handle: RemovableHandle, last: bool) -> None:
+    """Make a step hook the last or the first. torch calls them in the order of registration."""
+    hooks = handle.hooks_dict_ref()
+    if hooks and handle.id in hooks:
+        hooks.move_to_end(handle.id, last)
+
+
+def set_sampler(loader: Any, name: str, sampler: Any) -> None:
+    """Patch of one loader, which forbids setting it. With persistent workers, its iterator has a reference too."""
+    vars(loader)[name] = sampler
+    if loader._iterator is not None:
+        loader._iterator._index_sampler = sampler
+
+
+def caller_frame() -> types.FrameType:
+    """The frame that called the function which asks."""
+    return sys._getframe(2)
+
+
+def is_running(frame: types.FrameType) -> bool:
+    """Whether this thread is inside `frame`. After Ctrl-C, torch calls no hook to say that a module has ended."""
+    current: types.FrameType | None = sys._getframe(1)
+    while current is not None and current is not frame:
+        current = current.f_back
+    return current is frame
+
+
+# Global patches for the length of one of lpk's own passes. Other threads go on as before, except under `uncompiled`.
+
+
+def direct_checkpoints() -> Setting:
+    """`autograd.grad` cannot see through a reentrant checkpoint, so its function is called directly."""
+    checkpoint: Any = CheckpointFunction
+    thread, usual = threading.get_ident(), checkpoint.apply
+
+    def apply(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+        return function(*args) if threading.get_ident() == thread else usual(function, preserve_rng_state, *args)
+
+    def write(value: Any) -> None:
+        if value is not None:
+            checkpoint.apply = value
+        elif "apply" in vars(checkpoint):
+            del checkpoint.apply
+
+    return Setting(write, vars(checkpoint).get("apply"), staticmethod(apply))
+
+
+def uncompiled() -> list[Setting]:
+    """A compiled helper inside the model allows only one backward pass. None exists unless dynamo is loaded."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return [] if dynamo is None else [Setting(dynamo._set_stance, dynamo._stance, dynamo.DynamoStance("force_eager"))]
+
+
+def without_cudnn() -> Setting:
+    """cuDNN refuses the backward pass of a recurrent layer in eval mode."""
+    return Setting(torch._C._set_cudnn_enabled, torch.backends.cudnn.enabled, False)
+
+
+@functools.cache
+def _drawing_functions(module: types.ModuleType, generator: type) -> list[str]:
+    return [name for name in module.__all__ if name.islower() and callable(getattr(generator, name, None))]
+
+
+def diverted_random_numbers() -> list[Setting]:
+    """Serve this thread's calls of `random.x()` and `numpy.random.x()` from copies of their generators."""
+    thread = threading.get_ident()
+
+    def divert(module: types.ModuleType, generator: type, get_state: str, set_state: str) -> Setting:
+        usual = {name: vars(module)[name] for name in _drawing_functions(module, generator)}
+        copies: list[Any] = []
+
+        def draw(name: str, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return usual[name](*args, **kwargs)
+            if not copies:
+                copies.append(generator(0))
+                getattr(copies[0], set_state)(usual[get_state]())
+            return getattr(copies[0], name)(*args, **kwargs)
+
+        return Setting(vars(module).update, usual, {name: functools.partial(draw, name) for name in usual})
+
+    return [
+        divert(random, random.Random, "getstate", "setstate"),
+        divert(np.random, np.random.RandomState, "get_state", "set_state"),
+    ]

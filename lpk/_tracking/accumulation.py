@@ -1,0 +1,72 @@
+"""The batches whose gradients wait for the next optimizer step."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from lpk import _torch
+from lpk._gradients.engine import Engine
+from lpk._gradients.gradients import Gradients, Weights, add_gradients, flat_gradients
+from lpk._gradients.model import TrackedModel
+from lpk._gradients.terms import merge
+from lpk._path.spill import SpillList
+from lpk._path.step import Shares
+from lpk._tracking.backward_pass import BackwardPass, BatchGradients
+from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.loss_weights import LossWeights, measure_loss_weights
+
+
+def present_gradient(model: TrackedModel, copy: bool) -> Weights:
+    return flat_gradients(model.parameters, [parameter.grad for parameter in model.parameters.values()], copy)
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """`shares`, `weights` and `batches` have an entry for each batch since the gradients were last cleared.
+
+    `backward` is a pass that has begun, and whose batches are not yet among them. `unclipped` is the gradient as the
+    last pass left it, if it is kept. `epsilon` is the coarsest rounding met.
+    """
+
+    shares: SpillList[Shares]
+    weights: tuple[LossWeights, ...] = ()
+    batches: tuple[TrainingBatch, ...] = ()
+    backward: BackwardPass | None = None
+    unclipped: Weights = field(default_factory=dict)
+    epsilon: float = 0.0
+
+    def emptied(self) -> "Accumulation":
+        return Accumulation(self.shares.emptied())
+
+    def was_cleared(self, model: TrackedModel) -> bool:
+        """Then its gradients were never used: a GradScaler skipped its step, or the loop threw the batch away."""
+        if not self.batches:
+            return False
+        grads = list(present_gradient(model, copy=False).values())
+        pushed = any(weights.live.any() for weights in self.weights)  # a satisfied hinge loss leaves zeros too
+        return not grads or pushed and not torch.stack(_torch.norms(grads, 1)).any()
+
+    def collected(self, engine: Engine, keep_unclipped: bool) -> "Accumulation":
+        """With the batches of `backward`."""
+        assert self.backward is not None
+        result = replace(self, backward=None)
+        for found in self.backward.batches.values():
+            if found.terms:
+                result = result._plus(engine, found)
+        return replace(result, unclipped=present_gradient(engine.model, copy=True)) if keep_unclipped else result
+
+    def _plus(self, engine: Engine, found: BatchGradients) -> "Accumulation":
+        batch, shares, all_weights, batches = found.batch, self.shares, self.weights, self.batches
+        gradients = Gradients(batch.batch.size, {name: merge(terms) for name, terms in found.terms.items()})
+        weights = measure_loss_weights(engine, batch.batch, found.at_outputs, gradients)
+        if batches and batches[-1] is batch:  # a second loss on the same batch
+            gradients, earlier = add_gradients([shares[-1].gradients, gradients]), all_weights[-1]
+            weights = replace(weights, live=weights.live + earlier.live, product=weights.product + earlier.product)
+            shares, all_weights, batches = shares.without_last(), all_weights[:-1], batches[:-1]
+        return replace(
+            self,
+            shares=shares.plus(Shares(batch.ids, gradients), in_memory=not shares),
+            weights=(*all_weights, weights),
+            batches=(*batches, batch),
+            epsilon=max(self.epsilon, found.epsilon, batch.plan.epsilon),
+        )

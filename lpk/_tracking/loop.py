@@ -1,0 +1,372 @@
+"""Following the user's loop from batch to step, and seeing each step booked whole or not at all.
+
+| Moment | What is done | What then shows it |
+| --- | --- | --- |
+| A batch is announced | The self-check, if needed; capture listens | `capture.matcher` |
+| `backward()` begins | Capture gathers shares | `_batches.backward` |
+| `backward()` ends | The loss's weights are measured | `_batches.shares` |
+| Before the update | The gradient is copied | `_step.before` |
+| After the update | The update is read | `_step.after` |
+| After the step | The record is made | `_step.made` |
+| | It is booked, and then written to the recording | The accountant's count of steps |
+
+Each line is one assignment, after work that changes nothing. Ctrl-C therefore leaves the loop between two lines, and
+`catch_up` goes on from there. A mistake in use is raised. Any other fault stops tracking, and training goes on.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lpk import _torch
+from lpk._errors import LPKError, NotFinite
+from lpk._gradients.engine import Engine
+from lpk._gradients.gradients import Weights
+from lpk._gradients.interception import Interceptor, unobserved
+from lpk._path.accountant import Accountant
+from lpk._path.spill import SpillList
+from lpk._path.step import StepRecord
+from lpk._ranks import AnotherRankFailed, Ranks
+from lpk._recording.writer import RecordingWriter
+from lpk._tracking.accumulation import Accumulation
+from lpk._tracking.backward_pass import BackwardPass
+from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.capture import Capture
+from lpk._tracking.faults import NO_BATCH, OTHER_LOSS, UNWRAPPED, is_mistake, reason_for
+from lpk._tracking.model_changes import ModelWatcher, Signatures, copies, edited_since
+from lpk._tracking.optimizer_reader import AfterUpdate, BeforeUpdate, OptimizerReader
+from lpk._tracking.self_check import checked_batch
+from lpk._tracking.step_builder import StepBuilder
+from lpk._tracking.step_hooks import StepHooks
+from lpk._tracking.unwrapping import optimized_parameters
+
+_T = TypeVar("_T")
+_OPEN: "weakref.WeakSet[TrackedLoop]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class _Made:
+    """`whole` is the record with the samples of all ranks, for a recording."""
+
+    record: StepRecord
+    whole: StepRecord
+    delta: Weights
+    signatures: Signatures
+    edited: bool
+
+
+@dataclass(frozen=True)
+class _Step:
+    """`before` is None for a step that changes nothing."""
+
+    number: int
+    before: BeforeUpdate | None
+    after: AfterUpdate | None = None
+    made: _Made | None = None
+
+
+class TrackedLoop:
+    """`paths` says how each parameter's shares have been got. torch holds a loop only weakly."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        wrapper: nn.Module,
+        reader: OptimizerReader,
+        watcher: ModelWatcher,
+        accountant: Accountant,
+        recording: RecordingWriter | None,
+        shares: SpillList[Any],
+        ranks: Ranks,
+    ) -> None:
+        self._engine, self._model, self._reader, self._watcher = engine, engine.model, reader, watcher
+        self._accountant, self._recording, self._ranks = accountant, recording, ranks
+        self._optimizer: Optimizer = reader.optimizer
+        self._builder = StepBuilder(engine, isinstance(self._optimizer, torch.optim.SGD), ranks)
+        self._capture = Capture(self._model, wrapper, weakref.proxy(self))
+        self.matcher = self._capture.matcher
+        self._batches = Accumulation(shares)
+        self._step: _Step | None = None
+        self._signatures: Signatures | None = watcher.signatures()
+        self.paths: dict[str, str] = {}
+        self.closed = self._has_successor = self._owes_ranks_a_report = False
+        for older in self._others():
+            older._has_successor = True
+        _OPEN.add(self)
+        self._hooks = StepHooks(self._optimizer, self)
+        weakref.finalize(self, _let_go, self._capture.interceptor, self._hooks)
+
+    @property
+    def is_tracking(self) -> bool:
+        return not self.closed and self._accountant.totals.stopped is None
+
+    def _others(self) -> list["TrackedLoop"]:
+        return [other for other in _OPEN if other is not self and other._model.module is self._model.module]
+
+    # Batches.
+
+    def announce(self, data: Any, ids: Tensor, observed: bool) -> None:
+        """`data` was fetched from a watched loader or, if `observed`, is the batch of the next pass."""
+        self.catch_up()
+        if not self.is_tracking or (batch := self._attempt(lambda: self._prepared(data, ids))) is None:
+            return
+        if not observed:
+            self.matcher.fetched(batch, data)
+        elif batch.mistake is None:
+            self.matcher.observed(batch)
+        else:
+            raise batch.mistake
+        self._has_successor = False
+        for older in self._others():  # one that was left open must not take this batch for its own last one
+            if older._has_successor and not older.matcher.is_waiting_for(ids):
+                older.matcher.observed(None)
+                older.listen()
+        self._hooks.stay_last()
+        self.listen()
+
+    def _prepared(self, data: Any, ids: Tensor) -> TrainingBatch:
+        if (samples := int(ids.max()) + 1) > self._accountant.totals.samples:
+            self._accountant.reserve(samples)
+        self._follow_parameters()
+        batch = checked_batch(self._engine, self._capture, data, ids)
+        self._capture.expect(batch)
+        if (recording := self._recording) is not None and batch.mistake is None:
+            recording.require_resumed()
+            self._record(lambda: recording.begin(batch.batch, self._accountant.snapshot))
+        return batch
+
+    def _follow_parameters(self) -> None:
+        """Parameters may be unfrozen, or added to the optimizer, in mid-run."""
+        tracked = self._model.parameters
+        if (device := next(iter(tracked.values())).device) != self._model.device:
+            raise LPKError(f"The model moved from {self._model.device} to {device}; move it before making the Tracker.")
+        if self._signatures is None:
+            self._signatures = self._watcher.signatures()
+        known = set(map(id, tracked.values()))
+        if any(p.requires_grad and id(p) not in known for g in self._optimizer.param_groups for p in g["params"]):
+            found = optimized_parameters(self._model.module, self._optimizer)
+            joining = {name: parameter for name, parameter in found.items() if id(parameter) not in known}
+            self._accountant.join(joining, copies(joining))
+        self._capture.follow_parameters()
+
+    def listen(self) -> None:
+        """Capture is attached only while a training pass could come."""
+        if self.is_tracking and (self.matcher.expects_a_pass or self._batches.batches):
+            self._capture.interceptor.attach()
+        else:
+            self.stop_listening()
+
+    def stop_listening(self) -> None:
+        self._capture.interceptor.detach()
+
+    # Backward passes.
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        self.catch_up()
+        if self.is_tracking and self._step is None:  # a closure's later runs are inside a step
+            cleared = self._attempt(lambda: self._batches.was_cleared(self._model))
+            self._batches = replace(self._batches.emptied() if cleared else self._batches, backward=backward)
+
+    def after_backward(self) -> None:
+        if (backward := self._batches.backward) is None:
+            return
+        try:
+            if backward.mistake is not None:
+                raise backward.mistake
+            self._attempt(lambda: self._collect(backward))
+        except LPKError as mistake:
+            self._batches = replace(self._batches, backward=None)
+            self._refuse(mistake)
+
+    def _collect(self, backward: BackwardPass) -> None:
+        for found in backward.batches.values():
+            self.paths |= {name: path for name, path in found.paths.items() if self.paths.get(name) != "general"}
+        self._batches = self._batches.collected(self._engine, keep_unclipped=self._reader.has_penalty)
+
+    # Steps.
+
+    def step_begins(self) -> None:
+        self._finish_interrupted_step()
+        if self._capture.running is None:
+            self.after_backward()
+
+    def before_update(self, frame: FrameType) -> None:
+        if not self.is_tracking or self._step is not None and self._step.after is not None:
+            return
+        self._capture.interceptor.pause(frame)
+        before = self._attempt(self._reader.before_update)
+        if self._capture.unwrapped:
+            self._refuse(LPKError(UNWRAPPED))
+        elif before is None or self._batches.batches:
+            self._step = _Step(self._accountant.totals.steps + 1, before) if self.is_tracking else None
+        elif all(grad.isfinite().all() for grad in before.gradient.values()):
+            self._refuse(LPKError(NO_BATCH))
+        else:
+            self.fail(NotFinite())
+
+    def after_update(self, surely_whole: bool = True) -> None:
+        if (step := self._step) is None or (before := step.before) is None or step.after is not None:
+            return
+
+        def read() -> None:
+            moved = self._reader.moved(before, self._accountant.snapshot.weights, surely_whole)
+            self._step = (
+                replace(step, after=self._reader.after_update(before, moved)) if moved or surely_whole else None
+            )
+
+        try:
+            self._attempt(read)
+        except LPKError as mistake:
+            self.fail(mistake)  # the weights have moved, and the step cannot be booked
+            raise
+
+    def after_step(self) -> None:
+        self._finish_step()
+        if self._owes_ranks_a_report and not self._reader.skips_the_step():
+            self._owes_ranks_a_report = False
+            self._ranks.report_failure()
+        self.listen()
+
+    def _finish_step(self) -> None:
+        if self._step is None:
+            return
+        warned = "other_loss" in self._accountant.totals.notes
+        if self._step.before is not None:
+            self._attempt(self._book, raise_mistakes=False)
+        self.matcher.stepped(self._batches.batches)
+        self._discard()
+        if not warned and "other_loss" in self._accountant.totals.notes:
+            warnings.warn(OTHER_LOSS, stacklevel=2)
+
+    def _book(self) -> None:
+        assert self._step is not None
+        number, made = self._step.number, self._step.made or self._made(self._step)
+        self._step = replace(self._step, made=made)
+        if self._accountant.totals.steps < number:
+            self._accountant.book(made.record, made.delta)
+        if made.edited:
+            self._accountant.note("update")
+        self._signatures = made.signatures
+        if (recording := self._recording) is not None:
+            self._record(lambda: recording.write(number, made.whole))
+
+    def _made(self, step: _Step) -> _Made:
+        assert step.before is not None and step.after is not None
+        snapshot, signatures = self._accountant.snapshot, self._watcher.signatures()
+        edited = edited_since(self._signatures or {}, signatures)
+        changes = self._watcher.changes(snapshot, edited)
+        delta, samples = changes.since(snapshot.weights), self._accountant.totals.samples
+        record = self._builder.build(self._batches, step.before, step.after, changes, delta, samples)
+        whole = record if self._recording is None else self._recording.whole(record)
+        return _Made(record, whole, delta, signatures, bool(edited))
+
+    def _discard(self) -> None:
+        self._capture.forget_graphs()
+        self._batches = self._batches.emptied()
+        self._step = None
+
+    # Interrupts and faults.
+
+    def catch_up(self) -> None:
+        """Finish whatever an interrupt or an exception has left half done."""
+        if self._step is not None and not _torch.running_steps(self._optimizer):
+            self._finish_interrupted_step()
+        elif self._step is not None and self._step.after is not None:  # asked from the user's own step hook
+            self._finish_step()
+        if self._capture.running is None:
+            self.after_backward()
+
+    def _finish_interrupted_step(self) -> None:
+        """The weights tell whether the update took place. If it did not, the batches go on waiting for one."""
+        if self._step is not None and self._ranks.size > 1:
+            self.fail(LPKError("the step was interrupted, and the ranks could not finish it together."))
+        self.after_update(surely_whole=False)
+        self._finish_step()
+
+    def _attempt(self, work: Callable[[], _T], raise_mistakes: bool = True) -> _T | None:
+        try:
+            return unobserved(work, self._model.device)
+        except Exception as error:
+            if raise_mistakes and is_mistake(error):
+                raise
+            self.fail(error)
+            return None
+
+    def _refuse(self, mistake: LPKError) -> None:
+        """What looks like a mistake to a tracker that was left open is the work of a newer one."""
+        if not self._has_successor:
+            raise mistake
+        self._discard()
+        self._accountant.note("superseded")
+        self.close()
+        warnings.warn("lpk closed a tracker that was left open, since a newer one follows its model.", stacklevel=2)
+
+    def fail(self, error: Exception) -> None:
+        """Training goes on, untracked."""
+        if (totals := self._accountant.totals).stopped is not None:
+            return
+        stopped = f"At step {totals.steps + 1}, {reason_for(error)}"
+        self._accountant.stop(stopped)
+        self._owes_ranks_a_report = not isinstance(error, AnotherRankFailed)
+        self.stop_listening()
+        self._discard()
+        if self._recording is not None:
+            self._recording.close(stopped=stopped)
+        warnings.warn(f"lpk stopped tracking. {stopped}", stacklevel=2)
+
+    def _record(self, work: Callable[[], None]) -> None:
+        """A fault here ends the recording and nothing else."""
+        assert self._recording is not None
+        try:
+            if self._accountant.totals.recording_stopped is None:
+                work()
+        except Exception as error:
+            stopped = f"The recording ended after {self._recording.steps} steps: {reason_for(error)}"
+            self._recording.close(finished=False)
+            self._accountant.note_recording_stopped(stopped)
+            warnings.warn(f"lpk stopped recording, and goes on tracking. {stopped}", stacklevel=2)
+
+    # Results and states.
+
+    def settle(self) -> None:
+        """Bring the accounts up to date."""
+        self.catch_up()
+        try:
+            unobserved(self._accountant.settle, self._model.device)
+        except Exception as error:
+            self._accountant.drop_kernel()
+            self.fail(error)
+        if self.closed and self._recording is not None:
+            self._recording.close()
+
+    def model_has_changed(self) -> bool:
+        """Since the last step. It means nothing once tracking has stopped."""
+        if not self._accountant.totals.steps or self._accountant.totals.stopped is not None:
+            return False
+        edited = edited_since(self._signatures or {}, self._watcher.signatures())
+        return bool(edited) or self._watcher.has_changed(self._accountant.snapshot)
+
+    def restart(self) -> None:
+        """The accountant is about to be given other accounts. The model may be restored before or after."""
+        self._discard()
+        self._reader.forget_momenta()
+        self._signatures = None
+
+    def close(self) -> None:
+        self.closed = True
+        _OPEN.discard(self)
+        _let_go(self._capture.interceptor, self._hooks)
+        self.settle()
+        self._discard()
+
+
+def _let_go(interceptor: Interceptor, hooks: StepHooks) -> None:
+    interceptor.detach()
+    hooks.remove()

@@ -1,0 +1,84 @@
+"""Copies of the model, and what has changed in it since a snapshot."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lpk import _torch
+from lpk._gradients.gradients import Weights, working_dtype
+from lpk._gradients.model import TrackedModel
+from lpk._path.step import Changes, Snapshot
+from lpk._ranks import Ranks
+
+# For each parameter that is not tracked, its norm and its version: they show an edit without a copy of what may be
+# most of the model.
+Signatures = dict[str, tuple[float, int]]
+
+
+def copies(parameters: Mapping[str, Tensor]) -> Weights:
+    return {
+        name: tensor.detach().to(working_dtype(tensor.dtype), memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in parameters.items()
+    }
+
+
+class ModelWatcher:
+    """Buffers and frozen parameters matter to probes alone, and are followed only if `whole`."""
+
+    def __init__(self, model: TrackedModel, whole: bool, ranks: Ranks) -> None:
+        self._model, self._whole, self._ranks = model, whole, ranks
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(copies(self._model.parameters), self._new_buffers({}), {})
+
+    def _untracked(self) -> Weights:
+        tracked = set(map(id, self._model.parameters.values()))
+        return {
+            name: parameter
+            for name, parameter in self._model.module.named_parameters()
+            if id(parameter) not in tracked
+            and parameter.is_floating_point()
+            and (self._whole or parameter.requires_grad)
+        }
+
+    def signatures(self) -> Signatures:
+        if not (untracked := self._untracked()):
+            return {}
+        norms = _torch.norms([parameter.detach() for parameter in untracked.values()])
+        found = zip(untracked.items(), torch.stack([norm.double() for norm in norms]).tolist(), strict=True)
+        return {name: (norm, _torch.version(parameter)) for (name, parameter), norm in found}
+
+    def _new_buffers(self, known: Weights) -> Weights:
+        """Under DistributedDataParallel, rank 0's buffers stand for all."""
+        buffers = self._model.buffers() if self._whole else {}
+        changed = {name: buffers[name].detach().clone() for name in _differing(buffers, known)}
+        return self._ranks.first(changed, self._model.device) if buffers else changed
+
+    def changes(self, before: Snapshot, edited: list[str]) -> Changes:
+        """`edited` names the untracked parameters whose signatures have changed."""
+        untracked = self._untracked() if edited and self._whole else {}
+        values = {name: untracked[name].detach().clone() for name in edited if name in untracked}
+        return Changes(copies(self._model.parameters), self._new_buffers(before.buffers), before.joined, values)
+
+    def has_changed(self, snapshot: Snapshot) -> bool:
+        buffers = self._model.buffers() if self._whole and self._ranks.rank == 0 else {}
+        return bool(_differing(self._model.parameters, snapshot.weights) or _differing(buffers, snapshot.buffers))
+
+
+def edited_since(earlier: Signatures, now: Signatures) -> list[str]:
+    return [name for name, signature in now.items() if earlier.get(name, signature) != signature]
+
+
+def _differing(tensors: Mapping[str, Tensor], known: Weights) -> list[str]:
+    alike = [name for name, tensor in tensors.items() if name in known and tensor.shape == known[name].shape]
+    answers = [_equal(tensors[name].detach().to(known[name].device), known[name]) for name in alike]
+    same = dict(zip(alike, torch.stack(answers).tolist() if alike else [], strict=True))  # one transfer
+    return [name for name in tensors if not same.get(name, False)]
+
+
+def _equal(a: Tensor, b: Tensor) -> Tensor:
+    if a.layout is torch.strided and b.layout is torch.strided:
+        return (a == b).all()
+    a, b = (tensor.to_sparse_coo().coalesce() for tensor in (a, b))
+    return torch.tensor(torch.equal(a.indices(), b.indices()) and torch.equal(a.values(), b.values()), device=b.device)

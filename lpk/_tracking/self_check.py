@@ -1,0 +1,54 @@
+"""Turning what the user announces into a training batch, with the self-check where the batch calls for it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lpk import _torch
+from lpk._errors import LPKError, NotFinite, is_out_of_memory
+from lpk._gradients.batches import Batch, map_tensors, possible_sizes
+from lpk._gradients.engine import Engine
+from lpk._gradients.plan import Plan
+from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.capture import Capture
+
+
+def checked_batch(engine: Engine, capture: Capture, data: Any, ids: Tensor) -> TrainingBatch:
+    """A mistake of the user's is kept in the result. Any other fault is raised."""
+    batch = Batch(map_tensors(Tensor.detach, data), len(ids))  # aliases, so that the user's tensors can be freed
+    if len(sizes := set(possible_sizes(data))) == 1 and batch.size not in sizes:
+        message = (
+            f"The batch has {min(sizes)} samples, and there are {batch.size} ids for it. "
+            "Pass one id for each sample to tracker.observe(batch, ids)."
+        )
+        return TrainingBatch(batch, ids, Plan(), LPKError(message))
+
+    def training() -> list[Any]:
+        """Dropout stays on, so that the calls are those of training. Batch statistics would mix the samples."""
+        modules = capture.training_when_unknown if capture.unknown else engine.model.training_modules()
+        return [module for module in modules if not isinstance(module, _torch.BatchNorm)]
+
+    try:
+        return TrainingBatch(batch, ids, engine.plan(batch, training=training, unknown=capture.unknown))
+    except NotFinite:  # nothing can be checked on it; if it is trained on, its step ends tracking
+        return TrainingBatch(batch, ids, Plan())
+    except LPKError as mistake:
+        return TrainingBatch(batch, ids, Plan(), mistake)
+    except Exception as error:
+        if is_out_of_memory(error) or (failure := _failure_of_loss_fn(engine, batch, training())) is None:
+            raise
+        return TrainingBatch(batch, ids, Plan(), failure)
+
+
+def _failure_of_loss_fn(engine: Engine, batch: Batch, training: list[Any]) -> LPKError | None:
+    """Whether `loss_fn` fails without any of lpk's work around it."""
+    try:
+        engine.sandbox.run(lambda model: model.losses(batch.to(model.device)), training=training)
+    except Exception as error:
+        mistake = LPKError(
+            f"loss_fn failed on a training batch with {type(error).__name__}: {error}. It must take batches as the "
+            "loader yields them; if the loop reshapes them first, pass the result to tracker.observe(batch, ids)."
+        )
+        mistake.__cause__ = error
+        return mistake
+    return None

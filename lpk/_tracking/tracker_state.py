@@ -1,0 +1,33 @@
+"""The envelope of a tracker's state: plain values and tensors, which `torch.load(weights_only=True)` accepts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lpk._errors import LPKError
+from lpk._formats import VERSION, migrated
+from lpk._plain import checksum, to_plain
+
+_FORMAT = "lpk tracker"
+
+
+def packed(settings: dict[str, Any], ranks: list[Any]) -> dict[str, Any]:
+    """`ranks` has each rank's own part."""
+    plain = to_plain(ranks)
+    return {"format": _FORMAT, "version": VERSION, "settings": settings, "ranks": plain, "checksum": checksum(plain)}
+
+
+def unpacked(state: Mapping[str, Any], settings: dict[str, Any], rank: int) -> dict[str, Any]:
+    """The plain form of one rank's part, if `state` is whole and was saved with the same `settings`."""
+    if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
+        raise LPKError("This is not the state of a Tracker; pass what tracker.state_dict() returned.")
+    if (version := state["version"]) > VERSION:
+        raise LPKError(f"The state has format version {version}; this lpk reads up to {VERSION}. Upgrade lpk.")
+    for name, value in settings.items():
+        if state["settings"][name] != value:
+            raise LPKError(
+                f"The state was saved with {name}={state['settings'][name]!r}, and this tracker has {name}={value!r}. "
+                "Resume with the same settings."
+            )
+    if (version > 1 or "checksum" in state) and state.get("checksum") != checksum(state["ranks"]):
+        raise LPKError("The state is damaged: its content does not match its checksum.")
+    return migrated("rank state", version, state["ranks"][rank])
