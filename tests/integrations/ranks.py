@@ -51,6 +51,28 @@ def train(name, model, loader, probes, **options):
     return tracker.result()
 
 
+def fail_on_one_rank(name, rank):
+    """In the third step, a probe pass on rank 1 runs out of memory."""
+    model, dataset, probes = problem(name)
+    wrapper, optimizer = DistributedDataParallel(model), SCENARIOS[name]["optimizer"](model.parameters())
+
+    def loss_fn(model, batch):
+        if rank == 1 and step == 3 and len(batch[0]) > 2:
+            raise MemoryError
+        return cross_entropy(model, batch)
+
+    loader, step = DataLoader(dataset, 2, sampler=DistributedSampler(dataset)), 0
+    with lpk.Tracker(wrapper, optimizer, loss_fn, probes) as tracker, pytest.warns(UserWarning) as caught:
+        for batch in (batch for _ in range(2) for batch in tracker.watch(loader)):
+            step += 1
+            optimizer.zero_grad()
+            cross_entropy(wrapper, batch).mean().backward()
+            optimizer.step()
+    run = tracker.result()
+    assert step == 6 and len(caught) == 1 and "At step 3, lpk ran out of memory" in run.stopped
+    assert run.times_seen.sum() == 8 and run.verify().relative_error < 1e-2
+
+
 def main(folder):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -59,6 +81,8 @@ def main(folder):
         loader = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))  # pads 11 samples to 12
         run = train(name, DistributedDataParallel(model), loader, probes, record=folder / name, if_recorded="resume")
         run.save(folder / f"{name}-{rank}")
+    for name in ("sgd", "adam_shared_probes"):
+        fail_on_one_rank(name, rank)
 
     wrapper = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters())

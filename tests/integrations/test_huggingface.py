@@ -110,3 +110,12 @@ def test_an_exception_detaches_and_sharding_is_refused(tmp_path):
     trainer.is_deepspeed_enabled = True
     with pytest.raises(lpk.LPKError, match="DeepSpeed splits"):
         huggingface.track(trainer, loss_fn)
+
+
+def test_a_state_that_cannot_be_saved_does_not_end_training(tmp_path):
+    (tmp_path / "checkpoint-3" / "lpk_state.safetensors").mkdir(parents=True)
+    trainer, probes, _ = classifier_trainer(tmp_path, save_strategy="epoch")
+    tracking = huggingface.track(trainer, loss_fn, probes)
+    with pytest.warns(UserWarning, match="missing from this checkpoint: could not write"):
+        trainer.train()
+    assert tracking.result().verify() and (tmp_path / "checkpoint-6" / "lpk_state.safetensors").is_file()

@@ -2,6 +2,7 @@ import dataclasses
 import math
 import multiprocessing
 import os
+import random
 import signal
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 
 import lpk
+from lpk import _files
 from tests.models import cross_entropy, mlp
 from tests.training import Experiment, adam, sgd
 
@@ -146,3 +148,39 @@ def test_a_format_1_tracker_state_and_search_open(tmp_path):
     never_built = {"mlp": lambda: pytest.fail("the stored score was not used")}
     ranking = lpk.nas.search(never_built, cross_entropy, loader, optimizer=sgd, checkpoint=checkpoint)
     assert ranking.scores["mlp"].parameters == 51
+
+
+def test_a_flipped_bit_is_refused_or_changes_nothing(tmp_path):
+    experiment = Experiment(optimizer=adam, samples=4)
+    run = experiment.tracked(record=tmp_path)
+    run.save(tmp_path / "run")
+
+    def replayed():
+        return lpk.replay(tmp_path, mlp().double(), cross_entropy, experiment.probes, progress=False)
+
+    readers = {"run": lambda: lpk.load(tmp_path / "run"), "start.safetensors": replayed}
+    for name, read in (readers | {"step-00000001.safetensors": replayed}).items():
+        content, expected, refused = (tmp_path / name).read_bytes(), read(), 0
+        for bit in random.Random(0).sample(range(8 * len(content)), 60):
+            damaged = bytearray(content)
+            damaged[bit // 8] ^= 1 << bit % 8
+            (tmp_path / name).write_bytes(damaged)
+            try:
+                assert_same(read(), expected)
+            except lpk.LPKError:
+                refused += 1
+        (tmp_path / name).write_bytes(content)
+        assert refused > 55
+
+    state = experiment.last.tracker.state_dict()
+    state["ranks"][0]["accounts"]["snapshot"]["weights"]["0.bias"].view(torch.uint8)[0] ^= 1
+    with pytest.raises(lpk.LPKError, match="checksum"):
+        experiment.last.tracker.load_state_dict(state)
+
+
+@pytest.mark.parametrize("count", [0, 5000])
+def test_the_header_of_a_file_does_not_grow_with_its_tensors(count, tmp_path):
+    tensors = [torch.full((number % 3,), number) for number in range(count)]
+    _files.write(tmp_path / "state", "tracker state", tensors)
+    assert int.from_bytes((tmp_path / "state").read_bytes()[:8], "little") < 300
+    torch.testing.assert_close(_files.read(tmp_path / "state", "tracker state"), tensors)
