@@ -16,6 +16,14 @@ class NotFinite(LPKError):
     """A loss or gradient is NaN or infinite. In mid-run this ends tracking, and is not passed on."""
 
 
+class WrongCount(LPKError):
+    """`loss_fn` returned `count` losses, and another number was expected."""
+
+    def __init__(self, message: str, count: int = 0) -> None:
+        super().__init__(message)
+        self.count = count
+
+
 class DiskFull(LPKError):
     """A file cannot be written, or will not fit. In mid-run this ends tracking or the recording."""
 

@@ -21,13 +21,15 @@ RECORDS = {
     ),
     "History": "time loss predicted_loss complexity rkhs_norm kernel",
     "Details": (
-        "method quadrature rtol epsilon notes stopped loss_range quadrature_error output_influence recording_stopped"
+        "method quadrature rtol epsilon notes stopped loss_range quadrature_error output_influence recording_stopped "
+        "audits"
     ),
+    "Audits": "steps failed_step failed_parameter",
     "Score": "loss complexity parameters diverged",
     # A recording.
     "Witness": "module args kwargs outputs",
     "Step": "summary changes shares factors gradients preconditioner momentum_found samples",
-    "Summary": "ids self_influence output_influence time length energy loss_range notes",
+    "Summary": "ids self_influence output_influence time length energy loss_range notes audit",
     "Changes": "weights buffers joined edited",
     "Shares": "ids gradients",
     "Gradients": "size terms",
@@ -38,7 +40,7 @@ RECORDS = {
     "Matrix": "values sizes",
     # A tracker's state.
     "Snapshot": "weights buffers joined",
-    "Totals": "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped",
+    "Totals": "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped audits",
     "Ledger": "initial current predicted credits terms rows steps nodes_left",
     "Table": "values",
     "WaitingStep": "preconditioner factors blocks",
@@ -58,18 +60,25 @@ def migrated(kind: str, version: int, content: Any) -> Any:
     return content
 
 
+_NEW_IN_2 = {
+    "recording_stopped": None,
+    "audits": {TYPE: "Audits", "steps": 0, "failed_step": None, "failed_parameter": None},
+}
+
+
 def _preconditioner_1(updates: dict[str, Any], matrix: Any) -> dict[str, Any]:
     carries = {name: update["carry"] for name, update in updates.items() if update["carry"]}
     return {TYPE: "Preconditioner", "updates": updates, "carries": carries, "matrix": matrix}
 
 
 def _run_1(run: Any) -> Any:
-    return run | {"_details": run["_details"] | {"recording_stopped": None}}
+    return run | {"_details": run["_details"] | _NEW_IN_2}
 
 
 def _step_1(content: Any) -> Any:
     step = dict(content["step"], shares=content["shares"], samples=content["samples"])
     step["preconditioner"] = _preconditioner_1(step.pop("updates"), step.pop("matrix"))
+    step["summary"] = step["summary"] | {"audit": None}
     step["momentum_found"] = step.pop("earlier_momentum")
     return step
 
@@ -86,7 +95,7 @@ def _rank_1(rank: Any) -> Any:
         return {TYPE: "Table", "values": values}
 
     totals, old, probes, momenta = rank["totals"], rank["ledger"], None, {}
-    changed = {"per_sample": table(totals["per_sample"]), "rows": totals["rows"].cumsum(0), "recording_stopped": None}
+    changed = {"per_sample": table(totals["per_sample"]), "rows": totals["rows"].cumsum(0), **_NEW_IN_2}
     if old is not None:
         window, momenta = old["device"]["window"], old["device"]["momenta"]
         halves = [

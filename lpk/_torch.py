@@ -3,14 +3,15 @@
 Check this file against torch's source when raising the pinned version. No other file may do either.
 """
 
+import copy
 import functools
 import random
 import sys
 import threading
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +21,10 @@ from torch.nn.modules import module as module_internals
 from torch.optim import Optimizer
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.hooks import RemovableHandle
 
-from lpk._restoring import Setting
+from lpk._restoring import Setting, with_settings
 
 # Function modes. The public `with mode:` needs a block, and a tracker listens between blocks of the user's code.
 
@@ -76,13 +78,25 @@ def norms(tensors: list[Tensor], order: int = 2) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order))
 
 
-def running_edge(position: int) -> GradientEdge:
-    """For a hook, which must not hold its own node: Python cannot collect a cycle that runs through the graph."""
-    return GradientEdge(torch._C._current_autograd_node(), position)
+def edge_shape(edge: Sequence[Any]) -> Sequence[int]:
+    """`edge` begins with a node and the number of one of its outputs."""
+    return edge[0]._input_metadata[edge[1]].shape
 
 
-def edge_shape(edge: GradientEdge) -> torch.Size:
-    return edge.node._input_metadata[edge.output_nr].shape
+def output_dtypes(node: Any) -> list[torch.dtype]:
+    return [output.dtype for output in node._input_metadata]
+
+
+def saved(node: Any, argument: str) -> Any:
+    """An argument of the node's function, or None. Never ask for a tensor: that would run a checkpoint again."""
+    return getattr(node, f"_saved_{argument}", None)
+
+
+def saved_axes(node: Any, argument: str, axes: int) -> list[int]:
+    """Counted from 0. torch hands back a negative number as an unsigned one."""
+    value = saved(node, argument)
+    numbers = [value] if isinstance(value, int) else value or ()
+    return [(number - 2**64 if number >= 2**63 else number) % axes for number in numbers]
 
 
 def edge_order(edge: GradientEdge) -> int:
@@ -157,11 +171,87 @@ def move_hook(handle: RemovableHandle, last: bool) -> None:
         hooks.move_to_end(handle.id, last)
 
 
-def set_sampler(loader: Any, name: str, sampler: Any) -> None:
-    """Patch of one loader, which forbids setting it. With persistent workers, its iterator has a reference too."""
-    vars(loader)[name] = sampler
-    if loader._iterator is not None:
-        loader._iterator._index_sampler = sampler
+class IteratorListener(NamedTuple):
+    """`begin()` is called as a pass begins. Its result gets each index with what `collate_fn` made of it, and two
+    Nones at the end. The loop gets `unwrap` of that.
+    """
+
+    collate_fn: Any
+    begin: Callable[[], Callable[[Any, Any], None]]
+    unwrap: Callable[[Any], Any]
+
+
+def listen_to_iterators(loader: Any, listener: IteratorListener | None) -> None:
+    """Patch of one loader and its iterators, since nothing public says which index a batch was made from.
+
+    Samplers stay as they are: a stateful loader saves and restores them by their types.
+    """
+    vars(loader).pop("_get_iterator", None)
+    if listener is not None:
+        vars(loader)["_get_iterator"] = functools.partial(_new_iterator, loader, listener)
+    kept = loader._iterator  # by persistent workers, or a stateful loader
+    if kept is not None and (listener is None or loader.persistent_workers or not kept._num_yielded):
+        _attach(kept, listener)
+
+
+def _attach(iterator: Any, listener: IteratorListener | None) -> None:
+    if listener is not None and not isinstance(iterator, _Reporting):
+        iterator.__class__, iterator.lpk_unwrap = _reporting(iterator.__class__), listener.unwrap
+    if isinstance(iterator, _Reporting):
+        iterator.lpk_begin = listener and listener.begin
+        if listener is not None and not iterator._num_yielded:
+            iterator.lpk_report = listener.begin()
+
+
+def _new_iterator(loader: Any, listener: IteratorListener) -> Any:
+    """Workers are sent their first indices while it is being made, so the class is patched for that long."""
+    base: Any = _BaseDataLoaderIter
+    settings = [
+        Setting(functools.partial(setattr, base, "_next_index"), base._next_index, _noting_next_index),
+        Setting(functools.partial(vars(loader).__setitem__, "collate_fn"), loader.collate_fn, listener.collate_fn),
+    ]
+    iterator = with_settings(settings, lambda: type(loader)._get_iterator(loader))
+    _attach(iterator, listener)
+    iterator.lpk_report = listener.begin()  # a resumed one has yielded before
+    return iterator
+
+
+def _noting_next_index(iterator: Any) -> Any:
+    index = next(iterator._sampler_iter)
+    asked = vars(iterator).setdefault("lpk_asked", deque())
+    asked.append(index.clone() if isinstance(index, Tensor) else copy.copy(index))  # a sampler may reuse its list
+    return index
+
+
+class _Reporting:
+    """Mixed into the class of a DataLoader's iterator."""
+
+    lpk_begin: Any = None
+    lpk_report: Any = None
+    _num_yielded: int
+    _next_index = _noting_next_index
+
+    def _reset(self: Any, *args: Any, **kwargs: Any) -> None:
+        self.lpk_report = self.lpk_begin and self.lpk_begin()
+        super()._reset(*args, **kwargs)  # type: ignore[misc]
+
+    def _next_data(self: Any) -> Any:
+        report = self.lpk_report or (lambda index, result: None)
+        try:
+            result = super()._next_data()  # type: ignore[misc]
+        except StopIteration:
+            report(None, None)
+            raise
+        asked, later = vars(self).get("lpk_asked", deque()), self._send_idx - self._rcvd_idx if self._num_workers else 0
+        while len(asked) > later + 1:  # those were skipped on resuming, or raised
+            asked.popleft()
+        report(asked.popleft() if len(asked) > later else None, result)
+        return self.lpk_unwrap(result)
+
+
+@functools.cache
+def _reporting(iterator_class: type) -> type:
+    return type(iterator_class.__name__, (_Reporting, iterator_class), {})
 
 
 def caller_frame() -> types.FrameType:

@@ -23,7 +23,7 @@ def tokens(length):
 
 
 class Net(nn.Module):
-    """A module from a function of (self, x) and its parts."""
+    """A module from a function of (self, *inputs) and its parts."""
 
     def __init__(self, function, **parts):
         super().__init__()
@@ -31,8 +31,8 @@ class Net(nn.Module):
         for name, part in parts.items():
             setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
 
-    def forward(self, x):
-        return self.function(self, x)
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
 
 
 def mlp(activation=nn.Tanh):
@@ -245,8 +245,8 @@ CASES = {
         floats(4),
         general=("scale",),
     ),
-    "sorts_its_rows": Case(sorts_its_rows, floats(4), general=("first",)),
-    "experts": Case(experts, floats(4), general=("one", "two")),
+    "sorts_its_rows": Case(sorts_its_rows, floats(4)),
+    "experts": Case(experts, floats(4)),
     "gpt2": Case(gpt2, padded_text, loss_fn=next_token_loss),
     "bert": Case(bert, padded_text, loss_fn=text_class_loss),
 }

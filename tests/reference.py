@@ -34,6 +34,11 @@ def jacobian(model, loss_fn, batch):
     return torch.stack([flat_gradient(model, loss_fn(model, sample).sum()) for sample in samples])
 
 
+def jacobian_in_place(model, loss_fn, batch):
+    """`jacobian` for a batch that cannot be cut."""
+    return torch.stack([flat_gradient(model, loss, retain_graph=True) for loss in loss_fn(model, batch)])
+
+
 def tangent_kernel(model, loss_fn, a, b):
     model = copy.deepcopy(model).eval()
     return jacobian(model, loss_fn, a) @ jacobian(model, loss_fn, b).T

@@ -1,5 +1,6 @@
 """Running one training loop three ways: untracked, beside the reference, and tracked."""
 
+import contextlib
 import copy
 import random
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 import lpk
 from tests import reference
@@ -146,6 +147,35 @@ def assert_matches(run, account, tolerance=1e-9):
         assert reference.worst_entry(getattr(run, name), getattr(account, name)) < tolerance, name
     assert abs(run.bound().complexity / account.complexity - 1) < tolerance
     assert not run.unattributed.any()
+
+
+def check_collated(model, samples, probes, loss_fn, collate=default_collate, size=4, tolerance=1e-9, change=None):
+    """For batches of any form: every entry is the reference's, and training is unchanged. Returns the tracker.
+
+    `change(batch)` is what the loop does to a batch before it trains on it.
+    """
+    trained, probes = [], collate(probes)
+    for tracked in (False, True):
+        trained.append(own := copy.deepcopy(model))
+        optimizer, loader = sgd(own.parameters()), DataLoader(samples, size, collate_fn=collate)
+        if tracked:
+            tracker = lpk.Tracker(own, optimizer, loss_fn, probes, quadrature="trapezoid")
+        else:
+            nodes, jacobian = reference.TRAPEZOID, reference.jacobian_in_place
+            account = reference.Account(own, optimizer, loss_fn, probes, len(samples), nodes, jacobian=jacobian)
+        torch.manual_seed(1)
+        with tracker if tracked else contextlib.nullcontext():
+            for batch, ids in zip(tracker.watch(loader) if tracked else loader, loader.batch_sampler, strict=True):
+                losses = loss_fn(own, change(batch) if change else batch)
+                if not tracked:
+                    account.share(ids, losses, 1 / len(ids))
+                optimizer.zero_grad()
+                losses.mean().backward()
+                optimizer.step()
+    assert torch.equal(*(reference.flat(own.parameters()) for own in trained))
+    assert_matches(run := tracker.result(), account, tolerance)
+    assert not run.notes and not run.stopped
+    return tracker
 
 
 def digits_cnn(optimizer, dtype=torch.float32):

@@ -130,7 +130,7 @@ def _mean_loss(problem: Problem, batches: list[Batch]) -> float:
 def _first(batches: list[Batch], count: int) -> Iterator[Batch]:
     for batch in batches:
         if count > 0:
-            yield batch.take(range(min(count, batch.size)))
+            yield batch.take(range(min(count, batch.size))) if batch.cuttable else batch
         count -= batch.size
 
 

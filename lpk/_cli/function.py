@@ -109,7 +109,7 @@ def _subsample(engine: Engine, data: Any, what: str, samples: int) -> list[Batch
         batch = engine.batch(item, what)
         rows = np.random.default_rng(0).permutation(batch.size)[: samples - size(batches)]
         if len(rows) > 1 or not batches or batches[0].size == 1:  # BatchNorm refuses a last batch of one
-            batches += mini_batches(batch.take(rows))
+            batches += mini_batches(batch.take(rows) if batch.cuttable else batch)
         if samples - size(batches) <= (batches[0].size > 1):
             break
     if not batches:

@@ -33,4 +33,6 @@ def size(batches: list[Batch]) -> int:
 
 def mini_batches(batch: Batch) -> list[Batch]:
     """Of nearly equal sizes, so that none is left with the single sample that BatchNorm refuses."""
+    if not batch.cuttable:
+        return [batch]
     return [batch.take(rows) for rows in np.array_split(np.arange(batch.size), -(-batch.size // _BATCH_SIZE))]

@@ -2,17 +2,21 @@
 
 import copy
 import dataclasses
+import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._errors import LPKError
+from lpk._errors import LPKError, WrongCount
 
 LossFn = Callable[[Any, Any], Tensor]
+
+_OBJECT_DEPTH = 4
+_NOT_DATA = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.utils.data.Dataset)
 
 
 def _is_column(tree: Any) -> bool:
@@ -32,11 +36,22 @@ def _children(tree: Any) -> Mapping[Any, Any] | None:
     return None
 
 
+def _held_tensors(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    """Those in the attributes of a batch object, as graph libraries have, or of the objects in those."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif id(value) not in seen and len(path) <= _OBJECT_DEPTH and not isinstance(value, _NOT_DATA):
+        seen.add(id(value))
+        for key, child in (_children(value) or getattr(value, "__dict__", {})).items():
+            yield from _held_tensors(child, (*path, key), seen)
+
+
 def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """Every leaf with the keys that lead to it."""
     children = _children(tree)
     if children is None:
-        yield path, tree
+        held = [] if isinstance(tree, Tensor) else list(_held_tensors(tree, (), set()))
+        yield from [((*path, *place), tensor) for place, tensor in held] or [(path, tree)]
     else:
         for key, child in children.items():
             yield from leaves(child, (*path, key))
@@ -61,7 +76,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A tree of the same container types, with `function` applied to the leaves in the order of `leaves`."""
     children = _children(tree)
     if children is None:
-        return function(tree)
+        if isinstance(tree, Tensor) or not (held := list(_held_tensors(tree, (), set()))):
+            return function(tree)
+        return copy.deepcopy(tree, {id(tensor): function(tensor) for _, tensor in held})  # these stand for the copies
     mapped = {key: map_leaves(function, child) for key, child in children.items()}
     if isinstance(tree, list | tuple):
         kind: Any = type(tree)
@@ -101,30 +118,47 @@ def require_losses(losses: Any, size: int) -> Tensor:
         raise LPKError(f"loss_fn returned a {type(losses).__name__}; it must return a tensor of one loss per sample.")
     if losses.shape != (size,):
         remedy = 'Pass reduction="none".' if losses.ndim == 0 else "Sum or average each sample's terms."
-        raise LPKError(
+        message = (
             f"loss_fn returned shape {tuple(losses.shape)} for a batch of {size}; "
             f"it must return one loss per sample, shape ({size},). {remedy}"
         )
+        raise WrongCount(message, len(losses)) if losses.ndim == 1 else LPKError(message)
     return losses
 
 
 @dataclass(frozen=True)
 class Batch:
-    """What `loss_fn` takes, and the number of samples in it. A leaf's first axis of that length runs over them."""
+    """What `loss_fn` takes, and the number of samples in it.
+
+    If it is `cuttable`, a leaf's first axis of that length runs over them. Otherwise it is always run whole, and
+    `picked` may say which of its losses are meant.
+    """
 
     data: Any
     size: int
+    cuttable: bool = True
+    picked: Tensor | None = None
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(map_tensors(lambda tensor: tensor.to(device), self.data), self.size)
+        return replace(self, data=map_tensors(lambda tensor: tensor.to(device), self.data))
+
+    def few(self, count: int) -> "Batch":
+        """At most `count` samples from all over the batch, where it is plain how to take them."""
+        if self.size <= count or self.stacked_form() is None:
+            return self
+        return self.take(np.linspace(0, self.size - 1, count).astype(int))
 
     def take(self, rows: Sequence[int] | np.ndarray) -> "Batch":
         index = torch.as_tensor(np.asarray(rows), dtype=torch.long, device="cpu")
+        if not self.cuttable:
+            return Batch(self.data, len(index), False, index if self.picked is None else self.picked[index])
 
         def take_leaf(leaf: Any) -> Any:
             shape = _shape(leaf)
             if self.size not in shape:
                 return leaf
+            if isinstance(leaf, Tensor) and leaf.layout not in (torch.strided, torch.sparse_coo):
+                return take_leaf(leaf.to_sparse_coo()).to_sparse(layout=leaf.layout)
             if isinstance(leaf, Tensor):
                 return leaf.index_select(shape.index(self.size), index.to(leaf.device))
             if isinstance(leaf, np.ndarray):
@@ -136,16 +170,21 @@ class Batch:
     def samples_first(self, leaf: Any) -> list[Any]:
         """A leaf's values in the order of the samples; nothing for a leaf that all samples share."""
         shape = _shape(leaf)
+        if not self.cuttable:
+            return [leaf] if shape else []
         if self.size not in shape:
             return []
         if isinstance(leaf, Tensor):
-            return [leaf.movedim(shape.index(self.size), 0)]
+            return [leaf.to_dense().movedim(shape.index(self.size), 0)]
         return [np.moveaxis(leaf, shape.index(self.size), 0)] if isinstance(leaf, np.ndarray) else list(leaf)
+
+    def has_samples_first(self) -> bool:
+        return all(shape[0] == self.size for _, leaf in leaves(self.data) if (shape := _shape(leaf)))
 
     def stacked_form(self) -> list[Any] | None:
         """Equal for batches that `concatenate` can join; None unless all leaves are tensors with samples first."""
         found = list(leaves(self.data))
-        if all(isinstance(leaf, Tensor) and leaf.shape[:1] == (self.size,) for _, leaf in found):
+        if self.cuttable and all(isinstance(leaf, Tensor) and leaf.shape[:1] == (self.size,) for _, leaf in found):
             return [(path, leaf.shape[1:], leaf.dtype) for path, leaf in found]
         return None
 

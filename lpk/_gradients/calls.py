@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lpk import _torch
-from lpk._gradients.batches import map_tensors, tensors
+from lpk._gradients.batches import map_tensors, tensor_arguments, tensors
 from lpk._gradients.general import one_by_one
 from lpk._gradients.gradients import working_dtype
 from lpk._gradients.interception import autocast_settings
@@ -34,7 +34,7 @@ class OutputKey(NamedTuple):
     ndim: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Output:
     """A tensor that a call or a module returned. `edge` is where its gradient arrives in the autograd graph."""
 
@@ -58,7 +58,7 @@ class Output:
         return Output(key, tensor.shape, get_gradient_edge(base if whole else tensor))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     """`args` and `kwargs` are cut off from the graph; `sources` maps the `id` of a tensor there to its origin.
 
@@ -81,6 +81,8 @@ class Call:
 
         `grad` arrived at the output in `place`. Parameters in `skip` are left out, and those in `rerun` get no rule.
         """
+        if not rows.size:
+            return
         wanted = {key: source for key, source in self.sources.items() if not all(n in skip for n in source.names)}
         ruled = [key for key, source in wanted.items() if not any(name in rerun for name in source.names)]
         terms = self._by_rules(ruled, grad, rows)
@@ -88,9 +90,15 @@ class Call:
         for key, term in (terms | general).items():
             source = wanted[key]
             if (direct := closed_form(source, term, model)) is not None:
-                yield source.names[0], direct, key in terms
+                yield source.names[0], direct.map(rows.spread), key in terms
             else:
-                yield from ((name, t, False) for name, t in pull_back(source, term, model).items() if name not in skip)
+                pulled_back = pull_back(source, term, model).items()
+                yield from ((name, t.map(rows.spread), False) for name, t in pulled_back if name not in skip)
+
+    def data(self) -> list[Tensor]:
+        """The arguments that are not sources, without a norm's running statistics."""
+        found = [tensor for tensor in tensor_arguments(self.args, self.kwargs) if id(tensor) not in self.sources]
+        return found[:1] if self.function in RULES else found
 
     def _by_rules(self, keys: list[int], grad: Tensor, rows: Rows) -> dict[int, Term]:
         rules = RULES.get(self.function)

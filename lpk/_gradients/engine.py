@@ -6,16 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
-from lpk._errors import LPKError
-from lpk._gradients.batches import Batch, LossFn, possible_sizes, require_losses
+from lpk._gradients.batches import Batch, LossFn
 from lpk._gradients.calls import OutputKey
+from lpk._gradients.cutting import sized
 from lpk._gradients.general import by_loop, by_vmap
 from lpk._gradients.gradients import Gradients
 from lpk._gradients.model import TrackedModel
-from lpk._gradients.plan import Plan, make_plan, output_gradients, traced_losses, weighted_check
-from lpk._gradients.randomness import without_drawing
+from lpk._gradients.plan import Plan, TracedPass, make_plan, weighted_check
 from lpk._gradients.sandbox import PRESENT, Sandbox, StandIn, Values
 from lpk._gradients.terms import Term
 from lpk._gradients.tracer import CallTracer
@@ -41,32 +39,9 @@ class Engine:
         self._plans: dict[tuple[bool, bool], Plan] = {}
         self._vmap_works: dict[frozenset[str], bool] = {}
 
-    def each_batch(self, function: Callable[[Batch], _T], data: Any, what: str, at: Values = PRESENT) -> list[_T]:
-        """`function` of a batch, or of each that a DataLoader yields."""
-        if isinstance(data, Dataset):
-            raise LPKError(f"{what} is a Dataset; wrap it in a DataLoader.")
-        items = data if isinstance(data, DataLoader) else [data]
-        found = without_drawing(lambda: [function(self.batch(item, what, at)) for item in items], self.model.device)
-        if not found:
-            raise LPKError(f"{what} is empty; it needs at least one sample.")
-        return found
-
     def batch(self, data: Any, what: str, at: Values = PRESENT) -> Batch:
-        """`data` on the model's device, with its size; `loss_fn` settles which axis runs over samples."""
-        sizes = possible_sizes(data)
-        if not sizes:
-            raise LPKError(f"{what} is a {type(data).__name__} with no tensor in it; pass a batch or a DataLoader.")
-        if sizes[0] == 0:
-            raise LPKError(f"{what} is empty; it needs at least one sample.")
-        batch = Batch(data, sizes[0]).to(self.model.device)
-        if len(set(sizes)) == 1:
-            return batch
-        try:
-            losses = self.sandbox.run(torch.no_grad()(lambda model: model.loss_fn(model.module, batch.data)), at)
-        except (RuntimeError, ValueError) as error:
-            raise LPKError(f"loss_fn failed on {what}, whose tensors have lengths {sizes}: {error}") from error
-        fits = isinstance(losses, Tensor) and losses.ndim == 1 and len(losses) in sizes
-        return Batch(batch.data, len(losses if fits else require_losses(losses, batch.size)))
+        """`data` on the model's device, with as many samples as `loss_fn` gives it losses."""
+        return sized(self.sandbox, data, what, at)
 
     def plan(
         self,
@@ -78,7 +53,7 @@ class Engine:
         """The self-check's findings for batches like this one. It runs again if any of `unknown` is new to it.
 
         Training passes have plans of their own; `training()` lists their modules in training mode. So do single
-        samples, which show nothing of layouts.
+        samples, which show nothing of what is shared.
         """
         in_training, single = training is not None, batch.size == 1
         known = self._plans.get((in_training, single))
@@ -87,7 +62,9 @@ class Engine:
         other = self._plans.get((in_training, not single))
         earlier = known or Plan(shared=other.shared if other and in_training else set())
         modules = training() if training else ()
-        plan = self.sandbox.run(lambda model: make_plan(model, batch.to(model.device), earlier), at, modules)
+        plan = self.sandbox.run(
+            lambda model: make_plan(model, batch.to(model.device), earlier, in_training), at, modules
+        )
         plan.examined.update(unknown)
         self._plans[in_training, single] = plan
         return plan
@@ -105,18 +82,14 @@ class Engine:
 
     def _gradients(self, model: StandIn, batch: Batch, plan: Plan) -> tuple[Tensor, Gradients] | set[OutputKey]:
         """Or else the outputs that the self-check has yet to look at."""
-        tracer = CallTracer(model, plan.shared)
-        losses = traced_losses(tracer, model, batch)
-        pairs = [(call, output) for call, outputs in tracer.calls for output in outputs]
-        grads = output_gradients(losses, [output for _, output in pairs], torch.ones_like(losses))
-        arrived = [(call, output, grad) for (call, output), grad in zip(pairs, grads, strict=True) if grad is not None]
-        unknown = {output.key for _, output, _ in arrived if plan.rows(output, batch.size) is None}
-        if not unknown <= plan.examined:
-            return unknown
-        general = plan.general | plan.rerun | {name for key in unknown for name in key.parameters}
-        general |= {name for call, output, _ in arrived if call.random_state for name in output.key.parameters}
+        traced = TracedPass(CallTracer(model, plan.shared), model, batch)
+        losses, keys = traced.losses, {output.key for output in traced.ownership.gradients}
+        if not keys <= plan.examined:
+            return keys
+        drawn = {output.key for output, call in traced.calls.items() if call.random_state} & keys
+        general = plan.general | plan.rerun | {name for key in traced.mixed() | drawn for name in key.parameters}
         with torch.no_grad():
-            terms = plan.shares(arrived, batch.size, model, general).terms
+            terms = plan.shares(traced.arrived(), batch.size, model, general).terms
         if general:
             terms |= self._general(model, batch, [name for name in model.parameters if name in general], plan, losses)
         return _measured(losses), Gradients(batch.size, terms)
@@ -134,8 +107,7 @@ class Engine:
                 self._vmap_works[key] = False
             else:
                 if key not in self._vmap_works:  # a parameter that is reached by a closure silently gets zeros
-                    weights = torch.linspace(0.5, 1.5, batch.size, device="cpu").to(losses)
-                    failures = weighted_check(model, losses, weights, plan.epsilon)
+                    failures = weighted_check(model, losses, plan.epsilon)
                     self._vmap_works[key] = not failures(Gradients(batch.size, terms)) & key
                 if self._vmap_works[key]:
                     return terms

@@ -35,10 +35,11 @@ def one_by_one(
 
 
 def by_loop(model: StandIn, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
-    """Each sample's gradient from a pass of its own."""
+    """Each sample's gradient from a pass of its own or, if the batch cannot be cut, from one that they share."""
+    losses = None if batch.cuttable else model.losses(batch)
 
     def own_loss(sample: int) -> tuple[Tensor, Tensor]:
-        loss = model.loss_fn(model.module, batch.take([sample]).data).sum()
+        loss = model.loss_fn(model.module, batch.take([sample]).data).sum() if losses is None else losses[sample]
         return loss, torch.ones_like(loss)
 
     found = one_by_one({name: model.parameters[name] for name in names}, own_loss, batch.size)

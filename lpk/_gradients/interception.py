@@ -37,10 +37,14 @@ class Listener:
     def enter_module(self, module: nn.Module, frame: FrameType) -> None:
         """A module is about to run in `frame`, with gradients on."""
 
+    def wakes_for(self, module: nn.Module, args: Any) -> bool:
+        """Whether the thread that calls `module` is the one to listen to, after `Interceptor.wait`."""
+        return False
+
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         """A module has returned, or raised; then `output` is None. It is not called after Ctrl-C."""
 
-    def backward(self, run: Callable[[], None], retain_graph: bool, inputs: Any) -> None:
+    def backward(self, run: Callable[[], None], roots: Any, retain_graph: bool, inputs: Any) -> None:
         run()
 
 
@@ -52,20 +56,25 @@ class Interceptor(TorchFunctionMode):
 
     def __init__(self, listener: Listener) -> None:
         super().__init__()
-        self.attached = False
+        self.attached = self._waiting = False
         self._listener, self._hook_key = weakref.ref(listener), _torch.new_hook_key()
         self._paused_in: FrameType | None = None
         self._thread = 0
 
     def attach(self) -> None:
-        self.attached, self._thread = True, threading.get_ident()
+        self.attached, self._waiting, self._thread = True, False, threading.get_ident()
         _torch.set_module_hooks(self._hook_key, (self._before_module, self._after_module))
         self._resume()
 
     def detach(self) -> None:
-        self.attached, self._paused_in = False, None
+        self.attached, self._waiting, self._paused_in = False, False, None
         _torch.set_module_hooks(self._hook_key, None)
         _set_modes(_torch.function_modes())
+
+    def wait(self) -> None:
+        """From another thread: have the listener asked, at each module's call, whether to attach there."""
+        self._waiting = True
+        _torch.set_module_hooks(self._hook_key, (self._before_module, self._after_module))
 
     def during(self, work: Callable[[], _T]) -> _T:
         def attached() -> _T:
@@ -87,6 +96,8 @@ class Interceptor(TorchFunctionMode):
     def _before_module(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling() or (listener := self._listener()) is None:
             return
+        if self._waiting and not _thread.unobserved and torch.is_grad_enabled() and listener.wakes_for(module, args):
+            self.attach()
         if self._paused_in is not None:
             if _thread.unobserved or threading.get_ident() != self._thread or _torch.is_running(self._paused_in):
                 return
@@ -132,14 +143,14 @@ class Interceptor(TorchFunctionMode):
         run = functools.partial(self._looking_into, torch.autograd.backward, args, kwargs)
         for mode in (self, *reversed(_torch.function_modes())):
             if isinstance(mode, Interceptor):
-                run = mode.around_backward(run, retain_graph, kwargs.get("inputs"))
+                run = mode.around_backward(run, args[0], retain_graph, kwargs.get("inputs"))
         run()
 
-    def around_backward(self, run: Any, retain_graph: bool, inputs: Any) -> Any:
+    def around_backward(self, run: Any, roots: Any, retain_graph: bool, inputs: Any) -> Any:
         listener = self._listener()
         if listener is None or not self.attached:
             return run
-        return functools.partial(listener.backward, run, retain_graph, inputs)
+        return functools.partial(listener.backward, run, roots, retain_graph, inputs)
 
 
 def _set_modes(modes: list[Any]) -> None:

@@ -1,62 +1,68 @@
-"""The self-check: where samples lie in each call's output, and which parameters the rules get right."""
+"""The self-check: which parameters the rules get right, and which calls' outputs all samples share."""
 
 import copy
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lpk import _torch
 from lpk._errors import LPKError, NotFinite
-from lpk._gradients.batches import Batch
+from lpk._gradients.batches import Batch, tensors
 from lpk._gradients.calls import Call, Output, OutputKey
 from lpk._gradients.gradients import Gradients, flat_gradients, rounding_tolerance
+from lpk._gradients.graph import Graph
 from lpk._gradients.interception import Interceptor
 from lpk._gradients.model import TrackedModel
-from lpk._gradients.rows import Layout, Rows, find_layout
+from lpk._gradients.ownership import Ownership
+from lpk._gradients.row_taking import rows_taken
+from lpk._gradients.rows import Rows
 from lpk._gradients.sandbox import StandIn
-from lpk._gradients.terms import Term, merge, squared_norms
+from lpk._gradients.terms import Term, add_term, merge, squared_norms
 from lpk._gradients.tracer import CallTracer
 
 _CHECK_SAMPLES = 13
 _MOST_ROUNDS = 5
+_NOT_FINITE = "loss_fn gave NaN or infinite losses before any training; look for such values in the data."
 
-# A call, one of its outputs, and the gradient there.
-CallGradient = tuple[Call, Output, Tensor]
+# A call, the place of one of its outputs, the gradient there, and its rows.
+CallGradient = tuple[Call, int, Tensor, Rows]
 
 
 @dataclass
 class Plan:
     """`rerun` and `general` name the parameters that failed the check with rules, and with calls run again.
 
-    `shared` outputs belong to no one sample. `examined` are those that the check has been repeated for.
+    `shared` outputs belong to no one sample. `examined` are the calls' outputs that the check has seen or been repeated
+    for, and `returned` are the modules' outputs that the losses depend on. `coupled` says that the samples share even
+    the last of those. `cuts` says that `loss_fn` itself takes rows out of the batch before it calls the model, and
+    `hides_size` that it has been seen to return a number of losses that no shape of the batch shows.
     """
 
-    layouts: dict[OutputKey, Layout] = field(default_factory=dict)
     shared: set[OutputKey] = field(default_factory=set)
     examined: set[OutputKey] = field(default_factory=set)
+    returned: set[OutputKey] = field(default_factory=set)
     rerun: set[str] = field(default_factory=set)
     general: set[str] = field(default_factory=set)
+    coupled: bool = False
+    cuts: bool = False
+    hides_size: bool = False
     epsilon: float = 0.0
     bytes_per_sample: int = 0
 
     def copy(self) -> "Plan":
         return Plan(**{name: copy.copy(value) for name, value in vars(self).items()})
 
-    def rows(self, output: Output, size: int) -> Rows | None:
-        layout = self.layouts.get(output.key)
-        return Rows(layout, size) if layout is not None and layout.fits(output.shape, size) else None
-
     def shares(
         self, arrived: Iterable[CallGradient], size: int, model: TrackedModel, skip: Collection[str]
     ) -> Gradients:
         terms: dict[str, list[Term]] = {}
-        for call, output, grad in arrived:
-            if grad.numel() and (rows := self.rows(output, size)) is not None:
-                for name, term, _ in call.shares(output.key.place, grad, rows, model, skip, self.rerun):
-                    terms.setdefault(name, []).append(term)
+        for call, place, grad, rows in arrived:
+            for name, term, _ in call.shares(place, grad, rows, model, skip, self.rerun):
+                add_term(terms.setdefault(name, []), term)
         return Gradients(size, {name: merge(found) for name, found in terms.items()})
 
 
@@ -65,111 +71,111 @@ def rounding_of(dtype: torch.dtype, device: torch.device) -> float:
     return 2.0**-10 if reduced and torch.backends.cudnn.allow_tf32 else torch.finfo(dtype).eps
 
 
-class _ModuleTracer(CallTracer):
-    """Also notes what each module returns."""
+class _CheckTracer(CallTracer):
+    """Also notes what each module returns, and whether rows are taken out of the batch outside any module."""
 
-    def __init__(self, model: TrackedModel, shared: Collection[OutputKey]) -> None:
+    def __init__(self, model: TrackedModel, shared: Collection[OutputKey], batch: Batch) -> None:
         super().__init__(model, shared)
         self.returned: list[Output] = []
-        self._names = model.module_names()
+        self.cuts, self._names, self._depth = False, model.module_names(), 0
+        self._data = set(map(id, tensors(batch.data)))
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._depth and args and isinstance(data := args[0], Tensor):
+            with _torch.NoFunctionModes():
+                if not self._data.isdisjoint((id(data), id(_torch.view_base(data)))):
+                    self.cuts |= rows_taken(function, args, kwargs) is not None
+        return super().call(function, args, kwargs)
+
+    def enter_module(self, module: nn.Module, frame: FrameType) -> None:
+        self._depth += 1
 
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        self._depth -= 1
         if (name := self._names.get(id(module))) is not None:
             self.returned += [Output.of(leaf, key, self.sources) for leaf, key in self.module_outputs(name, output)]
 
 
-def traced_losses(tracer: CallTracer, model: StandIn, batch: Batch) -> Tensor:
-    losses = Interceptor(tracer).during(lambda: model.losses(batch))
-    if not losses.requires_grad:
-        raise LPKError(
-            "loss_fn's result does not depend on any trained parameter. "
-            "Call the model that it is given, without torch.no_grad() or .detach()."
-        )
-    return losses
+class TracedPass:
+    """One of lpk's own passes. `calls` has the call that each output came from."""
+
+    def __init__(self, tracer: CallTracer, model: StandIn, batch: Batch) -> None:
+        self.losses = Interceptor(tracer).during(lambda: model.losses(batch))
+        if not self.losses.requires_grad:
+            raise LPKError(
+                "loss_fn's result does not depend on any trained parameter. "
+                "Call the model that it is given, without torch.no_grad() or .detach()."
+            )
+        self.calls = {output: call for call, outputs in tracer.calls for output in outputs}
+        self.ownership = Ownership(self.losses, list(self.calls))
+
+    def arrived(self) -> list[CallGradient]:
+        """For the outputs in which no row has several owners."""
+        gradients, all_rows = self.ownership.gradients, self.ownership.rows
+        return [(self.calls[o], o.key.place, grad, rows) for o, grad in gradients.items() if (rows := all_rows[o])]
+
+    def mixed(self) -> set[OutputKey]:
+        """The keys of the others."""
+        return {output.key for output, rows in self.ownership.rows.items() if rows is None}
 
 
-def output_gradients(losses: Tensor, outputs: list[Output], weights: Tensor) -> list[Tensor | None]:
-    """Gradients at the outputs alone: autograd skips those of the weights, a third of its work."""
-    if not outputs:
-        return []
-    grads = torch.autograd.grad(losses, [o.edge for o in outputs], weights, retain_graph=True, allow_unused=True)
-    return [None if grad is None else grad.reshape(o.shape) for o, grad in zip(outputs, grads, strict=True)]
+def random_weights(losses: Tensor) -> Tensor:
+    """Distinct, since a plain sum would miss rows that are credited to the wrong sample."""
+    order = torch.randperm(len(losses), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    return (0.5 + order / len(losses)).to(losses)
 
 
-def _check_batch(batch: Batch) -> Batch:
-    """A few samples from all over the batch, where it is plain how to take them."""
-    if batch.size <= _CHECK_SAMPLES or batch.stacked_form() is None:
-        return batch
-    return batch.take(np.linspace(0, batch.size - 1, _CHECK_SAMPLES).astype(int))
-
-
-def _shake(model: StandIn, generator: torch.Generator) -> None:
+def _shake(model: StandIn) -> None:
     """Replace all-zero tensors, behind which (LoRA's B, say) gradients vanish and any rule would pass."""
+    generator = torch.Generator("cpu").manual_seed(0)
     for parameter in model.parameters.values():
         if not parameter.any():
             parameter.data = 0.02 * torch.randn(parameter.shape, generator=generator, device="cpu").to(parameter)
 
 
-def make_plan(model: StandIn, batch: Batch, earlier: Plan) -> Plan:
-    """`earlier`, extended by checking the fast path against autograd under random per-sample weights.
-
-    A plain sum would miss rows that are credited to the wrong sample.
-    """
-    plan, small = earlier.copy(), _check_batch(batch)
-    generator = torch.Generator("cpu").manual_seed(0)
-    _shake(model, generator)
+def make_plan(model: StandIn, batch: Batch, earlier: Plan, training: bool) -> Plan:
+    """`earlier`, extended by checking the fast path against autograd under random weights for the samples."""
+    plan, small = earlier.copy(), batch.few(_CHECK_SAMPLES)
+    _shake(model)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
-        tracer = _ModuleTracer(model, plan.shared)
+        tracer = _CheckTracer(model, plan.shared, small)
         try:
-            losses = traced_losses(tracer, model, small)
+            traced = TracedPass(tracer, model, small)
         except Exception:
             if small is not batch:  # report it, if at all, for the batch that the user knows
                 small = batch
                 continue
             raise
-        if not losses.isfinite().all():
-            raise NotFinite(
-                "loss_fn gave NaN or infinite losses before any training; look for such values in the data."
-            )
-        weights = (0.5 + torch.randperm(small.size, generator=generator, device="cpu") / small.size).to(losses)
-        arrived, mixed = _learn_layouts(plan, tracer, losses, weights)
-        if not mixed or not rounds_left:
+        finite = traced.losses.isfinite()
+        if not (finite.any() if training else finite.all()):  # a training row with no labelled token may have 0/0
+            raise NotFinite(_NOT_FINITE)
+        returned = Ownership(traced.losses, tracer.returned)
+        if last := list(returned.gradients)[-1:]:
+            plan.coupled |= Ownership(traced.losses, last).rows[last[0]] is None
+        shared = traced.mixed() - {output.key for output, rows in traced.ownership.rows.items() if rows}
+        if not shared or not rounds_left:
             break
-        plan.shared |= mixed
-    _demote_failures(plan, model, arrived, losses, weights)
+        plan.shared |= shared
+    activations = sum(grad.nbytes for found in (traced.ownership, returned) for grad in found.gradients.values())
+    plan.bytes_per_sample = max(plan.bytes_per_sample, 2 * activations // small.size)
+    plan.examined |= {output.key for output in traced.calls}
+    plan.returned |= {output.key for output in returned.gradients}
+    plan.cuts |= tracer.cuts
+    plan.epsilon = max(plan.epsilon, coarsest_rounding(traced.ownership.graph, model.device))
+    _demote_failures(plan, model, traced)
     return plan
 
 
-def _learn_layouts(
-    plan: Plan, tracer: _ModuleTracer, losses: Tensor, weights: Tensor
-) -> tuple[list[CallGradient], set[OutputKey]]:
-    """Returns the gradients that arrived at calls, and the keys of the calls' outputs that mix samples."""
-    pairs = [(call, output) for call, outputs in tracer.calls for output in outputs]
-    outputs = [output for _, output in pairs] + tracer.returned
-    plain = output_gradients(losses, outputs, torch.ones_like(losses))
-    weighted = output_gradients(losses, outputs, weights)
-    found: dict[OutputKey, set[Layout | None]] = {}
-    plan.epsilon = max(plan.epsilon, torch.finfo(losses.dtype).eps)
-    for output, grad, weighted_grad in zip(outputs, plain, weighted, strict=True):
-        if grad is not None and weighted_grad is not None:
-            epsilon = rounding_of(grad.dtype, grad.device)
-            plan.epsilon = max(plan.epsilon, epsilon)
-            layout = find_layout(grad, weighted_grad, weights, 4 * rounding_tolerance(epsilon))
-            if layout is not None or grad.isfinite().all() and grad.any():
-                found.setdefault(output.key, set()).add(layout)
-    for key, layouts in found.items():
-        layout = next(iter(layouts))
-        if len(layouts) == 1 and layout is not None:
-            plan.layouts[key] = layout
-    activations = sum(grad.nbytes for grad in plain if grad is not None)
-    plan.bytes_per_sample = max(plan.bytes_per_sample, 2 * activations // len(losses))
-    arrived = [(call, output, grad) for (call, output), grad in zip(pairs, plain, strict=False) if grad is not None]
-    return arrived, {output.key for _, output in pairs if found.get(output.key) == {None}}
+def coarsest_rounding(graph: Graph, device: torch.device) -> float:
+    """A model may do a part of its work in lower precision than its parameters have."""
+    return max(rounding_of(dtype, device) for dtype in graph.dtypes() if dtype.is_floating_point)
 
 
-def _demote_failures(plan: Plan, model: StandIn, arrived: list[CallGradient], losses: Tensor, weights: Tensor) -> None:
-    fails = weighted_check(model, losses, weights, plan.epsilon)
-    unsettled = set(model.parameters) - plan.general
+def _demote_failures(plan: Plan, model: StandIn, traced: TracedPass) -> None:
+    """Parameters of a call whose rows are mixed take the general path only in passes where that happens."""
+    arrived, losses = traced.arrived(), traced.losses
+    fails = weighted_check(model, losses, plan.epsilon)
+    unsettled = set(model.parameters) - plan.general - {name for key in traced.mixed() for name in key.parameters}
     for demoted in (plan.rerun, plan.general):
         with torch.no_grad():
             gradients = plan.shares(arrived, len(losses), model, set(model.parameters) - unsettled)
@@ -178,8 +184,9 @@ def _demote_failures(plan: Plan, model: StandIn, arrived: list[CallGradient], lo
         demoted |= unsettled
 
 
-def weighted_check(model: StandIn, losses: Tensor, weights: Tensor, epsilon: float) -> Callable[[Gradients], set[str]]:
+def weighted_check(model: StandIn, losses: Tensor, epsilon: float) -> Callable[[Gradients], set[str]]:
     """A function that names the parameters whose per-sample gradients do not add up to autograd's weighted sum."""
+    weights = random_weights(losses)
     grads = torch.autograd.grad(losses, list(model.parameters.values()), weights, True, allow_unused=True)
     expected = flat_gradients(model.parameters, grads)
     # Some gradients, such as a key bias's, are nothing but rounding; they are judged against the others.
@@ -189,11 +196,12 @@ def weighted_check(model: StandIn, losses: Tensor, weights: Tensor, epsilon: flo
         totals = gradients.scaled(weights).totals()
         failed = set()
         for name in expected.keys() | totals.keys():
-            if name not in totals or name not in expected:
-                failed.add(name)
+            if name not in totals:
+                failed.update([name] if expected[name].any() else [])  # an expert may have had no sample
                 continue
-            scale = float(squared_norms(gradients.terms[name], None, 2**20)[0].sum().sqrt() + expected[name].norm())
-            if (totals[name] - expected[name]).norm() > rounding_tolerance(epsilon) * (scale + floor):
+            wanted = expected.get(name, torch.zeros_like(totals[name]))
+            scale = float(squared_norms(gradients.terms[name], None, 2**20)[0].sum().sqrt() + wanted.norm())
+            if (totals[name] - wanted).norm() > rounding_tolerance(epsilon) * (scale + floor):
                 failed.add(name)
         return failed
 

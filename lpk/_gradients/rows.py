@@ -1,77 +1,145 @@
-"""Which elements of a tensor belong to which sample."""
+"""Which elements of a tensor belong to which sample: equal blocks, or a label for each row."""
 
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-
-@dataclass(frozen=True)
-class Layout:
-    """Samples run along `axis`; None means that there is one sample and all is its own.
-
-    `order` says how that axis holds them: "plain" for one entry each, "blocks" for a flattened
-    (samples, positions), and "interleaved" for a flattened (positions, samples).
-    """
-
-    axis: int | None
-    order: str = "plain"
-
-    def fits(self, shape: torch.Size, size: int) -> bool:
-        if self.axis is None:
-            return size == 1
-        return shape[self.axis] == size if self.order == "plain" else shape[self.axis] % size == 0
+NO_OWNER = -1
 
 
-@dataclass(frozen=True)
-class Rows:
-    """A layout for a batch of `size` samples."""
+class Rows(ABC):
+    """The parts of a tensor that belong to each of `size` samples."""
 
-    layout: Layout
     size: int
 
+    @abstractmethod
     def before(self, axis: int) -> bool:
-        """Whether samples run along an axis before `axis`."""
-        return self.layout.axis is None or self.layout.axis < axis
+        """Whether the axes before `axis` tell the samples apart."""
 
+    @abstractmethod
     def split(self, tensor: Tensor) -> Tensor:
-        """A view with a new first axis: entry i is sample i's part of `tensor`, with all of its axes."""
-        axis = self.layout.axis
-        if axis is None:
-            return tensor[None]
-        if self.layout.order == "interleaved":
-            return tensor.unflatten(axis, (-1, self.size)).movedim(axis + 1, 0)
-        return tensor.unflatten(axis, (self.size, -1)).movedim(axis, 0)
+        """With a new first axis: entry i is sample i's part of `tensor`, with all of its axes."""
 
-    def positions(self, tensor: Tensor, width: int) -> Tensor:
-        """Shape (samples, positions, width), for a tensor whose last axes hold `width` features."""
-        if self.layout.axis == 0 and self.layout.order != "interleaved":
-            return tensor.reshape(self.size, -1, width)
-        return self.split(tensor).reshape(self.size, -1, width)
-
+    @abstractmethod
     def only(self, tensor: Tensor, sample: int) -> Tensor:
         """`tensor` with every other sample's part set to zero."""
+
+    @abstractmethod
+    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
+        """Each sample's part summed to `shape`, which has as many axes: shape (size, elements)."""
+
+    def spread(self, tensor: Tensor) -> Tensor:
+        """From an entry for each of these samples to one for each of the batch's, with zeros for those absent."""
+        return tensor
+
+    def positions(self, tensor: Tensor, width: int) -> Tensor:
+        """Shape (size, positions, width), for a tensor whose last axes hold `width` features."""
+        return self.split(tensor).reshape(self.size, -1, width)
+
+
+@dataclass(frozen=True)
+class Blocks(Rows):
+    """Along `axis`, the samples take turns with `run` entries each. With no axis, all belongs to the one sample."""
+
+    size: int
+    axis: int | None = None
+    run: int = 1
+
+    @staticmethod
+    def at(shape: Sequence[int], stride: int, size: int) -> "Blocks | None":
+        """For a tensor whose element number e belongs to sample (e // stride) % size, if one axis shows that."""
+        below = 1
+        for axis in reversed(range(len(shape))):
+            if stride % below == 0 and shape[axis] * below % (stride * size) == 0:
+                return Blocks(size, axis, stride // below)
+            below *= shape[axis] or 1
+        return None
+
+    def stride(self, shape: Sequence[int]) -> int:
+        return self.run * math.prod(shape[(self.axis or 0) + 1 :])
+
+    def before(self, axis: int) -> bool:
+        return self.axis is None or self.axis < axis
+
+    def _by_sample(self, tensor: Tensor) -> Tensor:
+        if self.axis is None:
+            return tensor[None]
+        return tensor.unflatten(self.axis, (-1, self.size, self.run)).movedim(self.axis + 1, 0)
+
+    def _is_samples_first(self, tensor: Tensor) -> bool:
+        return self.axis == 0 and tensor.shape[0] == self.size * self.run
+
+    def split(self, tensor: Tensor) -> Tensor:
+        if self._is_samples_first(tensor):
+            return tensor.unflatten(0, (self.size, self.run))
+        parts = self._by_sample(tensor)
+        return parts if self.axis is None else parts.flatten(self.axis + 1, self.axis + 2)
+
+    def positions(self, tensor: Tensor, width: int) -> Tensor:
+        return (tensor if self._is_samples_first(tensor) else self.split(tensor)).reshape(self.size, -1, width)
+
+    def only(self, tensor: Tensor, sample: int) -> Tensor:
         masked = torch.zeros_like(tensor)
-        self.split(masked)[sample] = self.split(tensor)[sample]
+        self._by_sample(masked)[sample] = self._by_sample(tensor)[sample]
         return masked
 
+    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
+        if self.axis is not None and shape[self.axis] != 1:
+            return None
+        return self.split(tensor).sum_to_size(self.size, *shape).reshape(self.size, -1)
 
-def find_layout(plain: Tensor, weighted: Tensor, weights: Tensor, tolerance: float) -> Layout | None:
-    """The layout under which weighting sample i's loss by weights[i] turns gradient `plain` into `weighted`."""
-    size = len(weights)
-    if size == 1:
-        return Layout(None)
-    layouts = [
-        Layout(axis, order)
-        for axis, length in enumerate(plain.shape)
-        if length and length % size == 0
-        for order in (("plain",) if length == size else ("blocks", "interleaved"))
-    ]
-    plain, weighted, weights = plain.cpu().double(), weighted.cpu().double(), weights.cpu()
-    matching = []
-    for layout in layouts:
-        rows = Rows(layout, size)
-        expected = rows.split(plain).reshape(size, -1) * weights[:, None]
-        if (expected - rows.split(weighted).reshape(size, -1)).norm() <= tolerance * expected.norm():
-            matching.append(layout)
-    return matching[0] if len(matching) == 1 else None
+
+class Labelled(Rows):
+    """`owners` covers a tensor's first axes, and names each row's sample among `batch_size`, or NO_OWNER.
+
+    Only samples that own a row count towards `size`. Their parts are padded with zeros to the longest.
+    """
+
+    def __init__(self, owners: Tensor, batch_size: int) -> None:
+        owned = owners != NO_OWNER
+        self._samples, self._batch_size, self._axes = owners[owned].unique(), batch_size, owners.ndim
+        self.size, self.is_complete = len(self._samples), bool(owned.all())
+        # Each row's place among the samples present; one past the last for a row with no owner.
+        self._places = torch.where(owned, torch.searchsorted(self._samples, owners.contiguous()), self.size)
+
+    @cached_property
+    def _padded_rows(self) -> tuple[Tensor, Tensor]:
+        """The numbers of each sample's rows, and where they are only padding: both of shape (size, longest)."""
+        places = self._places.flatten()
+        counts = places.bincount(minlength=self.size)[: self.size]
+        steps = torch.arange(int(counts.max()), device=places.device)
+        padding, starts = steps >= counts[:, None], counts.cumsum(0) - counts
+        return places.argsort(stable=True)[(starts[:, None] + steps).masked_fill(padding, 0)], padding
+
+    def before(self, axis: int) -> bool:
+        return self._axes <= axis
+
+    def split(self, tensor: Tensor) -> Tensor:
+        if not self._axes:
+            return tensor[None]
+        (rows, padding), features = self._padded_rows, tensor.shape[self._axes :]
+        parts = tensor.reshape(self._places.numel(), -1).index_select(0, rows.flatten())
+        parts.masked_fill_(padding.view(-1, 1), 0)
+        return parts.view(self.size, *[1] * (self._axes - 1), -1, *features)
+
+    def only(self, tensor: Tensor, sample: int) -> Tensor:
+        others = (self._places != sample).view(self._places.shape + (1,) * (tensor.ndim - self._axes))
+        return tensor.masked_fill(others, 0)
+
+    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        leading, features = tuple(shape[: self._axes]), shape[self._axes :]
+        rows, slots = tensor.sum_to_size(*self._places.shape, *features), math.prod(leading)
+        targets = self._places * slots + torch.arange(slots, device=tensor.device).view(leading)
+        sums = tensor.new_zeros((self.size + 1) * slots, math.prod(features))
+        sums.index_add_(0, targets.flatten(), rows.reshape(targets.numel(), -1))
+        return sums[: self.size * slots].view(self.size, -1)
+
+    def spread(self, tensor: Tensor) -> Tensor:
+        if self.size == self._batch_size:
+            return tensor
+        return tensor.new_zeros(self._batch_size, *tensor.shape[1:]).index_copy_(0, self._samples, tensor)

@@ -24,7 +24,8 @@ Rule = Callable[[Arguments, Tensor, Rows], Term | None]
 def _outer(left: Tensor, right: Tensor, rows: Rows) -> Term | None:
     if left.ndim != right.ndim or not rows.before(left.ndim - 1):
         return None
-    return Factors(rows.positions(left, left.shape[-1]), rows.positions(right, right.shape[-1]), left.shape[-1])
+    left, right = (rows.positions(factor.to_dense(), factor.shape[-1]) for factor in (left, right))
+    return Factors(left, right, left.shape[-1])
 
 
 def _linear_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
@@ -44,10 +45,8 @@ def _right_matrix(data: str, matrix: str) -> Rule:
 
 def _reduce(grad: Tensor, shape: tuple[int, ...], rows: Rows) -> Term | None:
     """Sum `grad` over the axes along which a tensor of `shape` was broadcast, keeping samples apart."""
-    padded = (1,) * (grad.ndim - len(shape)) + tuple(shape)
-    if rows.layout.axis is not None and padded[rows.layout.axis] != 1:
-        return None
-    return Dense(rows.split(grad).sum_to_size(rows.size, *padded).reshape(rows.size, -1))
+    sums = rows.sums(grad, (1,) * (grad.ndim - len(shape)) + tuple(shape))
+    return None if sums is None else Dense(sums)
 
 
 def _added(name: str, coefficient: str = "", sign: int = 1) -> Rule:

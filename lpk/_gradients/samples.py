@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from lpk._errors import LPKError
 from lpk._fingerprint import fingerprint
-from lpk._gradients.batches import Batch, concatenate, leaves
+from lpk._gradients.batches import Batch, concatenate, leaves, map_tensors
+from lpk._gradients.cutting import cuts_cleanly, guessed
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Gradients, Weights, flat_gradients, rounding_tolerance
+from lpk._gradients.gradients import Gradients, Weights, flat_gradients
+from lpk._gradients.loading import each_batch
 from lpk._gradients.sandbox import PRESENT, StandIn, Values
 from lpk._gradients.terms import Dense, Term
 from lpk._plain import stored_as
@@ -48,7 +50,7 @@ class Samples:
         self, engine: Engine, data: Any, what: str, groups: Any = None, ranks: int = 1, at: Values = PRESENT
     ) -> None:
         self.engine = engine
-        batches = engine.each_batch(lambda batch: batch, data, what, at)
+        batches = list(_joined(engine, each_batch(engine.sandbox, lambda b: guessed(b, what), data, what), what, at))
         largest = max(batches, key=lambda batch: batch.size)
         plan = engine.plan(largest, at)
         self.epsilon = plan.epsilon
@@ -58,8 +60,7 @@ class Samples:
         self.shared = ranks > 1 and count >= ranks * _WORTH_SHARING
         parts = ranks if self.shared else 1
         length = max(1, min(engine.budget.work // max(1, each), math.ceil(count / parts)))
-        self._arrange(list(_regrouped(batches, length)))
-        self._require_independence(largest, what, at)
+        self._arrange([piece for batch in batches for piece in _pieces(batch, length)])
         self._groups: list[list[Batch]] | None = None
         self._labels = None if groups is None else _group_labels(groups, count)
         if self._labels is not None:
@@ -69,17 +70,6 @@ class Samples:
             length = max(1, min(engine.budget.work // 2 // each, math.ceil(self.size / parts)))
             self.blocks = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
         self.most_bytes = each * self.size
-
-    def _require_independence(self, batch: Batch, what: str, at: Values) -> None:
-        if batch.stacked_form() is not None:
-            batch = batch.take(range(min(batch.size, 8)))
-        half = (batch.size + 1) // 2
-        whole, part = self.engine.losses(batch, at), self.engine.losses(batch.take(range(half)), at)
-        if (whole[:half] - part).norm() > 10 * rounding_tolerance(self.epsilon) * (whole.norm() + 1):
-            raise LPKError(
-                f"A loss in {what} changed when it was computed again beside other samples. In eval mode, loss_fn "
-                "must not be random, and must give each sample a loss of its own: no statistics of the batch."
-            )
 
     def take(self, samples: np.ndarray) -> list[Batch]:
         """The given samples, in increasing order, as batches that fit the budget."""
@@ -148,12 +138,21 @@ def _mean(model: StandIn, batches: Sequence[Batch]) -> tuple[float, Weights]:
     return loss, total
 
 
-def _regrouped(batches: list[Batch], length: int) -> Iterator[Batch]:
-    """The same samples in batches of at most `length`; small batches of one form are joined."""
-    for form, alike in itertools.groupby(batches, Batch.stacked_form):
-        for batch in alike if form is None else [concatenate(list(alike))]:
-            for start in range(0, batch.size, length):
-                yield batch.take(range(start, min(start + length, batch.size)))  # a copy, safe from the user's edits
+def _joined(engine: Engine, guesses: list[Batch], what: str, at: Values) -> Iterator[Batch]:
+    """The batches with their true sizes. Those of one form are joined, if the result can be cut again."""
+    for form, group in itertools.groupby(guesses, Batch.stacked_form):
+        alike = list(group)
+        if form is not None and len(alike) > 1 and cuts_cleanly(engine.sandbox, joined := concatenate(alike), at):
+            yield joined.to(engine.model.device)
+        else:
+            yield from (engine.batch(guess.data, what, at) for guess in alike)
+
+
+def _pieces(batch: Batch, length: int) -> list[Batch]:
+    """Copies, safe from the user's edits, of at most `length` samples if the batch can be cut."""
+    if not batch.cuttable:
+        return [replace(batch, data=map_tensors(lambda tensor: tensor.detach().clone(), batch.data))]
+    return [batch.take(range(start, min(start + length, batch.size))) for start in range(0, batch.size, length)]
 
 
 def _group_labels(groups: Any, count: int) -> np.ndarray:

@@ -50,7 +50,8 @@ class StandIn(TrackedModel):
 
     def losses(self, batch: Batch) -> Tensor:
         """With their graph: under `no_grad`, attention takes a fused path that treats padding differently."""
-        return require_losses(self.loss_fn(self.module, batch.data), batch.size)
+        losses = self.loss_fn(self.module, batch.data)
+        return require_losses(losses if batch.picked is None else losses[batch.picked], batch.size)
 
 
 class _TwinBypassed(BaseException):

@@ -270,6 +270,13 @@ def _factored_norms(terms: Sequence[Factors], metric: Tensor | None) -> Tensor:
     return torch.stack([_position_products(a, b).sum((1, 2)) for a in weighted for b in terms]).sum(0).clamp_(min=0)
 
 
+def add_term(terms: list[Term], term: Term) -> None:
+    """Many terms of one parameter, as from a loop over the samples, are merged as they come."""
+    terms.append(term)
+    if len(terms) > (1 if isinstance(term, Dense) else 15):
+        terms[:] = merge(terms)
+
+
 def merge(terms: Sequence[Term]) -> list[Term]:
     """The sum of `terms` as one Dense, or at most one Factors of each kind.
 

@@ -69,6 +69,7 @@ def build_run(origin: Origin, quadrature: str, rtol: float, totals: Totals, prob
             quadrature_error=quadrature_error,
             output_influence=output_influence if totals.outputs_seen else None,
             recording_stopped=totals.recording_stopped,
+            audits=totals.audits,
         ),
     )
 

@@ -31,7 +31,7 @@ class Summary:
     """What a step adds to the figures that need no probes. The tensors have one entry for each sample seen.
 
     `length` is the norm of the step times the root mean square norm of the samples' gradients, and `energy` is the
-    step's part of B squared.
+    step's part of B squared. `audit` has the parameters that failed one, and is None if the step had none.
     """
 
     ids: Tensor
@@ -42,6 +42,7 @@ class Summary:
     energy: float
     loss_range: list[float]
     notes: list[str]
+    audit: list[str] | None
 
 
 @stored_as("Changes")

@@ -11,6 +11,7 @@ from lpk._path.step import Summary
 from lpk._path.table import Table, appended, zeros
 from lpk._plain import stored_as
 from lpk._ranks import Ranks
+from lpk._run.figures import Audits
 
 
 @stored_as("Totals")
@@ -31,6 +32,7 @@ class Totals:
     notes: dict[str, int] = field(default_factory=lambda: {"steps": 1})
     stopped: str | None = None
     recording_stopped: str | None = None
+    audits: Audits = field(default_factory=Audits)
 
     def reserving(self, samples: int) -> "Totals":
         return (
@@ -56,6 +58,7 @@ class Totals:
             rows=appended(self.rows, self.steps, so_far + np.array([summary.time, summary.length, summary.energy])),
             outputs_seen=self.outputs_seen and summary.output_influence is not None,
             loss_range=[min(low, step_low), max(high, step_high)],
+            audits=self.audits.after(self.steps + 1, summary.audit),
         )
 
     def joined(self, ranks: Ranks) -> "Totals":
@@ -74,4 +77,5 @@ class Totals:
             notes=dict(sorted(notes, key=lambda note: -note[1])),  # the earliest step comes last, and stays
             stopped=" ".join(dict.fromkeys(totals.stopped for totals in everyone if totals.stopped)) or None,
             recording_stopped=everyone[0].recording_stopped,
+            audits=Audits.joined([totals.audits for totals in everyone]),
         )

@@ -48,8 +48,11 @@ def _outputs(model: StandIn, module: str, args: Any, kwargs: Any) -> list[Tensor
 
 
 def take_reference_call(model: StandIn, batch: Batch) -> ReferenceCall | None:
-    last, few = _LastCall(model), batch if batch.stacked_form() is None else batch.take(range(min(2, batch.size)))
-    Interceptor(last).during(lambda: model.losses(few.to(model.device)))
+    last = _LastCall(model)
+    try:
+        Interceptor(last).during(lambda: model.losses(batch.few(2).to(model.device)))
+    except (IndexError, RuntimeError, ValueError, LPKError):  # its rows are not samples that can stand alone
+        Interceptor(last).during(lambda: model.losses(batch.to(model.device)))
     if last.found is None:
         return None
     module, args, kwargs = last.found

@@ -152,6 +152,7 @@ class RecordingWriter:
             return step
         summaries, shares, samples = zip(*self._ranks.gather((step.summary, step.shares, step.samples)), strict=True)
         outputs = [summary.output_influence for summary in summaries if summary.output_influence is not None]
+        audits = [summary.audit for summary in summaries if summary.audit is not None]
         summary = replace(
             summaries[0],
             ids=torch.cat([summary.ids for summary in summaries]),
@@ -159,6 +160,7 @@ class RecordingWriter:
             output_influence=torch.cat(outputs) if len(outputs) == len(summaries) else None,
             loss_range=[min(s.loss_range[0] for s in summaries), max(s.loss_range[1] for s in summaries)],
             notes=sorted({note for summary in summaries for note in summary.notes}),
+            audit=[name for failed in audits for name in failed] if audits else None,
         )
         return replace(step, summary=summary, shares=[b for batches in shares for b in batches], samples=max(samples))
 

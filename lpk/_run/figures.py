@@ -1,6 +1,7 @@
 """The figures of a run, apart from what is done with them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -28,6 +29,27 @@ class History:
     kernel: Tensor | None
 
 
+@stored_as("Audits")
+@dataclass(frozen=True)
+class Audits:
+    """How many steps had their credit audited, and the first step and parameter that failed, if any did."""
+
+    steps: int = 0
+    failed_step: int | None = None
+    failed_parameter: str | None = None
+
+    def after(self, step: int, failed: list[str] | None) -> "Audits":
+        """`failed` is None for a step that had no audit."""
+        if failed and self.failed_step is None:
+            return Audits(self.steps + 1, step, failed[0])
+        return self if failed is None else replace(self, steps=self.steps + 1)
+
+    @staticmethod
+    def joined(ranks: list["Audits"]) -> "Audits":
+        first = min(ranks, key=lambda audits: audits.failed_step or math.inf)
+        return replace(first, steps=max(audits.steps for audits in ranks))
+
+
 @stored_as("Details")
 @dataclass(frozen=True, eq=False)
 class Details:
@@ -49,6 +71,7 @@ class Details:
     quadrature_error: Tensor
     output_influence: Tensor | None
     recording_stopped: str | None = None
+    audits: Audits = Audits()
 
 
 @dataclass(frozen=True, repr=False, eq=False)

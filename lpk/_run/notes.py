@@ -1,7 +1,22 @@
 """What can be noticed during a run, by the short keys under which it is stored."""
 
+from lpk._run.figures import Audits
+
 # Why a ledger may not add up, each with its remedy.
 CAUSES = {
+    "rows": (
+        "lpk could not tell which samples some rows of a pass belong to, since running loss_fn does not repeat that "
+        "pass. Pass the batch to tracker.observe after any change that the loop makes to it, and use "
+        "use_reentrant=False in checkpoints"
+    ),
+    "coupled": (
+        "an output of the model went into the losses of several samples, so its rows have no one owner. For a "
+        "contrastive loss, let loss_fn return each sample's own term; the loop can go on training the whole loss"
+    ),
+    "after_mean": (
+        "a parameter scaled the loss after the mean over the batch, as a learned task weight does, so its gradient "
+        "belongs to no sample. Apply it to each sample's loss before the mean, in the loop and in loss_fn"
+    ),
     "gradient": (
         "the optimizer's gradient was not the sum of the samples' shares. Likely causes are an undeclared regularizer "
         "(pass it as penalty=), noise added to the gradient, or a missing zero_grad()"
@@ -24,7 +39,9 @@ ASSUMPTIONS = {
         "the loop trains another loss than loss_fn (label smoothing, mixup or reordered rows, say), "
         "so the gradient norms are approximate"
     ),
-    "gradient": "the gradient had a part that no sample accounts for",
+    **dict.fromkeys(
+        ("gradient", "rows", "coupled", "after_mean"), "the gradient had a part that no sample accounts for"
+    ),
     "update": "the weights moved by something other than the optimizer's update",
 }
 
@@ -41,5 +58,18 @@ NOTICES = {
         "The model was changed after the last tracked step, as by weight averaging, pruning or loading a checkpoint. "
         "The run and its final_loss describe the model as that step left it."
     ),
+    "unchecked_ids": (
+        "From step {step}, the sample ids are unchecked: collate_fn changes the samples too much, or at random, to "
+        "tell whether it keeps their order. They are right if it does. If not, name the rows with tracker.observe."
+    ),
+    "new_dataset": "From step {step}, the trainer used a new dataset, and sample ids are indices into that one.",
     "superseded": "After step {step}, a newer tracker followed the model, and this one was closed.",
 }
+
+
+def failed_audit(audits: Audits) -> str:
+    return (
+        f"The audit of step {audits.failed_step} failed: the samples' shares of {audits.failed_parameter} are not "
+        "those that autograd gives, so credit has gone to the wrong samples. A hook that edits gradients in the "
+        "backward pass can do that; otherwise it is a fault in lpk."
+    )

@@ -11,7 +11,7 @@ from lpk._errors import LPKError
 from lpk._plain import stored_as
 from lpk._run.bound import Bound, one_run_bound
 from lpk._run.figures import Details, Figures, History, details_of, ledger_terms
-from lpk._run.notes import NOTICES
+from lpk._run.notes import NOTICES, failed_audit
 from lpk._run.verification import Verification, verify
 
 __all__ = ["Details", "History", "Run", "load"]  # a pickled run names its parts by this module
@@ -37,7 +37,8 @@ class Run(Figures):
     def notes(self) -> list[str]:
         """What was noticed on the way, as sentences."""
         noticed = sorted(self._details.notes.items(), key=lambda note: note[1])
-        return [NOTICES[key].format(step=step) for key, step in noticed if key in NOTICES]
+        failed = [] if self._details.audits.failed_step is None else [failed_audit(self._details.audits)]
+        return failed + [NOTICES[key].format(step=step) for key, step in noticed if key in NOTICES]
 
     def verify(self, rtol: float | None = None) -> Verification:
         """Check the ledger against the measured change in loss, by default at the `rtol` the run was made for."""
@@ -96,7 +97,7 @@ def _is_whole(run: Run) -> bool:
         (details.quadrature_error, (m,)),
     ]
     low, high = details.loss_range
-    numbers = (details.rtol, details.epsilon, low, high, *details.notes.values())
+    numbers = (details.rtol, details.epsilon, low, high, *details.notes.values(), details.audits.steps)
     texts = (details.method, details.quadrature, run.stopped or "", *run.fingerprints.values())
     return (
         all(tensor.shape == shape and tensor.dtype == torch.float64 for tensor, shape in shapes)

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from lpk._errors import LPKError, require_positive
 from lpk._run.figures import Figures, details_of
-from lpk._run.notes import CAUSES
+from lpk._run.notes import CAUSES, failed_audit
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Verification:
     """`residual`, shape (probes,), is the measured change less the stored contributions and `other`.
 
-    `relative_error` is its norm over that of the change. `cause` is None if the run passed.
+    `relative_error` is its norm over that of the change. `cause` is None if the run passed. `audited_steps` is the
+    number of steps in which it was also checked that the credit went to the right samples.
     """
 
     passed: bool
@@ -25,6 +26,8 @@ class Verification:
     rtol: float
     cause: str | None
     _change: Tensor = field(compare=False)
+    audited_steps: int = 0
+    _steps: int = 0
 
     def __bool__(self) -> bool:
         return self.passed
@@ -41,6 +44,8 @@ class Verification:
             f"  {f'norm over {len(self.residual)} probes':<24}" + "".join(f"{c.norm():12.4g}" for c in columns)
         )
         lines.append(f"  {f'worst probe, {worst}':<24}" + "".join(f"{c[worst]:12.4g}" for c in columns))
+        if self._steps:
+            lines.append(f"  Credit to single samples was audited in {self.audited_steps} of {self._steps} steps.")
         if self.cause:
             lines.append(textwrap.fill(f"Cause: {self.cause}", 100, initial_indent="  ", subsequent_indent="  "))
         return "\n".join(lines)
@@ -61,13 +66,16 @@ def verify(run: Figures, rtol: float | None) -> Verification:
     residual = change - run.contributions.sum(1) - sum(run.other.values())
     error, scale = float(residual.norm()), float(change.norm())
     allowed = max(rtol * scale, rounding_floor(run.initial_loss, details.epsilon))
-    passed = error <= allowed < math.inf and details.stopped is None
+    passed = error <= allowed < math.inf and details.stopped is None and details.audits.failed_step is None
     relative_error = error / scale if scale else (math.inf if error else 0.0)
-    return Verification(passed, relative_error, residual, rtol, None if passed else _cause(run, residual, rtol), change)
+    cause, steps = None if passed else _cause(run, residual, rtol), len(run.history.time) * ("steps" in details.notes)
+    return Verification(passed, relative_error, residual, rtol, cause, change, details.audits.steps, steps)
 
 
 def _cause(run: Figures, residual: Tensor, rtol: float) -> str:
     details = details_of(run)
+    if details.audits.failed_step is not None:
+        return failed_audit(details.audits)
     if details.stopped is not None:
         return f"{details.stopped} The run holds the steps before it."
     parts = (run.unattributed, details.quadrature_error, residual - run.unattributed - details.quadrature_error)

@@ -25,7 +25,8 @@ class Accumulation:
     """`shares`, `weights` and `batches` have an entry for each batch since the gradients were last cleared.
 
     `backward` is a pass that has begun, and whose batches are not yet among them. `unclipped` is the gradient as the
-    last pass left it, if it is kept. `epsilon` is the coarsest rounding met.
+    last pass left it, if it is kept. `epsilon` is the coarsest rounding met. `audit` has the parameters that failed
+    one, and is None if no batch was audited. `notes` are keys of `lpk._run.notes`.
     """
 
     shares: SpillList[Shares]
@@ -34,9 +35,14 @@ class Accumulation:
     backward: BackwardPass | None = None
     unclipped: Weights = field(default_factory=dict)
     epsilon: float = 0.0
+    audit: tuple[str, ...] | None = None
+    notes: frozenset[str] = frozenset()
 
     def emptied(self) -> "Accumulation":
         return Accumulation(self.shares.emptied())
+
+    def noting(self, key: str) -> "Accumulation":
+        return replace(self, notes=self.notes | {key})
 
     def was_cleared(self, model: TrackedModel) -> bool:
         """Then its gradients were never used: a GradScaler skipped its step, or the loop threw the batch away."""
@@ -51,6 +57,8 @@ class Accumulation:
         assert self.backward is not None
         result = replace(self, backward=None)
         for found in self.backward.batches.values():
+            if found.lost_rows:
+                result = result.noting("coupled" if found.batch.plan.coupled else "rows")
             if found.terms:
                 result = result._plus(engine, found)
         return replace(result, unclipped=present_gradient(engine.model, copy=True)) if keep_unclipped else result
@@ -58,13 +66,16 @@ class Accumulation:
     def _plus(self, engine: Engine, found: BatchGradients) -> "Accumulation":
         batch, shares, all_weights, batches = found.batch, self.shares, self.weights, self.batches
         gradients = Gradients(batch.batch.size, {name: merge(terms) for name, terms in found.terms.items()})
-        weights = measure_loss_weights(engine, batch.batch, found.at_outputs, gradients)
-        if batches and batches[-1] is batch:  # a second loss on the same batch
+        weights = measure_loss_weights(engine, batch.batch, found.finder.own_loss, found.at_outputs, gradients)
+        if batches and batches[-1].is_same(batch):  # a second loss on the same batch
             gradients, earlier = add_gradients([shares[-1].gradients, gradients]), all_weights[-1]
             weights = replace(weights, live=weights.live + earlier.live, product=weights.product + earlier.product)
             shares, all_weights, batches = shares.without_last(), all_weights[:-1], batches[:-1]
+        failed = found.audit()
         return replace(
             self,
+            audit=self.audit if failed is None else (*(self.audit or ()), *failed),
+            notes=self.notes.union(batch.notes),
             shares=shares.plus(Shares(batch.ids, gradients), in_memory=not shares),
             weights=(*all_weights, weights),
             batches=(*batches, batch),

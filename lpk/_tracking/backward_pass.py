@@ -1,7 +1,8 @@
-"""What one of the user's backward passes brings for each batch: its shares, and the gradients at the model's output."""
+"""Hooking one of the user's backward passes, and what it brings for each batch: shares and output gradients."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,101 +11,134 @@ from torch.autograd.graph import GradientEdge
 
 from lpk import _torch
 from lpk._errors import LPKError, is_out_of_memory
-from lpk._gradients.calls import Call
+from lpk._gradients.calls import Call, Output
 from lpk._gradients.general import one_by_one
+from lpk._gradients.graph import Graph
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.plan import rounding_of
 from lpk._gradients.rows import Rows
-from lpk._gradients.terms import Term
+from lpk._gradients.sandbox import Sandbox
+from lpk._gradients.terms import Term, add_term
+from lpk._tracking.audit import audit
 from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.faults import COUPLED, LOST_ROWS, NO_CALL
+from lpk._tracking.row_finder import Origins, RowFinder
+from lpk._tracking.tags import Tag
 
-
-@dataclass(frozen=True, eq=False)
-class ModelOutput:
-    """A copy of what an outermost module returned. `number` counts them."""
-
-    module: str
-    value: Any
-    number: int
-
-
-@dataclass(frozen=True)
-class OutputGradient:
-    """The gradient at the tensor that `path` leads to in `output`. `order` is its place in the forward pass."""
-
-    output: ModelOutput
-    path: Any
-    grad: Tensor
-    rows: Rows
-    order: int
+# An output, and what is to be done with the gradient that arrives there.
+Hook = tuple[Output, Callable[[Tensor], None]]
 
 
 @dataclass(eq=False)
-class GeneralOutput:
+class _GeneralOutput:
     """An output from which the general path pulls rows back to the parameters.
 
-    `position` is its place among its node's outputs. `pulled_back` is the part of its gradient that came through later
-    outputs, and so has been dealt with.
+    `pulled_back` is the part of its gradient that came through later outputs, and so has been dealt with.
     """
 
-    position: int
+    edge: GradientEdge
+    rows: Rows
     pulled_back: Tensor | None = None
 
 
 @dataclass
 class BatchGradients:
-    """`paths` says how each parameter's `terms` were got. `epsilon` is the coarsest rounding met, as under autocast."""
+    """`paths` says how each parameter's `terms` were got. `epsilon` is the coarsest rounding met, as under autocast.
+
+    `general` names the parameters that this pass's calls cannot account for. `lost_rows` says that the general path
+    could not either. `used` has the calls that gave shares, if the step is to be audited.
+    """
 
     batch: TrainingBatch
     model: TrackedModel
+    finder: RowFinder
     inputs: set[int] | None
+    general: set[str]
+    used: list[tuple[Output, Call, Rows]] | None
     terms: dict[str, list[Term]] = field(default_factory=dict)
     paths: dict[str, str] = field(default_factory=dict)
-    at_outputs: list[OutputGradient] = field(default_factory=list)
+    at_outputs: dict[Output, Tensor] = field(default_factory=dict)
     epsilon: float = 0.0
+    lost_rows: bool = False
+
+    def hooks(self, origins: Origins) -> Iterator[Hook]:
+        calls = {output: call for output, call in origins.items() if isinstance(call, Call) and output.shape.numel()}
+        for output, rows in self.finder.rows(calls).items():
+            if rows is not None:
+                yield output, partial(self._add_call, output, calls[output], rows)
+            elif self.finder.leads_to_outputs(output):
+                self.general.update(output.key.parameters)
+            else:
+                self.lost_rows |= self.finder.is_in_own_loss(output)
+        returned = {output: call for output, call in origins.items() if not isinstance(call, Call)}
+        for output in returned.keys() & self.finder.own_loss.rows:
+            yield output, partial(self._add_output, output)
+        if self.general:
+            yield from self._general_hooks(returned)
+
+    def _general_hooks(self, returned: Origins) -> Iterator[Hook]:
+        own_rows, earlier = self.finder.own_loss.rows, list[_GeneralOutput]()
+        needed = {o: call for o, call in returned.items() if o in own_rows or not self.finder.leads_to_outputs(o)}
+        for output, rows in reversed(self.finder.rows(needed).items()):
+            if rows is None:
+                self.lost_rows |= output in own_rows
+            elif all(other.edge[:2] != output.edge[:2] for other in earlier):
+                general = _GeneralOutput(output.edge, rows)
+                yield output, partial(self._add_general, general, list(earlier))
+                earlier.append(general)
 
     def _add(self, name: str, term: Term, by_rule: bool) -> None:
         if self.inputs is not None and id(self.model.parameters[name]) not in self.inputs:
             return
-        self.terms.setdefault(name, []).append(term)
+        add_term(self.terms.setdefault(name, []), term)
         self.paths[name] = "fast" if by_rule and self.paths.get(name, "fast") == "fast" else "general"
 
-    def add_call(self, call: Call, place: int, rows: Rows, grad: Tensor) -> None:
+    def _add_call(self, output: Output, call: Call, rows: Rows, grad: Tensor) -> None:
         self.epsilon = max(self.epsilon, rounding_of(grad.dtype, grad.device))
-        if grad.numel():
-            found = call.shares(place, grad, rows, self.model, self.batch.general, self.batch.plan.rerun)
-            for name, term, by_rule in found:
-                self._add(name, _owned(term, [grad, *call.borrowed]), by_rule)
+        rerun = self.batch.plan.rerun
+        for name, term, by_rule in call.shares(output.key.place, grad, rows, self.model, self.general, rerun):
+            self._add(name, _owned(term, [grad, *call.borrowed]), by_rule)
+        if self.used is not None:
+            self.used.append((output, call, rows))
 
-    def add_output(self, output: ModelOutput, path: Any, rows: Rows, order: int, grad: Tensor) -> None:
-        self.at_outputs.append(OutputGradient(output, path, grad.clone(), rows, order))
+    def _add_output(self, output: Output, grad: Tensor) -> None:
+        self.at_outputs[output] = grad.clone()
 
-    def add_general(
-        self, output: GeneralOutput, earlier: dict[GeneralOutput, GradientEdge], rows: Rows, grad: Tensor
-    ) -> None:
+    def _add_general(self, output: _GeneralOutput, earlier: list[_GeneralOutput], grad: Tensor) -> None:
         """One backward pass through the live graph for each sample."""
         if output.pulled_back is not None:
-            grad, output.pulled_back = grad - output.pulled_back.reshape(grad.shape), None
-        general, edge = self.batch.general, _torch.running_edge(output.position)
+            grad = grad - output.pulled_back.reshape(grad.shape)
         inputs: dict[Any, Any] = {
-            name: p for name, p in self.model.parameters.items() if name in general and p.requires_grad
+            n: p for n, p in self.model.parameters.items() if n in self.general and p.requires_grad
         }
-        inputs |= earlier
+        inputs |= {other: other.edge for other in earlier}
 
         def part(sample: int) -> tuple[GradientEdge, Tensor]:
-            return edge, rows.only(grad, sample).reshape(_torch.edge_shape(edge))
+            return output.edge, output.rows.only(grad, sample).reshape(_torch.edge_shape(output.edge))
 
         try:
-            found = self.model.undoing(lambda: one_by_one(inputs, part, rows.size))
-        except RuntimeError as error:  # a graph that allows one pass only; these gradients will show as unattributed
+            found = self.model.undoing(lambda: one_by_one(inputs, part, output.rows.size))
+        except RuntimeError as error:  # a graph that allows one pass only
             if is_out_of_memory(error):
                 raise
+            self.lost_rows = True
             return
         for key, term in found.items():
             if isinstance(key, str):
-                self._add(key, term, by_rule=False)
+                self._add(key, term.map(output.rows.spread), by_rule=False)
             else:
                 key.pulled_back = term.total() if key.pulled_back is None else key.pulled_back + term.total()
+
+    def audit(self) -> list[str] | None:
+        """The parameters that fail an audit, or None if there is none. A pass that cannot be repeated has none."""
+        if not (used := self.used):
+            return None
+        try:
+            return self.finder.in_second_pass(
+                lambda twin, second: audit(twin, second, self.model, used, self.batch.plan, self.general)
+            )
+        except Exception:  # also for lack of memory: the step itself is whole
+            return None
 
 
 def _owned(term: Term, borrowed: Iterable[Tensor]) -> Term:
@@ -117,15 +151,35 @@ def _owned(term: Term, borrowed: Iterable[Tensor]) -> Term:
 class BackwardPass:
     """`inputs` has the `id`s of the tensors that the pass was limited to, if it was.
 
-    `last` is the batch that the pass has most recently reached.
+    `is_wanted` and `audited` are for the loop to set. `last` is the batch that the pass has most recently reached.
     """
 
-    retain_graph: bool
     inputs: set[int] | None
+    is_wanted: bool = False
+    audited: bool = False
     batches: dict[TrainingBatch, BatchGradients] = field(default_factory=dict)
     last: TrainingBatch | None = None
     mistake: LPKError | None = None
 
-    def reaching(self, batch: TrainingBatch, model: TrackedModel) -> BatchGradients:
-        self.last = batch
-        return self.batches.get(batch) or self.batches.setdefault(batch, BatchGradients(batch, model, self.inputs))
+    def hooks(self, sandbox: Sandbox, graph: Graph, tags: Mapping[Output, Tag]) -> list[tuple[TrainingBatch, Hook]]:
+        """For the pass's graph or, later, that of a reentrant checkpoint inside it. Raises a mistake."""
+        by_batch: dict[TrainingBatch, dict[Output, Any]] = {}
+        for output, tag in tags.items():
+            if isinstance(tag.batch, LPKError):
+                raise tag.batch
+            by_batch.setdefault(tag.batch, {})[output] = tag.origin
+        hooks = []
+        for batch, origins in by_batch.items():
+            if batch not in self.batches:
+                finder = RowFinder(sandbox, batch, graph, origins)
+                self.batches[batch] = BatchGradients(
+                    batch, sandbox.model, finder, self.inputs, set(batch.plan.general), [] if self.audited else None
+                )
+            hooks += [(batch, hook) for hook in self.batches[batch].hooks(origins)]
+        return hooks
+
+    def why_no_shares(self, current: TrainingBatch | None) -> str:
+        """For a step that has none. `current` is the batch of the last forward pass."""
+        if current is not None and current.plan.coupled:
+            return COUPLED
+        return LOST_ROWS if self.batches else NO_CALL

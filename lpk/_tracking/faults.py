@@ -1,12 +1,25 @@
 """Telling a mistake in use from a mishap in lpk's own work, and the words for each."""
 
-from lpk._errors import DiskFull, LPKError, NotFinite, is_out_of_memory
+from lpk._errors import DiskFull, LPKError, NotFinite, WrongCount, is_out_of_memory
+from lpk._gradients.cutting import COUPLED_REMEDY
 from lpk._ranks import AnotherRankFailed
 
 NO_BATCH = (
-    "optimizer.step() was called, but lpk saw no batch go through the model and loss.backward() since the last step. "
-    "Iterate over tracker.watch(loader), or call tracker.observe(batch, ids) before the forward pass. A pass inside "
-    "torch.compile cannot be seen; run it uncompiled."
+    "optimizer.step() was called, but lpk saw no batch named since the last step. Iterate over "
+    "tracker.watch(loader), or call tracker.observe(batch, ids) before the forward pass."
+)
+NO_BACKWARD = (
+    "optimizer.step() was called, but lpk saw no loss.backward() on this thread since the batch was named. It cannot "
+    "follow gradients that come from torch.autograd.grad, torch.func or a pass inside torch.compile."
+)
+NO_CALL = (
+    "loss.backward() reached no layer that lpk had seen run on the batch. Name the batch before its forward pass, and "
+    "run that pass without torch.compile."
+)
+COUPLED = f"The losses from loss_fn depend on other samples of the batch, so no row has one owner. {COUPLED_REMEDY}"
+LOST_ROWS = (
+    "lpk could not tell which samples the rows of this pass belong to, since running loss_fn does not repeat it. If "
+    "the loop changes the batch first, pass the result to tracker.observe(batch, ids)."
 )
 UNWRAPPED = (
     "The model is trained through a DistributedDataParallel or DataParallel wrapper that the Tracker was not given. "
@@ -16,6 +29,20 @@ OTHER_LOSS = (
     "The loop trains another loss than loss_fn. That is fine for label smoothing and the like, but if the loop "
     "reorders the rows of a batch, samples are being confused: call tracker.observe(batch, ids)."
 )
+
+
+def rows_do_not_fit(ids: int, error: Exception) -> str:
+    """`error` came from `loss_fn`, on a training batch or on the outputs of the loop's pass."""
+    if isinstance(error, WrongCount):
+        return (
+            f"By loss_fn's count the batch has {error.count} samples, and there are {ids} ids for it. loss_fn must "
+            "return one loss for each id. If collate_fn or the loop filters, splits or joins samples, name the ones "
+            "that remain with tracker.observe(batch, ids)."
+        )
+    return (
+        f"loss_fn failed on what the model was given in a pass over a batch of {ids} ids ({error}). If the loop "
+        "filters, splits or joins batches, name the rows that it uses with tracker.observe(batch, ids)."
+    )
 
 
 def is_mistake(error: Exception) -> bool:

@@ -1,60 +1,90 @@
-"""Learning which samples a DataLoader puts in each batch, without changing what it yields."""
+"""Learning which samples a DataLoader puts in each batch, without changing what it yields.
+
+Ids belong to an iterator and not to its loader, so another pass over the same loader cannot disturb them.
+"""
 
 import itertools
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from lpk import _torch
 from lpk._errors import LPKError
+from lpk._gradients.batches import possible_sizes, tensors
 from lpk._restoring import restoring
+from lpk._tracking.collation import DISORDERED, UNCHECKED, CheckedCollator, Collated
 
 _T = TypeVar("_T")
+_CLOCK = itertools.count()
+_DISORDERED = (
+    "collate_fn reorders, drops or repeats samples, and lpk cannot tell which is which. Do that in a batch_sampler "
+    "instead, or have each sample carry its index and pass those to tracker.observe(batch, ids)."
+)
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A batch and its ids. `notes` are keys of `lpk._run.notes`, and `mistake` is for if it is trained on."""
+
+    data: Any
+    ids: Tensor
+    notes: tuple[str, ...] = ()
+    mistake: LPKError | None = None
 
 
 def as_ids(ids: Any) -> Tensor:
     try:
-        found = torch.atleast_1d(torch.as_tensor(list(ids) if isinstance(ids, range) else ids, device="cpu"))
+        found = np.atleast_1d(ids.cpu().numpy() if isinstance(ids, Tensor) else _as_array(ids))
     except (TypeError, ValueError, RuntimeError) as error:
         raise LPKError(f"Sample ids must be integers, and these are not ({error}).") from error
     if found.ndim != 1 or not len(found):
-        raise LPKError(f"Sample ids have shape {tuple(found.shape)}; pass one integer for each sample of the batch.")
-    if found.is_floating_point() or found.dtype == torch.bool or found.min() < 0:
-        raise LPKError(f"Sample ids must be integers from 0 up; got dtype {found.dtype} with minimum {found.min()}.")
-    return found.to(torch.long, copy=True)
+        raise LPKError(f"Sample ids have shape {found.shape}; pass one integer for each sample of the batch.")
+    if found.dtype.kind not in "iu":
+        raise LPKError(f"Sample ids must be integers from 0 up, and these have dtype {found.dtype}.")
+    if not 0 <= found.min() <= found.max() < 2**63:
+        raise LPKError(f"Sample ids must be integers from 0 up, and these go from {found.min()} to {found.max()}.")
+    return torch.from_numpy(found.astype(np.int64))
 
 
-class _ListeningSampler:
-    """Stays lazy, since listing a sampler early changes the shuffle, and starts a fresh queue at each pass."""
-
-    def __init__(self, sampler: Any, queue: "IdQueue") -> None:
-        self._sampler, self._queue = sampler, queue
-
-    def __iter__(self) -> Iterator[Any]:
-        indices, waiting = iter(self._sampler), self._queue.restart()
-
-        def noted() -> Iterator[Any]:
-            for item in indices:
-                waiting.append(list(item) if isinstance(item, list) else item)  # a sampler may reuse its list
-                yield item
-
-        return noted()
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._sampler, name)
+def _as_array(ids: Any) -> np.ndarray:
+    of_tensors = isinstance(ids, list | tuple) and any(isinstance(item, Tensor) for item in ids[:1])
+    return np.asarray([item.item() for item in ids] if of_tensors else ids)
 
 
-class IdQueue:
-    """The ids of the batches that a loader has begun on, oldest first."""
+@dataclass(frozen=True)
+class _Made:
+    """A batch that an iterator has given out. It is known again by its first tensor, which it does not keep alive."""
+
+    index: Any
+    first_tensor: weakref.ref[Tensor] | None
+    count: int | None
+    order: list[int] | str | None
+
+
+class _Pass:
+    """One pass of one iterator. `arrived` counts a stream's samples."""
+
+    def __init__(self) -> None:
+        self.made: deque[_Made] = deque()
+        self.arrived = 0
+
+    def place_of(self, tensor: Tensor | None) -> int | None:
+        places = (n for n, made in enumerate(self.made) if made.first_tensor and made.first_tensor() is tensor)
+        return None if tensor is None else next(places, None)
+
+
+class LoaderListener:
+    """Hears from the iterators that `loader` makes, or uses again, between `listen` and `stop_listening`.
+
+    `last_heard` orders listeners by the time of their last batch.
+    """
 
     def __init__(self, loader: Any) -> None:
         if not isinstance(loader, DataLoader):
@@ -68,23 +98,18 @@ class IdQueue:
                 "With in_order=False batches cannot be paired with their ids; use in_order=True, or observe."
             )
         self.streamed = isinstance(self.loader.dataset, IterableDataset)
-        self._slot = "sampler" if self.loader.batch_sampler is None else "batch_sampler"
-        self._sampler = getattr(self.loader, self._slot)
-        self.restart()
-
-    def restart(self) -> deque[Any]:
-        self._waiting: deque[Any] = deque()
-        self._arrived = 0
-        return self._waiting
+        self._collates = self.loader.batch_sampler is not None
+        self._is_checked = self._collates and self.loader.collate_fn is not default_collate
+        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
+        self._latest, self.last_heard = _Pass(), -1
 
     def listen(self) -> None:
-        """Passes over the loader that begin before `stop_listening` are followed to their end."""
-        if not self.streamed:
-            _torch.set_sampler(self.loader, self._slot, _ListeningSampler(self._sampler, self))
+        collate_fn = CheckedCollator(self.loader.collate_fn) if self._is_checked else self.loader.collate_fn
+        _torch.listen_to_iterators(self.loader, _torch.IteratorListener(collate_fn, self._begin, _unwrapped))
 
     def stop_listening(self) -> None:
-        if not self.streamed:
-            _torch.set_sampler(self.loader, self._slot, self._sampler)
+        """Passes that have begun are followed to their end."""
+        _torch.listen_to_iterators(self.loader, None)
 
     def listening(self, work: Callable[[], _T]) -> _T:
         def listened() -> _T:
@@ -93,52 +118,71 @@ class IdQueue:
 
         return restoring(self.stop_listening, listened)
 
-    def in_order(self) -> DataLoader[Any]:
-        """A loader of the whole dataset, each sample once and in the order of the ids."""
-        loader, dataset = self.loader, self.loader.dataset
-        if loader.batch_sampler is not None:
-            return DataLoader(dataset, loader.batch_size or 64, collate_fn=loader.collate_fn)
-        cuts_batches = hasattr(loader.sampler, "batch_size")  # the dataset is indexed with lists
-        sampler = BatchSampler(range(len(dataset)), loader.sampler.batch_size, False) if cuts_batches else None
-        return DataLoader(dataset, None, sampler=sampler, collate_fn=loader.collate_fn)
+    def _begin(self) -> Callable[[Any, Any], None]:
+        """An iterator begins a pass. It calls the result with each index and batch, or with Nones at its end."""
+        self._passes.add(current := _Pass())
+        listener = weakref.ref(self)
 
-    def skip(self, batches: int) -> None:
-        for _ in range(0 if self.streamed else batches):
-            self._waiting.popleft()
+        def note(index: Any, result: Any) -> None:
+            if (listening := listener()) is not None:
+                listening._latest, listening.last_heard = current, next(_CLOCK)
+                if index is not None or result is not None:
+                    current.made.append(listening._made(index, result))
 
-    def pop(self, size: Callable[[], int]) -> Tensor:
-        """The ids of the next batch. A stream's samples are numbered as they arrive, which takes its `size`."""
-        if self.streamed:
-            first, self._arrived = self._arrived, self._arrived + size()
-            return torch.arange(first, self._arrived, device="cpu")
-        if not self._waiting:
+        return note
+
+    def _made(self, index: Any, result: Any) -> _Made:
+        first = next(map(weakref.ref, tensors(_unwrapped(result))), None)
+        if isinstance(result, Collated):
+            return _Made(index, first, result.size or None, result.order)
+        if self._is_checked:  # its workers were started before lpk listened
+            return _Made(index, first, None, UNCHECKED)
+        return _Made(index, first, next(iter(possible_sizes(result)), None) if self._collates else None, None)
+
+    def identify(self, data: Any, size: Callable[[], int]) -> Fetched | None:
+        """Call it for each batch of the training pass, straight after it was fetched. None for an empty one.
+
+        A stream's samples are numbered as they arrive, which may take the batch's `size`.
+        """
+        first = next(iter(tensors(data)), None)
+        known = ((each, place) for each in (self._latest, *self._passes) if (place := each.place_of(first)) is not None)
+        current, skipped = next(known, (self._latest, 0))  # a subclass may have copied the tensors to a device
+        for _ in range(skipped):
+            current.made.popleft()
+        if not current.made or current.made[0].index is None and not self.streamed:
             raise LPKError("The loader yielded a batch that its sampler did not list; use tracker.observe(batch, ids).")
-        return as_ids(self._waiting.popleft())
+        made = current.made.popleft()
+        if data is None or isinstance(made.index, list) and not made.index:
+            return None
+        if self.streamed:
+            start, current.arrived = current.arrived, current.arrived + (made.count or size())
+            ids = torch.arange(start, current.arrived, device="cpu")
+        else:
+            ids = as_ids(made.index)
+        if isinstance(made.order, list):
+            return Fetched(data, ids[made.order])
+        if made.order == DISORDERED:
+            return Fetched(data, ids, mistake=LPKError(_DISORDERED))
+        return Fetched(data, ids, ("unchecked_ids",) if made.order == UNCHECKED else ())
+
+    def steps(self) -> int:
+        """In one pass; 0 if that is not known."""
+        try:
+            return 0 if self.streamed else len(self.loader)
+        except TypeError:  # a sampler without a length
+            return 0
+
+    def collating(self, samples: Any) -> DataLoader[Any]:
+        """A loader of all `samples` in their order, which makes batches as this one does."""
+        loader = self.loader
+        if self._collates:
+            return DataLoader(samples, loader.batch_size or 64, collate_fn=loader.collate_fn)
+        if samples is not loader.dataset:
+            return DataLoader(samples, 64)
+        cuts_batches = hasattr(loader.sampler, "batch_size")  # the dataset is indexed with lists
+        sampler = BatchSampler(range(len(samples)), loader.sampler.batch_size, False) if cuts_batches else None
+        return DataLoader(samples, None, sampler=sampler, collate_fn=loader.collate_fn)
 
 
-class WatchedLoader:
-    """What `Tracker.watch` returns. `follow(queue, batches)` passes on the batches of one pass."""
-
-    def __init__(self, loader: Any, follow: Callable[[IdQueue, Iterator[Any]], Iterator[Any]]) -> None:
-        self._loader, self._follow = loader, follow
-
-    def __iter__(self) -> Iterator[Any]:
-        queue = IdQueue(self._loader)
-        iterator = queue.listening(lambda: iter(self._loader))  # now, not at the first batch: it draws random numbers
-
-        def batches() -> Iterator[Any]:
-            # A subclass may begin its pass only when asked for a batch.
-            first = queue.listening(lambda: list(itertools.islice(iterator, 1)))
-            while first:
-                yield first.pop()
-            yield from iterator
-
-        return self._follow(queue, batches())
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)
+def _unwrapped(result: Any) -> Any:
+    return result.batch if isinstance(result, Collated) else result

@@ -14,15 +14,17 @@ Each line is one assignment, after work that changes nothing. Ctrl-C therefore l
 `catch_up` goes on from there. A mistake in use is raised. Any other fault stops tracking, and training goes on.
 """
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lpk import _torch
@@ -36,10 +38,12 @@ from lpk._path.step import StepRecord
 from lpk._ranks import AnotherRankFailed, Ranks
 from lpk._recording.writer import RecordingWriter
 from lpk._tracking.accumulation import Accumulation
+from lpk._tracking.audit import is_audited
 from lpk._tracking.backward_pass import BackwardPass
 from lpk._tracking.batch_matcher import TrainingBatch
 from lpk._tracking.capture import Capture
-from lpk._tracking.faults import NO_BATCH, OTHER_LOSS, UNWRAPPED, is_mistake, reason_for
+from lpk._tracking.faults import NO_BACKWARD, NO_BATCH, OTHER_LOSS, UNWRAPPED, is_mistake, reason_for
+from lpk._tracking.loaders import Fetched
 from lpk._tracking.model_changes import ModelWatcher, Signatures, copies, edited_since
 from lpk._tracking.optimizer_reader import AfterUpdate, BeforeUpdate, OptimizerReader
 from lpk._tracking.self_check import checked_batch
@@ -90,12 +94,14 @@ class TrackedLoop:
         self._accountant, self._recording, self._ranks = accountant, recording, ranks
         self._optimizer: Optimizer = reader.optimizer
         self._builder = StepBuilder(engine, isinstance(self._optimizer, torch.optim.SGD), ranks)
-        self._capture = Capture(self._model, wrapper, weakref.proxy(self))
+        self._capture = Capture(engine.sandbox, wrapper, weakref.proxy(self))
         self.matcher = self._capture.matcher
         self._batches = Accumulation(shares)
         self._step: _Step | None = None
         self._signatures: Signatures | None = watcher.signatures()
         self.paths: dict[str, str] = {}
+        self._thread = threading.get_ident()
+        self._why_no_shares: str | None = None
         self.closed = self._has_successor = self._owes_ranks_a_report = False
         for older in self._others():
             older._has_successor = True
@@ -112,30 +118,70 @@ class TrackedLoop:
 
     # Batches.
 
-    def announce(self, data: Any, ids: Tensor, observed: bool) -> None:
-        """`data` was fetched from a watched loader or, if `observed`, is the batch of the next pass."""
+    @property
+    def is_on_this_thread(self) -> bool:
+        """The training thread is the one that made the tracker, until another runs the model on a batch."""
+        return threading.get_ident() == self._thread
+
+    def fetching(self, first: bool) -> None:
+        """Loading data is none of capture's business, and would be slowed."""
+        if self.is_on_this_thread:
+            if first:
+                self.matcher.iteration_began()
+            self.stop_listening()
+
+    def iteration_ended(self, finished: bool) -> None:
+        if self.is_on_this_thread:
+            self.matcher.iteration_ended(finished)
+            self.listen()
+
+    def fetched(self, fetched: Fetched | None) -> None:
+        """A watched loader has yielded a batch, perhaps in a thread that only loads data. None is an empty one."""
+        if self.is_on_this_thread:
+            if fetched is not None:
+                self._announce(fetched, partial(self.matcher.fetched, data=fetched.data))
+            self.listen()
+        elif self.is_tracking and fetched is not None:
+            self.matcher.arrivals.append(fetched)
+            if not self._capture.interceptor.attached:
+                self._capture.interceptor.wait()
+
+    def take_arrivals(self) -> None:
+        self._thread = threading.get_ident()
+        while self.matcher.arrivals:
+            fetched = self.matcher.arrivals.popleft()
+            self._announce(fetched, partial(self.matcher.fetched, data=fetched.data))
+
+    def observe(self, fetched: Fetched, lasting: bool = False) -> None:
+        """It is the batch of the next pass."""
+
+        def observed(batch: TrainingBatch) -> None:
+            if batch.mistake is not None:
+                raise batch.mistake
+            self.matcher.observed(batch, fetched.data, lasting)
+
+        self._thread = threading.get_ident()
+        self._announce(fetched, observed)
+        self.listen()
+
+    def _announce(self, fetched: Fetched, tell_matcher: Callable[[TrainingBatch], None]) -> None:
         self.catch_up()
-        if not self.is_tracking or (batch := self._attempt(lambda: self._prepared(data, ids))) is None:
+        if not self.is_tracking or (batch := self._attempt(lambda: self._prepared(fetched))) is None:
             return
-        if not observed:
-            self.matcher.fetched(batch, data)
-        elif batch.mistake is None:
-            self.matcher.observed(batch)
-        else:
-            raise batch.mistake
+        tell_matcher(batch)
         self._has_successor = False
         for older in self._others():  # one that was left open must not take this batch for its own last one
-            if older._has_successor and not older.matcher.is_waiting_for(ids):
+            if older._has_successor and not older.matcher.is_waiting_for(fetched.ids):
                 older.matcher.observed(None)
                 older.listen()
         self._hooks.stay_last()
-        self.listen()
 
-    def _prepared(self, data: Any, ids: Tensor) -> TrainingBatch:
-        if (samples := int(ids.max()) + 1) > self._accountant.totals.samples:
+    def _prepared(self, fetched: Fetched) -> TrainingBatch:
+        if (samples := int(fetched.ids.max()) + 1) > self._accountant.totals.samples:
             self._accountant.reserve(samples)
         self._follow_parameters()
-        batch = checked_batch(self._engine, self._capture, data, ids)
+        batch = checked_batch(self._engine, self._capture, fetched.data, fetched.ids)
+        batch.mistake, batch.notes = fetched.mistake or batch.mistake, fetched.notes
         self._capture.expect(batch)
         if (recording := self._recording) is not None and batch.mistake is None:
             recording.require_resumed()
@@ -158,6 +204,8 @@ class TrackedLoop:
 
     def listen(self) -> None:
         """Capture is attached only while a training pass could come."""
+        if not self.is_on_this_thread:
+            return
         if self.is_tracking and (self.matcher.expects_a_pass or self._batches.batches):
             self._capture.interceptor.attach()
         else:
@@ -171,6 +219,7 @@ class TrackedLoop:
     def before_backward(self, backward: BackwardPass) -> None:
         self.catch_up()
         if self.is_tracking and self._step is None:  # a closure's later runs are inside a step
+            backward.is_wanted, backward.audited = True, is_audited(self._accountant.totals.steps + 1)
             cleared = self._attempt(lambda: self._batches.was_cleared(self._model))
             self._batches = replace(self._batches.emptied() if cleared else self._batches, backward=backward)
 
@@ -188,6 +237,7 @@ class TrackedLoop:
     def _collect(self, backward: BackwardPass) -> None:
         for found in backward.batches.values():
             self.paths |= {name: path for name, path in found.paths.items() if self.paths.get(name) != "general"}
+        self._why_no_shares = backward.why_no_shares(self.matcher.current)
         self._batches = self._batches.collected(self._engine, keep_unclipped=self._reader.has_penalty)
 
     # Steps.
@@ -207,7 +257,7 @@ class TrackedLoop:
         elif before is None or self._batches.batches:
             self._step = _Step(self._accountant.totals.steps + 1, before) if self.is_tracking else None
         elif all(grad.isfinite().all() for grad in before.gradient.values()):
-            self._refuse(LPKError(NO_BATCH))
+            self._refuse(LPKError(self._why_no_shares or (NO_BACKWARD if self.matcher.expects_a_pass else NO_BATCH)))
         else:
             self.fail(NotFinite())
 
@@ -263,12 +313,14 @@ class TrackedLoop:
         edited = edited_since(self._signatures or {}, signatures)
         changes = self._watcher.changes(snapshot, edited)
         delta, samples = changes.since(snapshot.weights), self._accountant.totals.samples
-        record = self._builder.build(self._batches, step.before, step.after, changes, delta, samples)
+        batches = self._batches.noting("after_mean") if self._capture.scales_the_mean else self._batches
+        record = self._builder.build(batches, step.before, step.after, changes, delta, samples)
         whole = record if self._recording is None else self._recording.whole(record)
         return _Made(record, whole, delta, signatures, bool(edited))
 
     def _discard(self) -> None:
-        self._capture.forget_graphs()
+        self._capture.forget_derived()
+        self._why_no_shares = None
         self._batches = self._batches.emptied()
         self._step = None
 

@@ -1,23 +1,23 @@
 """Measuring the weight that the loop's loss gives each sample.
 
 A share is s_i times the gradient of sample i's loss. The bound needs s_i, and a sum taken for a mean would inflate
-it while the ledger still added up. So `loss_fn` is run with the model's live outputs in place of the model: the
-gradient it sends to them, beside the one that the loop sent, gives s_i for the cost of the loss alone.
+it while the ledger still added up. The gradient that `loss_fn` sends to the model's outputs, beside the one that
+the loop sent, gives s_i.
 """
 
-from collections import deque
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lpk._gradients.batches import Batch, leaves, map_tensors
+from lpk import _torch
+from lpk._gradients.batches import Batch
+from lpk._gradients.calls import Output
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Gradients, add_gradients, rounding_tolerance, working_dtype
-from lpk._gradients.sandbox import StandIn
-from lpk._tracking.backward_pass import OutputGradient
+from lpk._gradients.gradients import Gradients, add_gradients, rounding_tolerance
+from lpk._gradients.rows import Blocks
+from lpk._tracking.own_loss import OwnLoss
 
 
 @dataclass(frozen=True)
@@ -63,45 +63,37 @@ class LossWeights:
         return across <= tolerance**2 * float(self.own @ self.own) + rounding
 
 
-def measure_loss_weights(engine: Engine, batch: Batch, found: list[OutputGradient], shares: Gradients) -> LossWeights:
-    batch = batch.to(engine.model.device)
-    at_outputs = engine.sandbox.run(lambda model: _at_outputs(model, batch, found)) if found else None
-    return at_outputs or _at_parameters(engine, batch, shares)
+def measure_loss_weights(
+    engine: Engine, batch: Batch, own_loss: OwnLoss, live_gradients: dict[Output, Tensor], shares: Gradients
+) -> LossWeights:
+    measured = _at_outputs(own_loss, live_gradients) or _at_parameters(engine, batch.to(engine.model.device), shares)
+    # A sample with no labelled token has the mean loss 0/0, and no share: it is left out.
+    absent = ~np.isfinite(measured.losses) & (measured.live == 0)
+    if absent.any() and not absent.all():
+        measured.own[absent] = measured.product[absent] = 0
+        measured.losses[absent] = measured.losses[~absent][0]
+    return measured
 
 
-def _answer(module: nn.Module, answers: deque[Any]) -> None:
-    """Make a stand-in's module return `answers` in turn, without running."""
-    forward = module.forward
-    vars(module)["forward"] = lambda *args, **kwargs: answers.popleft() if answers else forward(*args, **kwargs)
-
-
-def _at_outputs(model: StandIn, batch: Batch, found: list[OutputGradient]) -> LossWeights | None:
-    outputs = sorted({gradient.output for gradient in found}, key=lambda output: output.number)
-    values = {output: map_tensors(_differentiable, output.value) for output in outputs}
-    answers: dict[str, deque[Any]] = {}
-    for output, value in values.items():
-        answers.setdefault(output.module, deque()).append(map_tensors(torch.clone, value))  # loss_fn may edit it
-    for name, queue in answers.items():
-        _answer(model.module.get_submodule(name), queue)
-    losses = model.losses(batch)
-    if not losses.requires_grad:
+def _at_outputs(own_loss: OwnLoss, live_gradients: dict[Output, Tensor]) -> LossWeights | None:
+    """Only at a sample's last output is the loop's gradient sure to have come straight from the loss."""
+    figures = None
+    for output in sorted(live_gradients, key=lambda output: -_torch.edge_order(output.edge)):
+        rows, own = own_loss.rows[output], own_loss.gradients.get(output)
+        if rows is None or own is None or not rows.size:
+            continue
+        own, live = (rows.positions(grad, 1)[..., 0].to(own.dtype) for grad in (own, live_gradients[output]))
+        norms = [torch.linalg.vector_norm(grad, dim=1) for grad in (live, own)]
+        here = rows.spread(torch.stack([*norms, torch.linalg.vecdot(live, own)], 1))
+        figures = here if figures is None else torch.where(figures[:, 1:2] > 0, figures, here)
+        if isinstance(rows, Blocks):
+            break
+    if figures is None or own_loss.losses is None:
         return None
-    # Only at the last output is the loop's gradient sure to have come straight from the loss.
-    found = sorted(found, key=lambda gradient: -gradient.order)
-    inputs = [dict(leaves(values[gradient.output]))[gradient.path] for gradient in found]
-    grads = torch.autograd.grad(losses, inputs, torch.ones_like(losses), allow_unused=True)
-    for own, gradient in zip(grads, found, strict=True):
-        if own is not None:
-            own, live = (gradient.rows.positions(grad, 1)[..., 0].to(own.dtype) for grad in (own, gradient.grad))
-            norms = (torch.linalg.vector_norm(grad, dim=1) for grad in (live, own))
-            figures = torch.stack([*norms, torch.linalg.vecdot(live, own), losses.detach().to(own)])
-            live_norm, own_norm, product, measured = figures.cpu().double().numpy()
-            return LossWeights(live_norm, own_norm, product, measured, at_output=True)
-    return None
-
-
-def _differentiable(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(working_dtype(tensor.dtype)).requires_grad_() if tensor.is_floating_point() else tensor
+    live_norm, own_norm, product, losses = (
+        torch.cat([figures.T, own_loss.losses[None].to(figures)]).cpu().double().numpy()
+    )
+    return LossWeights(live_norm, own_norm, product, losses, at_output=True)
 
 
 def _at_parameters(engine: Engine, batch: Batch, shares: Gradients) -> LossWeights:

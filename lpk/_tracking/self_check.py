@@ -5,39 +5,41 @@ from typing import Any
 from torch import Tensor
 
 from lpk import _torch
-from lpk._errors import LPKError, NotFinite, is_out_of_memory
+from lpk._errors import LPKError, NotFinite, WrongCount, is_out_of_memory
 from lpk._gradients.batches import Batch, map_tensors, possible_sizes
 from lpk._gradients.engine import Engine
 from lpk._gradients.plan import Plan
+from lpk._gradients.randomness import random_state
 from lpk._tracking.batch_matcher import TrainingBatch
 from lpk._tracking.capture import Capture
+from lpk._tracking.faults import rows_do_not_fit
 
 
 def checked_batch(engine: Engine, capture: Capture, data: Any, ids: Tensor) -> TrainingBatch:
     """A mistake of the user's is kept in the result. Any other fault is raised."""
     batch = Batch(map_tensors(Tensor.detach, data), len(ids))  # aliases, so that the user's tensors can be freed
-    if len(sizes := set(possible_sizes(data))) == 1 and batch.size not in sizes:
-        message = (
-            f"The batch has {min(sizes)} samples, and there are {batch.size} ids for it. "
-            "Pass one id for each sample to tracker.observe(batch, ids)."
-        )
-        return TrainingBatch(batch, ids, Plan(), LPKError(message))
 
     def training() -> list[Any]:
         """Dropout stays on, so that the calls are those of training. Batch statistics would mix the samples."""
         modules = capture.training_when_unknown if capture.unknown else engine.model.training_modules()
         return [module for module in modules if not isinstance(module, _torch.BatchNorm)]
 
+    plan, mistake, state = Plan(), None, random_state(engine.model.device)
     try:
-        return TrainingBatch(batch, ids, engine.plan(batch, training=training, unknown=capture.unknown))
+        plan = engine.plan(batch, training=training, unknown=capture.unknown)
+        if not plan.hides_size and batch.size not in possible_sizes(data):  # say so now, and not in the backward pass
+            engine.losses(batch.to(engine.model.device))
+            plan.hides_size = True
     except NotFinite:  # nothing can be checked on it; if it is trained on, its step ends tracking
-        return TrainingBatch(batch, ids, Plan())
-    except LPKError as mistake:
-        return TrainingBatch(batch, ids, Plan(), mistake)
+        pass
+    except WrongCount as error:
+        mistake = LPKError(rows_do_not_fit(batch.size, error))
+    except LPKError as error:
+        mistake = error
     except Exception as error:
-        if is_out_of_memory(error) or (failure := _failure_of_loss_fn(engine, batch, training())) is None:
+        if is_out_of_memory(error) or (mistake := _failure_of_loss_fn(engine, batch, training())) is None:
             raise
-        return TrainingBatch(batch, ids, Plan(), failure)
+    return TrainingBatch(batch, ids, plan, mistake, state)
 
 
 def _failure_of_loss_fn(engine: Engine, batch: Batch, training: list[Any]) -> LPKError | None:

@@ -19,6 +19,9 @@ from lpk._tracking.loss_weights import LossWeights
 from lpk._tracking.optimizer_reader import AfterUpdate, BeforeUpdate
 from lpk._tracking.share_norms import ShareNorms, Sketcher, to_host
 
+# What the batches may have shown of the reason why a gradient is unattributed, surest first.
+_GRADIENT_CAUSES = ("after_mean", "coupled", "rows")
+
 
 class StepBuilder:
     """It keeps nothing from step to step. Every rank must call it."""
@@ -85,7 +88,8 @@ class StepBuilder:
             length=math.sqrt(squared_moves.sum() * squared_gradients / max(known, 1)),
             energy=float(energy / loss_scale) if loss_scale else 0.0,
             loss_range=[float(weights.losses.min()), float(weights.losses.max())],
-            notes=self._notes(preconditioner, outcome, weights.same_loss(batches.epsilon)),
+            notes=self._notes(preconditioner, outcome, weights.same_loss(batches.epsilon), batches.notes),
+            audit=None if batches.audit is None else list(batches.audit),
         )
         found = {name: momentum for name, momentum in before.momentum_found.items() if name in preconditioner.carries}
         return StepRecord(summary, changes, batches.shares, factors, outcome.gradients, preconditioner, found, samples)
@@ -118,17 +122,20 @@ class StepBuilder:
             return np.abs(self._sketcher.measure(batches.shares, clamped, weights).weighted).sum(0)
         return np.abs(np.array([factors.get(name, 0.0) for name in metric])) @ norms.weighted
 
-    def _notes(self, preconditioner: Preconditioner, outcome: Reconciliation, same_loss: bool) -> list[str]:
+    def _notes(
+        self, preconditioner: Preconditioner, outcome: Reconciliation, same_loss: bool, noticed: frozenset[str]
+    ) -> list[str]:
         decays = any(update.weight_decay or update.shrink for update in preconditioner.updates.values())
+        cause = next((key for key in _GRADIENT_CAUSES if key in noticed), "gradient")
         seen = {
             "optimizer": not self._is_sgd or any(preconditioner.carries.values()),
             "regularizer": "penalty" in outcome.gradients or decays,
             "batch_statistics": any(isinstance(m, _torch.BatchNorm) for m in self._model.training_modules()),
             "other_loss": not same_loss,
-            "gradient": "unattributed" in outcome.gradients,
+            cause: "unattributed" in outcome.gradients,
             "precision": any(parameter.element_size() < 4 for parameter in self._model.parameters.values()),
         }
-        return [key for key, is_seen in seen.items() if is_seen]
+        return [key for key, is_seen in seen.items() if is_seen] + sorted(noticed.difference(_GRADIENT_CAUSES))
 
 
 def _squared_norm(gradient: Weights, metric: Metric, matrix: Matrix | None) -> float:

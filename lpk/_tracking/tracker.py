@@ -1,11 +1,11 @@
 """The tracker that users wrap their loop in."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sized
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -13,8 +13,10 @@ from lpk._errors import LPKError, require_count
 from lpk._files import PathLike
 from lpk._fingerprint import weights_fingerprint
 from lpk._gradients.batches import LossFn
+from lpk._gradients.cutting import counted_losses, guessed, naming_failure
 from lpk._gradients.engine import Engine
 from lpk._gradients.interception import unobserved
+from lpk._gradients.loading import needs_collating
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.sandbox import Sandbox
 from lpk._memory import Budget, require_memory
@@ -25,11 +27,12 @@ from lpk._path.spill import SpillList
 from lpk._recording.writer import RecordingWriter
 from lpk._run.run import Run
 from lpk._tracking import tracker_state
-from lpk._tracking.loaders import IdQueue, WatchedLoader, as_ids
+from lpk._tracking.loaders import Fetched, LoaderListener, as_ids
 from lpk._tracking.loop import TrackedLoop
 from lpk._tracking.model_changes import ModelWatcher
 from lpk._tracking.optimizer_reader import OptimizerReader, Penalty
 from lpk._tracking.unwrapping import optimized_parameters, unwrap
+from lpk._tracking.watched_loader import WatchedLoader
 
 _T = TypeVar("_T")
 
@@ -43,8 +46,8 @@ class Tracker:
         model: The model, on its final device; under DistributedDataParallel, the wrapper.
         optimizer: Its optimizer. With probes or `record` it needs an update rule.
         loss_fn: `loss_fn(model, batch)` gives one loss per sample.
-        probes: A batch, a DataLoader, or "train" for the watched dataset. None keeps only what the bound and
-            `self_influence` need.
+        probes: A batch, a DataLoader, a Dataset or list of samples, or "train" for the watched dataset. None keeps
+            only what the bound and `self_influence` need.
         probe_groups: An integer for each probe. Each group becomes one row, its mean loss, in increasing order.
         quadrature: "adaptive", "trapezoid" or "left".
         rtol: The relative error that `verify()` will accept.
@@ -97,6 +100,8 @@ class Tracker:
         self._settings |= {"optimizer": method, "ranks": self._ranks.size}
         self._num_samples, self._probe_groups, self._dataset = num_samples, probe_groups, None
         self._state_for_later: Mapping[str, Any] | None = None
+        # Samples wait for a watched loader, whose collate_fn makes batches of them.
+        self._probe_samples = probes if needs_collating(engine.sandbox, probes) else None
 
         def wire() -> None:
             watcher = ModelWatcher(self._model, has_probes_or_will, self._ranks)
@@ -104,7 +109,7 @@ class Tracker:
             self._accountant = Accountant(
                 engine, origin, watcher.snapshot(), options, self._ranks, None, reader.may_stray
             )
-            if probes is not None and not isinstance(probes, str):
+            if probes is not None and not isinstance(probes, str) and self._probe_samples is None:
                 self._accountant.add_probes(probes, probe_groups)
             if num_samples is not None:
                 self._accountant.reserve(num_samples)
@@ -120,21 +125,22 @@ class Tracker:
 
     def watch(self, loader: DataLoader[Any]) -> WatchedLoader:
         """The loader's own batches in its own order, with each sample's index in `loader.dataset` noted."""
-        self._adopt(IdQueue(loader))
-        return WatchedLoader(loader, self._follow)
+        self._adopt(LoaderListener(loader))
+        return WatchedLoader(
+            loader, self._loop, lambda listener, batch: self._loop.fetched(self._identify(listener, batch))
+        )
 
     def observe(self, batch: Any, ids: Any) -> None:
         """Name the samples of the next training pass: `batch` as `loss_fn` takes it, and an integer id for each."""
         if self._loop.closed:
             raise LPKError("This tracker is closed; make a new one to go on tracking.")
-        if self._awaits_probes:
-            raise LPKError('probes="train" needs a dataset from tracker.watch(loader); pass the samples themselves.')
-        self._announce(batch, lambda: as_ids(ids), observed=True)
+        self._require_probes()
+        if self._loop.is_tracking:
+            self._loop.observe(self._in_range(Fetched(batch, as_ids(ids))))
 
     def result(self) -> Run:
         """All steps so far. Under DistributedDataParallel every rank must call it, and gets the whole run."""
-        if self._awaits_probes:
-            raise LPKError('probes="train" has no samples until tracker.watch(loader) is called.')
+        self._require_probes()
         self._loop.settle()
         changed = self._unobserved(self._loop.model_has_changed)
         return self._unobserved(lambda: self._accountant.result(*["changed_afterwards"] * changed))
@@ -170,8 +176,19 @@ class Tracker:
 
     @property
     def _awaits_probes(self) -> bool:
-        """With probes="train", they come with the first `watch`."""
+        """With probes="train" or samples to collate, they come with the first `watch`."""
         return bool(self._settings["probes"]) and not self._accountant.has_probes
+
+    def _require_probes(self) -> None:
+        if self._awaits_probes and self._probe_samples is None:
+            raise LPKError('probes="train" has no samples until tracker.watch(loader) is called; or pass the samples.')
+        if self._awaits_probes:
+            self._add_probes(self._probe_samples)
+
+    def _add_probes(self, probes: Any) -> None:
+        self._unobserved(lambda: self._accountant.add_probes(probes, self._probe_groups))
+        if self._state_for_later is not None:
+            self.load_state_dict(self._state_for_later)
 
     def _unobserved(self, work: Callable[[], _T]) -> _T:
         return unobserved(work, self._model.device)
@@ -192,13 +209,13 @@ class Tracker:
         self._loop.restart()
         self._accountant.restore(accounts, {name: known[name] for name in accounts.snapshot.weights})
 
-    def _adopt(self, queue: IdQueue) -> None:
+    def _adopt(self, listener: LoaderListener) -> None:
         """Take a loader's dataset as the training set."""
-        loader, steps = queue.loader, 0 if queue.streamed else len(queue.loader)
-        size = None if queue.streamed else len(loader.dataset)
-        if queue.streamed and self._ranks.size > 1:
+        dataset, steps = listener.loader.dataset, listener.steps()
+        size = len(dataset) if isinstance(dataset, Sized) and not listener.streamed else None
+        if listener.streamed and self._ranks.size > 1:
             raise LPKError("Each rank would number its part of a stream from 0; give ids with tracker.observe instead.")
-        if self._dataset is not None and loader.dataset is not self._dataset:
+        if self._dataset is not None and dataset is not self._dataset:
             raise LPKError(
                 "This tracker already watches another dataset, and sample ids are indices into one. Watch only the "
                 "training loader; join several training sets with ConcatDataset."
@@ -206,43 +223,28 @@ class Tracker:
         if size is not None and self._num_samples not in (None, size):
             raise LPKError(f"num_samples is {self._num_samples}, but the watched dataset has {size}.")
         if self._awaits_probes:
-            if size is not None and self._probe_groups is None:
+            if size is not None and self._probe_groups is None and self._probe_samples is None:
                 require_memory(16 * size**2, f'probes="train" on {size} samples', "Pass some of them as probes.")
-            self._unobserved(lambda: self._accountant.add_probes(queue.in_order(), self._probe_groups))
-        if self._state_for_later is not None:
-            self.load_state_dict(self._state_for_later)
+            self._add_probes(listener.collating(dataset if self._probe_samples is None else self._probe_samples))
         if size is not None:
             self._unobserved(lambda: self._accountant.reserve(size, steps))
             self._num_samples = size
-        self._dataset = loader.dataset
+        self._dataset = dataset
         if self._recording is not None:
             self._recording.steps_expected = max(1, steps)
 
-    def _follow(self, queue: IdQueue, batches: Iterator[Any]) -> Iterator[Any]:
-        finished = False
-        try:
-            self._loop.matcher.iteration_began()
-            self._loop.stop_listening()  # loading data is none of capture's business, and would be slowed
-            for batch in batches:
-                self._announce(batch, lambda: self._next_ids(queue, batch), observed=False)  # noqa: B023
-                yield batch
-                self._loop.stop_listening()
-            finished = True
-        finally:
-            self._loop.matcher.iteration_ended(finished)
-            self._loop.listen()
+    def _identify(self, listener: LoaderListener, batch: Any) -> Fetched | None:
+        def size() -> int:
+            guess, sandbox = guessed(batch, "The training batch"), self._engine.sandbox
+            return naming_failure("a training batch", lambda: sandbox.run(lambda m: len(counted_losses(m, guess))))
 
-    def _next_ids(self, queue: IdQueue, batch: Any) -> Tensor:
-        return queue.pop(lambda: self._engine.batch(batch, "The training batch").size)
+        fetched = self._unobserved(lambda: listener.identify(batch, size)) if self._loop.is_tracking else None
+        return fetched and self._in_range(fetched)
 
-    def _announce(self, batch: Any, read_ids: Callable[[], Tensor], observed: bool) -> None:
-        if self._loop.is_tracking:
-            ids = read_ids()
-            if self._num_samples is not None and (largest := int(ids.max())) >= self._num_samples:
-                raise LPKError(
-                    f"Sample id {largest} is out of range for a training set of {self._num_samples} samples."
-                )
-            self._loop.announce(batch, ids, observed)
+    def _in_range(self, fetched: Fetched) -> Fetched:
+        if self._num_samples is not None and (largest := int(fetched.ids.max())) >= self._num_samples:
+            raise LPKError(f"Sample id {largest} is out of range for a training set of {self._num_samples} samples.")
+        return fetched
 
 
 def _require_usable(probes: Any, probe_groups: Any, num_samples: int | None, penalty: Penalty | None) -> None:

@@ -2,6 +2,8 @@
 
 import inspect
 import warnings
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,18 +16,31 @@ from lpk._gradients.batches import LossFn
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._tracking.faults import reason_for
-from lpk._tracking.loaders import IdQueue
+from lpk._tracking.loaders import Fetched, LoaderListener
 from lpk._tracking.tracker import Tracker
 
 
 class AdaptedTracker(Tracker):
     """A tracker whose loader a framework iterates over."""
 
-    def adopt(self, queue: IdQueue) -> None:
-        self._adopt(queue)
+    _notes: tuple[str, ...] = ()
 
-    def observe_next(self, queue: IdQueue, batch: Any) -> None:
-        self._announce(batch, lambda: self._next_ids(queue, batch), observed=True)
+    def adopt(self, listener: LoaderListener) -> None:
+        """A framework may make its dataset anew for each epoch, and must not be stopped then."""
+        if self._dataset is not None and listener.loader.dataset is not self._dataset:
+            self._dataset = self._num_samples = None
+            self._notes = ("new_dataset",)
+        self._adopt(listener)
+
+    def identify(self, listener: LoaderListener, batch: Any) -> Fetched | None:
+        return self._identify(listener, batch)
+
+    def observe_fetched(self, fetched: Fetched) -> None:
+        """It may be stepped on several times, until `batch_ended`."""
+        self._loop.observe(replace(fetched, notes=fetched.notes + self._notes), lasting=True)
+
+    def batch_ended(self) -> None:
+        self._loop.iteration_ended(finished=True)
 
     def progress(self) -> dict[str, float]:
         return self._unobserved(self._accountant.progress)
@@ -49,44 +64,75 @@ class TrainerRun:
             raise LPKError(f"{unknown[0]} is not an option of Tracker; the options are {', '.join(known)}.")
         self._loss_fn, self._probes, self._options = loss_fn, probes, options
         self.tracker: AdaptedTracker | None = None
-        self.queue: IdQueue | None = None
+        self._listeners: list[LoaderListener] = []
+        self._fetched: deque[Fetched | None] = deque()
         self._run: Run | None = None
         self._adopted = self._open = False
+
+    @property
+    def is_streamed(self) -> bool:
+        return any(listener.streamed for listener in self._listeners)
 
     def listen(self, loader: Any) -> None:
         """Call it before the framework iterates over `loader`."""
         self._stop_listening()
-        self.queue, self._adopted = IdQueue(loader), False
-        self.queue.listen()
+        self._listeners, self._adopted = [], False
+        self.listen_also(loader)
+
+    def listen_also(self, loader: Any) -> None:
+        """To another loader of the same dataset, such as one for the rest of an epoch."""
+        self._listeners.append(listener := LoaderListener(loader))
+        listener.listen()
 
     def _stop_listening(self) -> None:
-        if self.queue is not None:
-            self.queue.stop_listening()
+        for listener in self._listeners:
+            listener.stop_listening()
 
-    def begin(self, model: nn.Module, optimizer: Optimizer, state: dict[str, Any] | None) -> None:
+    def begin(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        state: dict[str, Any] | None,
+        convert: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`convert` is what the framework does to a batch's dtypes; probes need it too."""
+        options: dict[str, Any] = self._options | ({"if_recorded": "resume"} if state else {})
         if self.tracker is not None:
             self.tracker.close()
-        options: dict[str, Any] = self._options | ({"if_recorded": "resume"} if state else {})
-        self.tracker, self._run = AdaptedTracker(model, optimizer, self._loss_fn, self._probes, **options), None
+            if self._open and not state:  # the framework starts over, as it does to find a batch size
+                options["if_recorded"] = "overwrite"
+        users = self._loss_fn
+        loss_fn = users if convert is None else lambda module, batch: users(module, convert(batch))
+        self.tracker, self._run = AdaptedTracker(model, optimizer, loss_fn, self._probes, **options), None
         self._open = True
+        self._fetched.clear()
         if state:
             self.tracker.load_state_dict(state)
         self._adopted = False
         self._adopt()
 
-    def _adopt(self) -> tuple[AdaptedTracker, IdQueue]:
-        if self.tracker is None or self.queue is None:
+    def _adopt(self) -> AdaptedTracker:
+        if self.tracker is None or not self._listeners:
             raise LPKError("lpk did not see the training DataLoader being made; attach it before training starts.")
         if not self._adopted:
-            self.tracker.adopt(self.queue)
+            self.tracker.adopt(self._listeners[0])
             self._adopted = True
-        return self.tracker, self.queue
+        return self.tracker
 
-    def observe(self, batch: Any, skipped: int = 0) -> None:
-        """`skipped` batches were drawn from the loader before this one, and not trained on."""
-        tracker, queue = self._adopt()
-        queue.skip(skipped)
-        tracker.observe_next(queue, batch)
+    def fetched(self, batches: list[Any]) -> None:
+        """Call it straight after the framework has fetched them, before any code of the user's can use the loader."""
+        tracker, listener = self._adopt(), max(self._listeners, key=lambda listener: listener.last_heard)
+        self._fetched = deque(tracker.identify(listener, batch) for batch in batches)
+
+    def observe(self, batch: Any) -> None:
+        """The next of those, as the model is about to get it."""
+        if not self._fetched:
+            raise LPKError("lpk did not see this batch come from the training DataLoader, so it has no ids for it.")
+        if (fetched := self._fetched.popleft()) is not None:
+            self._adopt().observe_fetched(replace(fetched, data=batch))
+
+    def batch_ended(self) -> None:
+        self._adopt().batch_ended()
 
     def state(self) -> dict[str, Any]:
         """For the framework's checkpoint, which is better saved without it than not at all."""

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from lpk._errors import LPKError, require_module
-from lpk._gradients.batches import Batch, LossFn
-from lpk._gradients.engine import Engine
+from lpk._gradients.batches import LossFn
+from lpk._gradients.cutting import counted_losses, guessed, naming_failure
+from lpk._gradients.loading import each_batch
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.randomness import rewinding
 from lpk._gradients.sandbox import Sandbox
-from lpk._memory import Budget
 
 
 def require_seed(seed: object) -> None:
@@ -43,9 +43,10 @@ def seeded(*keys: int) -> Iterator[None]:
 def measured_losses(model: nn.Module, loss_fn: LossFn, data: Any, what: str) -> Tensor:
     """Each sample's loss in eval mode: float64 on the CPU, shape (samples,). `data` is a batch or a DataLoader."""
     require_module(model)
-    engine = Engine(Sandbox(TrackedModel.of(model, dict(model.named_parameters())), loss_fn, fixed=True), Budget())
+    sandbox = Sandbox(TrackedModel.of(model, dict(model.named_parameters())), loss_fn, fixed=True)
 
-    def losses(batch: Batch) -> Tensor:
-        return engine.sandbox.run(torch.no_grad()(lambda stand_in: stand_in.losses(batch)))
+    def losses(batch: Any) -> Tensor:
+        measure = torch.no_grad()(lambda stand_in: counted_losses(stand_in, guessed(batch, what)))
+        return naming_failure(what, lambda: sandbox.run(measure))
 
-    return torch.cat(engine.each_batch(losses, data, what)).cpu().double()
+    return torch.cat(each_batch(sandbox, losses, data, what)).cpu().double()

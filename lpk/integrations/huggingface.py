@@ -39,13 +39,13 @@ def track(trainer: Any, loss_fn: LossFn, probes: Any = None, **options: Any) -> 
 
 
 class _Tracking(TrainerCallback):
-    """No callback event is given the batch or the loader, so four of the Trainer's methods are wrapped as well."""
+    """No callback event is given the batch or the loader, so five of the Trainer's methods are wrapped as well."""
 
     def __init__(self, trainer: Any, fit: TrainerRun) -> None:
         self._trainer, self._fit = trainer, fit
         self._checkpoint: str | None = None
-        self._skipped, self._training = 0, False
-        for name in ("train", "get_train_dataloader", "get_resumed_dataloader", "training_step"):
+        self._training = False
+        for name in ("train", "get_train_dataloader", "get_resumed_dataloader", "get_batch_samples", "training_step"):
             self._wrap(name)
         trainer.add_callback(self)
 
@@ -74,14 +74,18 @@ class _Tracking(TrainerCallback):
         return loader
 
     def _get_resumed_dataloader(self, get: Callable[..., Any], dataloader: Any, num_batches: int) -> Any:
-        if self._fit.queue is not None and self._fit.queue.streamed:
+        if self._fit.is_streamed:
             raise LPKError("A stream's samples are numbered as they arrive, so it can be resumed only between epochs.")
-        self._skipped = num_batches
-        return get(dataloader, num_batches)
+        self._fit.listen_also(loader := get(dataloader, num_batches))
+        return loader
+
+    def _get_batch_samples(self, get: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        found = get(*args, **kwargs)
+        self._fit.fetched(found[0])
+        return found
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        skipped, self._skipped = self._skipped, 0
-        self._fit.observe(inputs, skipped)
+        self._fit.observe(inputs)
         return step(model, inputs, *args, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -92,9 +96,8 @@ class _Tracking(TrainerCallback):
             warnings.warn(f"{self._checkpoint} was not tracked, so the run covers only later steps.", stacklevel=2)
         self._fit.begin(self._trainer.model_wrapped, self._trainer.optimizer, saved)
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._fit.queue is not None:
-            self._fit.queue.restart()
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._fit.batch_ended()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = self._fit.state()

@@ -1,5 +1,6 @@
 """Tracking a Lightning `Trainer`, under either import name."""
 
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -38,7 +39,6 @@ class LPKCallback(_Callback):
         super().__init__()
         self._fit = TrainerRun(loss_fn, probes, options)
         self._state: dict[str, Any] | None = None
-        self._last_batch: int | None = None
 
     def result(self) -> Run:
         """The latest `fit`. While that is running on several ranks, all of them must call this."""
@@ -55,7 +55,7 @@ class LPKCallback(_Callback):
             raise LPKError("A training_step that takes dataloader_iter hides its batches from lpk; take a batch.")
         self._state = None
         self._stop_intercepting(trainer)
-        process = strategy.process_dataloader
+        process, convert = strategy.process_dataloader, trainer.precision_plugin.convert_input
 
         # This is the one place between the injection of a distributed sampler and the first pass over the loader.
         def process_dataloader(loader: Any) -> Any:
@@ -64,7 +64,13 @@ class LPKCallback(_Callback):
                 self._fit.listen(loader)
             return loader
 
-        strategy.process_dataloader = process_dataloader
+        # And this is the first call after a batch is fetched.
+        def convert_input(batch: Any) -> Any:
+            if trainer.training:
+                self._fit.fetched([batch])
+            return convert(batch)
+
+        strategy.process_dataloader, trainer.precision_plugin.convert_input = process_dataloader, convert_input
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if len(trainer.optimizers) != 1:
@@ -73,20 +79,17 @@ class LPKCallback(_Callback):
             )
         if not isinstance(trainer.train_dataloader, DataLoader):
             raise LPKError("LPKCallback follows one training DataLoader; join several datasets with ConcatDataset.")
-        self._fit.begin(trainer.strategy.model, trainer.optimizers[0], self._state)
-        self._state = self._last_batch = None
-
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._last_batch = -1
-        if self._fit.queue is not None and self._fit.queue.streamed:
-            self._fit.queue.restart()
+        plugin = trainer.precision_plugin
+        converts = plugin.precision in ("64-true", "16-true", "bf16-true")
+        convert = functools.partial(type(plugin).convert_input, plugin) if converts else None
+        self._fit.begin(trainer.strategy.model, trainer.optimizers[0], self._state, convert)
+        self._state = None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        # Lightning passes over a batch that is None without calling any hook.
-        self._fit.observe(batch, skipped=0 if self._last_batch is None else max(0, batch_idx - self._last_batch - 1))
-        self._last_batch = batch_idx
+        self._fit.observe(batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._fit.batch_ended()
         pl_module.log_dict(self._figures(), on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -115,3 +118,4 @@ class LPKCallback(_Callback):
     @staticmethod
     def _stop_intercepting(trainer: Any) -> None:
         vars(trainer.strategy).pop("process_dataloader", None)
+        vars(trainer.precision_plugin).pop("convert_input", None)

@@ -113,7 +113,6 @@ def parts():
         ({"probes": DataLoader([])}, "probes is empty"),
         ({"probes": []}, "no tensor"),
         ({"probes": "test"}, "not known"),
-        ({"probes": TensorDataset(*floats(4)(2))}, "wrap it in a DataLoader"),
         ({"probe_groups": [0, 1]}, "one integer for each of the 6"),
         ({"probes": None, "probe_groups": [0]}, "without probes"),
         ({"quadrature": "simpson"}, "'adaptive', 'trapezoid', 'left'"),
@@ -161,7 +160,10 @@ def test_a_step_with_no_batch_is_refused_before_it_moves_the_weights(parts):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda loop, batches: loop.step([column[:2] for column in next(batches)]), "filters.*observe"),
+        (
+            lambda loop, batches: loop.step([torch.cat([column, column]) for column in next(batches)]),
+            "filters.*observe",
+        ),
         (
             lambda loop, batches: loop.step([torch.tensor(c.tolist(), dtype=c.dtype) for c in list(batches)[0]]),
             "3 batches were fetched.*observe",

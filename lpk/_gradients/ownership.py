@@ -1,0 +1,60 @@
+"""Whose rows are whose in one of lpk's own passes: proved from its graph where that can be done, or else labelled."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from lpk._gradients.calls import Output
+from lpk._gradients.graph import Graph
+from lpk._gradients.labelling import labelled_rows
+from lpk._gradients.rows import Blocks, Rows
+
+
+class Ownership:
+    """For some `outputs` on the way to `losses`. Those that the losses do not depend on are left out of everything."""
+
+    def __init__(self, losses: Tensor, outputs: Sequence[Output]) -> None:
+        self.losses, self._root = losses, get_gradient_edge(losses)
+        self.graph = Graph([self._root.node])
+        self.outputs = [output for output in outputs if output.edge.node in self.graph.inputs and output.shape.numel()]
+
+    def hold_statistics(self) -> None:
+        """In training mode BatchNorm mixes the samples' gradients. From now on they pass through it unchanged."""
+
+        def unmixed(inputs: tuple[Tensor | None, ...], outputs: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+            return (None if inputs[0] is None else outputs[0], *inputs[1:])
+
+        for node in self.graph.batch_norms():
+            node.register_hook(unmixed)
+
+    def _gradients(self, outputs: list[Output], weights: Tensor) -> dict[Output, Tensor]:
+        """At the outputs alone: autograd skips those of the weights, a third of its work."""
+        edges, weights = [output.edge for output in outputs], weights.to(self.losses)
+        grads = torch.autograd.grad(self.losses, edges, weights, retain_graph=True, allow_unused=True) if edges else ()
+        return {o: grad.to_dense().reshape(o.shape) for o, grad in zip(outputs, grads, strict=True) if grad is not None}
+
+    @cached_property
+    def gradients(self) -> dict[Output, Tensor]:
+        """Of the sum of the losses."""
+        return self._gradients(self.outputs, torch.ones_like(self.losses))
+
+    @cached_property
+    def proved(self) -> dict[Output, Blocks]:
+        if (size := len(self.losses)) == 1:
+            return dict.fromkeys(self.outputs, Blocks(1))
+        strides = self.graph.strides({self._root[:2]: 1}, size)
+        found = {o: Blocks.at(o.shape, stride, size) for o in self.outputs if (stride := strides.get(o.edge[:2]))}
+        return {output: blocks for output, blocks in found.items() if blocks is not None}
+
+    @cached_property
+    def rows(self) -> dict[Output, Rows | None]:
+        """None for an output in which a row has several owners."""
+        if len(self.proved) == len(self.outputs):
+            return dict(self.proved)
+        asked = [output for output in self.gradients if output not in self.proved]
+        plain, narrow_range = [self.gradients[output] for output in asked], torch.float16 in self.graph.dtypes()
+        found = labelled_rows(plain, lambda r: list(self._gradients(asked, r).values()), len(self.losses), narrow_range)
+        return dict(self.proved) | dict(zip(asked, found, strict=True))

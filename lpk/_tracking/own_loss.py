@@ -1,0 +1,71 @@
+"""Running `loss_fn` with the live pass's module outputs in place of the model, for the cost of the loss alone.
+
+That shows which rows of those outputs belong to which sample, and what gradient each sample's own loss sends there.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lpk._gradients.batches import leaves, map_tensors
+from lpk._gradients.calls import Output
+from lpk._gradients.gradients import working_dtype
+from lpk._gradients.ownership import Ownership
+from lpk._gradients.randomness import set_random_state
+from lpk._gradients.rows import Rows
+from lpk._gradients.sandbox import StandIn
+from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.tags import ModuleCall
+
+
+@dataclass(frozen=True)
+class OwnLoss:
+    """`gradients` and `rows` are keyed by the live outputs that the `losses` depend on."""
+
+    losses: Tensor | None = None
+    gradients: dict[Output, Tensor] = field(default_factory=dict)
+    rows: dict[Output, Rows | None] = field(default_factory=dict)
+
+
+def own_loss(model: StandIn, batch: TrainingBatch, outputs: Mapping[Output, ModuleCall]) -> OwnLoss:
+    calls = sorted({call for call in outputs.values() if call.unchanged}, key=lambda call: call.number)
+    results = {call: map_tensors(_differentiable, call.result) for call in calls}
+    for name in {call.module for call in calls}:
+        own = deque((call, results[call]) for call in calls if call.module == name)
+        _answer(model.module.get_submodule(name), own, model.device)
+    set_random_state(batch.random_state, model.device)
+    losses = model.losses(batch.batch.to(model.device))
+    if not losses.requires_grad:
+        return OwnLoss()
+    stand_ins = {
+        Output.of(dict(leaves(results[call]))[live.key.place], live.key, ()): live
+        for live, call in outputs.items()
+        if call in results
+    }
+    ownership = Ownership(losses, list(stand_ins))
+    gradients = {stand_ins[output]: grad for output, grad in ownership.gradients.items()}
+    return OwnLoss(losses.detach(), gradients, {stand_ins[output]: rows for output, rows in ownership.rows.items()})
+
+
+def _differentiable(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    return tensor.detach().to(working_dtype(tensor.dtype)).requires_grad_().view_as(tensor)  # a view has a node
+
+
+def _answer(module: nn.Module, answers: deque[tuple[ModuleCall, Any]], device: torch.device) -> None:
+    """Make a stand-in's module return `answers` in turn, without running."""
+    forward = module.forward
+
+    def answer(*args: Any, **kwargs: Any) -> Any:
+        if not answers or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        call, result = answers.popleft()
+        set_random_state(call.random_after, device)
+        return map_tensors(torch.clone, result)  # loss_fn may edit it
+
+    vars(module)["forward"] = answer

@@ -1,0 +1,92 @@
+"""Finding the owner of each row of a live pass, anew for each batch, by the cheapest way that is sure.
+
+1. `loss_fn`, run on the live outputs of the outermost modules, shows whose rows those are.
+2. From there the live graph proves equal blocks, as far as nothing in it could have moved a row.
+3. For the rest, the pass is repeated on a twin, where autograd labels the rows.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TypeVar
+
+from lpk import _torch
+from lpk._errors import LPKError, is_out_of_memory
+from lpk._gradients.calls import Call, Output
+from lpk._gradients.graph import Graph
+from lpk._gradients.rows import Blocks, Rows
+from lpk._gradients.sandbox import Sandbox, StandIn
+from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.faults import rows_do_not_fit
+from lpk._tracking.own_loss import OwnLoss, own_loss
+from lpk._tracking.second_pass import SecondPass
+from lpk._tracking.tags import ModuleCall
+
+_T = TypeVar("_T")
+Origins = Mapping[Output, Call | ModuleCall]
+
+
+class RowFinder:
+    """For one batch in one backward pass. `origins` are the outputs that the pass reaches in `graph`."""
+
+    def __init__(self, sandbox: Sandbox, batch: TrainingBatch, graph: Graph, origins: Origins) -> None:
+        self._sandbox, self._batch, self._size = sandbox, batch, batch.batch.size
+        returned = {output: call for output, call in origins.items() if isinstance(call, ModuleCall)}
+        self._module_calls = list(returned.values())
+        self._autocast = next((c.autocast for c in origins.values() if isinstance(c, Call) and c.autocast), None)
+        # Only loss_fn's own code is to run, and it may ask whether the model is training.
+        self.own_loss, training = OwnLoss(), [sandbox.model.module] * sandbox.model.module.training
+        try:
+            if returned:
+                self.own_loss = sandbox.run(lambda model: own_loss(model, batch, returned), training=training)
+        except Exception as error:  # the second pass settles whether it is a mistake
+            if is_out_of_memory(error):
+                raise
+            self._second_pass  # noqa: B018
+        known = {
+            output.edge[:2]: rows.stride(output.shape) if isinstance(rows, Blocks) else None
+            for output, rows in self.own_loss.rows.items()
+            if rows is not None
+        }
+        self._strides = graph.strides(known, self._size)
+
+    def in_second_pass(self, work: Callable[[StandIn, SecondPass], _T]) -> _T:
+        def run(model: StandIn) -> _T:
+            return work(model, SecondPass(model, self._batch, self._module_calls, self._autocast))
+
+        return self._sandbox.run(run, training=self._sandbox.model.training_modules())
+
+    @cached_property
+    def _second_pass(self) -> SecondPass:
+        def asked(_: StandIn, second_pass: SecondPass) -> SecondPass:
+            second_pass.ownership.rows  # noqa: B018  (autograd runs now, inside the sandbox)
+            return second_pass
+
+        try:
+            return self.in_second_pass(asked)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise LPKError(rows_do_not_fit(self._size, error)) from error
+
+    def is_in_own_loss(self, output: Output) -> bool:
+        """Whether `loss_fn` reaches it too. If not, it is part of something else, such as a regularizer."""
+        return self.leads_to_outputs(output) or self._second_pass.has(output.key)
+
+    def leads_to_outputs(self, output: Output) -> bool:
+        """Whether it lies on the way to the module outputs that `loss_fn` was run on."""
+        return output.edge[:2] in self._strides
+
+    def rows(self, origins: Origins) -> dict[Output, Rows | None]:
+        """None where a row has several owners, or the pass could not be repeated."""
+        latest_first = sorted(origins, key=lambda output: -_torch.edge_order(output.edge))
+        return {output: self._rows(output, origins[output]) for output in latest_first}
+
+    def _rows(self, output: Output, origin: Call | ModuleCall) -> Rows | None:
+        if output in self.own_loss.rows:
+            return self.own_loss.rows[output]
+        if self._size == 1:
+            return Blocks(1) if self.is_in_own_loss(output) else None
+        stride = self._strides.get(output.edge[:2])
+        return (Blocks.at(output.shape, stride, self._size) if stride else None) or self._second_pass.rows(
+            output, origin
+        )

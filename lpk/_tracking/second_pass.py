@@ -1,0 +1,123 @@
+"""Repeating the user's forward pass on a twin, so that autograd can be asked about it without touching their graph.
+
+The modules get the inputs and the random state that they had. Nothing is taken from a call there unless its rows are
+proved whatever the data, or it was given the same values as the live call.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lpk import _torch
+from lpk._gradients.batches import leaves, map_tensors
+from lpk._gradients.calls import Call, Output, OutputKey
+from lpk._gradients.gradients import rounding_tolerance
+from lpk._gradients.interception import autocast_settings
+from lpk._gradients.ownership import Ownership
+from lpk._gradients.plan import TracedPass
+from lpk._gradients.randomness import set_random_state
+from lpk._gradients.rows import Labelled, Rows
+from lpk._gradients.sandbox import StandIn
+from lpk._gradients.tracer import CallTracer
+from lpk._restoring import with_settings
+from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.tags import ModuleCall
+
+
+class _Tracer(CallTracer):
+    """`returned` has the value of each output of the modules that the self-check knows."""
+
+    def __init__(self, model: StandIn, batch: TrainingBatch) -> None:
+        super().__init__(model, batch.plan.shared)
+        self.returned: dict[Output, Tensor] = {}
+        self._names, self._known = model.module_names(), batch.plan.returned
+
+    def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        for leaf, key in self.module_outputs(self._names.get(id(module), "?"), output):
+            if key in self._known:
+                self.returned[Output.of(leaf, key, self.sources)] = leaf
+
+
+class SecondPass:
+    """Make it inside a sandbox, with the modules in the modes that they trained in."""
+
+    def __init__(
+        self, model: StandIn, batch: TrainingBatch, module_calls: Iterable[ModuleCall], autocast: torch.dtype | None
+    ) -> None:
+        calls, tracer = sorted(set(module_calls), key=lambda call: call.number), _Tracer(model, batch)
+        for name in {call.module for call in calls}:
+            _repeat(model.module.get_submodule(name), deque(c for c in calls if c.module == name), model.device)
+        set_random_state(batch.random_state, model.device)
+        on_device, settings = batch.batch.to(model.device), autocast_settings(model.device, autocast)
+        traced = with_settings(settings, lambda: TracedPass(tracer, model, on_device))
+        self.losses = traced.losses
+        self._values = {output: call.data() for output, call in traced.calls.items()}
+        self._values |= {o: [value] for o, value in tracer.returned.items() if any(o.key[0] == c.module for c in calls)}
+        self.ownership = Ownership(self.losses, list(self._values))
+        self._mixes = any(isinstance(module, _torch.BatchNorm) for module in model.training_modules())
+        if self._mixes:
+            self.ownership.hold_statistics()
+        self._by_key: dict[OutputKey, list[Output]] = {}
+        for output in self.ownership.outputs:
+            self._by_key.setdefault(output.key, []).append(output)
+        self._unmatched = set(self.ownership.outputs)
+
+    def has(self, key: OutputKey) -> bool:
+        return key in self._by_key
+
+    def unmatched_parameters(self) -> set[str]:
+        return {name for output in self._unmatched for name in output.key.parameters}
+
+    def counterpart(self, live: Output, origin: Call | ModuleCall) -> Output | None:
+        """The last output not yet matched that has the live one's values. Ask for the live pass's latest first."""
+        values = origin.data() if isinstance(origin, Call) else [dict(leaves(origin.result))[live.key.place]]
+        for output in reversed(self._by_key.get(live.key, ())):
+            if output in self._unmatched and output.shape == live.shape and _same(self._values[output], values):
+                self._unmatched.remove(output)
+                return output
+        return None
+
+    def rows(self, live: Output, origin: Call | ModuleCall) -> Rows | None:
+        alike = [output for output in self._by_key.get(live.key, ()) if output.shape == live.shape]
+        if len(proved := {self.ownership.proved.get(output) for output in alike}) == 1 and None not in proved:
+            return proved.pop()
+        rows = None if (output := self.counterpart(live, origin)) is None else self.ownership.rows.get(output)
+        # Through BatchNorm's statistics, even a row that no loss depends on gets a gradient.
+        return None if self._mixes and isinstance(rows, Labelled) and not rows.is_complete else rows
+
+
+def _repeat(module: nn.Module, calls: deque[ModuleCall], device: torch.device) -> None:
+    """Make a stand-in's module take the data of `calls` in turn: the loop may have augmented it."""
+    forward = module.forward
+
+    def repeated(*args: Any, **kwargs: Any) -> Any:
+        if calls and torch.is_grad_enabled():
+            call = calls.popleft()
+            live = {path: leaf for path, leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor)}
+            paths = iter([path for path, leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)])
+
+            def as_it_was(tensor: Tensor) -> Tensor:
+                found = live.get(next(paths))
+                return tensor if found is None or tensor.requires_grad else found.clone()
+
+            args, kwargs = map_tensors(as_it_was, (args, kwargs))
+            set_random_state(call.random_before, device)
+        return forward(*args, **kwargs)
+
+    vars(module)["forward"] = repeated
+
+
+def _same(found: Sequence[Tensor], live: Sequence[Tensor]) -> bool:
+    def close(a: Tensor, b: Tensor) -> bool:
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return False
+        a, b = a.detach().to_dense(), b.to_dense()
+        if torch.equal(a, b) or not a.is_floating_point():
+            return torch.equal(a, b)
+        tolerance = rounding_tolerance(torch.finfo(a.dtype).eps)  # some kernels add in another order each time
+        return torch.allclose(a, b, tolerance, tolerance * float(b.nan_to_num(0, 0, 0).abs().mean()), equal_nan=True)
+
+    return len(found) == len(live) and all(map(close, found, live))
