@@ -16,6 +16,10 @@ class NotFinite(LPKError):
     """A loss or gradient is NaN or infinite. In mid-run this ends tracking, and is not passed on."""
 
 
+class LossFailed(LPKError):
+    """`loss_fn` raised the exception that is the cause of this one."""
+
+
 class WrongCount(LPKError):
     """`loss_fn` returned `count` losses, and another number was expected."""
 

@@ -110,6 +110,17 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 LossModule = nn.modules.loss._Loss
 # The attributes in which every module keeps its parameters, buffers, children and hooks.
 REGISTRIES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
+CONTENTS = frozenset({"_parameters", "_buffers", "_modules"})
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from lpk import _torch
 from lpk._cli.files import MOST_TEXT_BYTES, require_file
 from lpk._cli.problem import Problem, mini_batches, size
-from lpk._errors import LPKError
+from lpk._errors import LossFailed, LPKError
 from lpk._gradients.batches import Batch
 from lpk._gradients.engine import Engine
 
@@ -42,9 +42,10 @@ def running(path: Path) -> Iterator[None]:
     sys.path, sys.argv = [str(path.parent), *sys.path], [str(path)]
     try:
         yield
-    except LPKError:
-        raise
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as raised:
+        error = raised.__cause__ if isinstance(raised, LossFailed) and raised.__cause__ else raised
+        if isinstance(error, LPKError):
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         frame = next((frame for frame in reversed(frames) if frame.filename == str(path)), None)
         where = f"{path.name}, line {frame.lineno}" if frame else f"Checking {path.name}"

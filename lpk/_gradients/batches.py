@@ -46,15 +46,15 @@ def _held_tensors(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator
             yield from _held_tensors(child, (*path, key), seen)
 
 
-def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Every leaf with the keys that lead to it."""
+def leaves(tree: Any, path: tuple[Any, ...] = (), objects: bool = True) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Every leaf with the keys that lead to it. With `objects`, the tensors in an object's attributes are leaves."""
     children = _children(tree)
     if children is None:
-        held = [] if isinstance(tree, Tensor) else list(_held_tensors(tree, (), set()))
+        held = [] if isinstance(tree, Tensor) or not objects else list(_held_tensors(tree, (), set()))
         yield from [((*path, *place), tensor) for place, tensor in held] or [(path, tree)]
     else:
         for key, child in children.items():
-            yield from leaves(child, (*path, key))
+            yield from leaves(child, (*path, key), objects)
 
 
 def tensors(tree: Any) -> list[Tensor]:
@@ -72,14 +72,14 @@ def tensor_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tens
     return found
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, objects: bool = True) -> Any:
     """A tree of the same container types, with `function` applied to the leaves in the order of `leaves`."""
     children = _children(tree)
     if children is None:
-        if isinstance(tree, Tensor) or not (held := list(_held_tensors(tree, (), set()))):
+        if isinstance(tree, Tensor) or not objects or not (held := list(_held_tensors(tree, (), set()))):
             return function(tree)
         return copy.deepcopy(tree, {id(tensor): function(tensor) for _, tensor in held})  # these stand for the copies
-    mapped = {key: map_leaves(function, child) for key, child in children.items()}
+    mapped = {key: map_leaves(function, child, objects) for key, child in children.items()}
     if isinstance(tree, list | tuple):
         kind: Any = type(tree)
         return kind(*mapped.values()) if hasattr(tree, "_fields") else kind(mapped.values())
@@ -94,8 +94,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return result
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+def map_tensors(function: Callable[[Tensor], Any], tree: Any, objects: bool = True) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree, objects)
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:

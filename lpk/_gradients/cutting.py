@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lpk import _torch
-from lpk._errors import LPKError, is_out_of_memory
+from lpk._errors import LossFailed, LPKError, is_out_of_memory
 from lpk._gradients.batches import Batch, possible_sizes, require_losses, tensors
 from lpk._gradients.gradients import rounding_tolerance
 from lpk._gradients.sandbox import Sandbox, StandIn, Values
@@ -53,7 +53,7 @@ def naming_failure(what: str, work: Callable[[], _T]) -> _T:
     except Exception as error:
         if isinstance(error, LPKError) or is_out_of_memory(error):
             raise
-        raise LPKError(f"loss_fn failed on {what} with {type(error).__name__}: {error}") from error
+        raise LossFailed(f"loss_fn failed on {what} with {type(error).__name__}: {error}") from error
 
 
 def guessed(data: Any, what: str) -> Batch:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lpk._gradients.terms import Dense, Term, gram, merge, squared_norms
+from lpk._gradients.terms import Dense, Factors, Term, gram, merge, squared_norms, stacked
 from lpk._plain import stored_as
 
 Weights = dict[str, Tensor]
@@ -120,3 +121,17 @@ def add_gradients(summands: Sequence[Gradients]) -> Gradients:
         for name, terms in gradients.terms.items():
             collected.setdefault(name, []).extend(terms)
     return Gradients(summands[0].size, {name: merge(terms) for name, terms in collected.items()})
+
+
+def dot_both(a: Gradients, b: Gradients, direction: Weights, max_elements: int) -> tuple[Tensor, Tensor]:
+    """`dot` of each. Where the gradients are small beside `direction`, they are joined so that it is read only once."""
+    small = a.nbytes + b.nbytes < sum(vector.nbytes for vector in direction.values())
+    if not small or _form(a) != _form(b):
+        return a.dot(direction, max_elements), b.dot(direction, max_elements)
+    joined = {name: list(map(stacked, terms, b.terms[name])) for name, terms in a.terms.items()}
+    products = Gradients(a.size + b.size, joined).dot(direction, max_elements)
+    return products[: a.size], products[a.size :]
+
+
+def _form(gradients: Gradients) -> dict[str, list[Any]]:
+    return {n: [isinstance(t, Factors) and t.left.shape[1:] for t in terms] for n, terms in gradients.terms.items()}

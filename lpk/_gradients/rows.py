@@ -91,6 +91,8 @@ class Blocks(Rows):
     def sums(self, tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
         if self.axis is not None and shape[self.axis] != 1:
             return None
+        if self.axis == 0 and tensor.shape == (self.size, *shape[1:]):  # nothing to sum
+            return tensor.reshape(self.size, -1)
         return self.split(tensor).sum_to_size(self.size, *shape).reshape(self.size, -1)
 
 

@@ -5,7 +5,9 @@ that model is borrowed from then on, and put back after each pass.
 """
 
 import functools
+import math
 import threading
+import types
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -21,7 +23,7 @@ from lpk._gradients.gradients import Weights
 from lpk._gradients.interception import autocast_settings, unobserved
 from lpk._gradients.model import SMALL_TENSOR_BYTES, TrackedModel
 from lpk._gradients.randomness import without_drawing
-from lpk._gradients.twin import Twin
+from lpk._gradients.twin import Missed, Twin, hollow_twin
 from lpk._restoring import Setting, with_settings
 
 _T = TypeVar("_T")
@@ -54,10 +56,6 @@ class StandIn(TrackedModel):
         return require_losses(losses if batch.picked is None else losses[batch.picked], batch.size)
 
 
-class _TwinBypassed(BaseException):
-    """Not an Exception, so that it passes through the user's own `try`."""
-
-
 class _Tripwire(TorchFunctionMode):
     """Raises before this thread calls one of the user's own modules, or computes with one of their tensors."""
 
@@ -72,11 +70,11 @@ class _Tripwire(TorchFunctionMode):
 
     def _before_module(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._originals and threading.get_ident() == self._thread:
-            raise _TwinBypassed
+            raise Missed
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._originals.isdisjoint(map(id, tensor_arguments(args, kwargs or {}))):
-            raise _TwinBypassed
+            raise Missed
         return function(*args, **(kwargs or {}))
 
 
@@ -89,6 +87,8 @@ class Sandbox:
         self.model, self._loss_fn, self._fixed = model, loss_fn, fixed
         self._twin: Twin | None = None
         self._borrowing = False
+        # Whether `loss_fn` may do no more with the model than call it. It is None until a twin has served.
+        self._only_calls: bool | None = None
         # For eval and for training mode, the functions that the model held when a twin was last shown to serve.
         self._proven: dict[bool, list[int]] = {}
 
@@ -97,6 +97,20 @@ class Sandbox:
 
         `work` may be called a second time, so it must change nothing else.
         """
+        return self._unobserved(lambda: self._run(work, at, training))
+
+    def run_without_layers(self, work: Callable[[StandIn], _T]) -> _T:
+        """For `work` that replaces the model's `forward`. Only the model itself keeps its mode."""
+        module = self.model.module
+        if self._only_calls and not self._borrowing and (hollow := hollow_twin(module)) is not None:
+            stand_in = StandIn(hollow, self.model.parameters, self._loss_fn)
+            try:
+                return self._unobserved(lambda: without_drawing(lambda: work(stand_in), self.model.device))
+            except Missed:
+                self._only_calls = False
+        return self.run(work, training=[module] if module.training else [])
+
+    def _unobserved(self, work: Callable[[], _T]) -> _T:
         device = self.model.device
 
         def with_gradients() -> _T:
@@ -104,69 +118,78 @@ class Sandbox:
             settings += [_torch.direct_checkpoints(), *_torch.uncompiled()]
             if device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in self.model.module.modules()):
                 settings.append(_torch.without_cudnn())
-            return with_settings(settings, lambda: self._run(work, at, training))
+            return with_settings(settings, work)
 
         return unobserved(with_gradients, device)
 
     def _run(self, work: Callable[[StandIn], _T], at: Values, training: Collection[nn.Module]) -> _T:
         largest = _TRAINING_TENSOR_BYTES if training else SMALL_TENSOR_BYTES
 
-        def on(stand_in: StandIn, copies: dict[int, Any]) -> Callable[[], _T]:
-            _set_modes(stand_in, [copies.get(id(module), module) for module in training])
-            _set_values(stand_in, self.model, at, largest)
+        def on(stand_in: StandIn, original_of: Callable[[Any], Any]) -> Callable[[], _T]:
+            _prepare(stand_in, original_of, at, set(map(id, training)))
             return functools.partial(work, stand_in)
 
         if not self._borrowing:
             twin = self._twin or Twin(self.model.module, largest)
             self._twin = twin if self._fixed else None
             try:
-                return self._on_twin(twin, lambda stand_in: on(stand_in, twin.copies), bool(training))
-            except _TwinBypassed:
+                return self._on_twin(twin, lambda stand_in: on(stand_in, twin.original_of), bool(training))
+            except Missed:
                 self._twin = None
         borrowed = StandIn(self.model.module, self.model.parameters, self._loss_fn)
-        result = self.model.undoing(lambda: on(borrowed, {})(), largest)
+        result = self.model.undoing(lambda: on(borrowed, lambda part: part)(), largest)
         self._borrowing = True
         return result
 
     def _on_twin(self, twin: Twin, prepare: Callable[[StandIn], Callable[[], _T]], training: bool) -> _T:
         if not all(id(parameter) in twin.copies for parameter in self.model.parameters.values()):
-            raise _TwinBypassed  # `loss_fn` can reach a parameter outside the model only by a closure
+            raise Missed  # `loss_fn` can reach a parameter outside the model only by a closure
         parameters = {name: twin.copies[id(parameter)] for name, parameter in self.model.parameters.items()}
         work = prepare(StandIn(twin.model, parameters, twin.redirected(self._loss_fn)))
         functions = list(map(id, twin.functions))
         if self._proven.get(training) == functions:
             return without_drawing(work, self.model.device)
         if twin.is_bypassed(self._loss_fn):
-            raise _TwinBypassed
+            raise Missed
         tripwire = _Tripwire({id(part) for part in (*twin.originals, *self.model.buffers().values())})
         try:
             result = without_drawing(lambda: with_settings(tripwire.settings(), work), self.model.device)
         except Exception as error:
             if isinstance(error, LPKError) or is_out_of_memory(error):
                 raise
-            raise _TwinBypassed from error  # perhaps it missed something; a real fault will come up again
+            raise Missed from error  # perhaps it missed something; a real fault will come up again
         self._proven[training] = functions
+        if self._only_calls is None:
+            self._only_calls = type(self._loss_fn) is types.FunctionType
         return result
 
 
-def _set_modes(stand_in: StandIn, training: list[nn.Module]) -> None:
-    """Flags are set directly: `train()` can be overridden to do more, such as merging LoRA weights."""
-    for flag, modules in ((False, stand_in.module.modules()), (True, training)):
-        for module in modules:
-            vars(module)["training"] = flag
+def _prepare(stand_in: StandIn, original_of: Callable[[Any], Any], at: Values, training: set[int]) -> None:
+    """Give it its modes and values. `training` has the `id`s of the model's modules that are to be in that mode.
 
-
-def _set_values(stand_in: StandIn, model: TrackedModel, at: Values, largest: int) -> None:
-    """A forward pass may write to a buffer, a small parameter or an embedding with `max_norm`, so those are copies."""
-    embeddings = (m for m in stand_in.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    renormed = {id(module.weight) for module in embeddings if module.max_norm is not None}
-    present = dict(model.module.named_parameters()) | model.parameters
-    for name, parameter in (dict(stand_in.module.named_parameters()) | stand_in.parameters).items():
-        if type(parameter) is nn.Parameter or name in stand_in.parameters:  # not a quantized one
-            values = at.weights.get(name, present.get(name, parameter)).detach()
-            parameter.data = values.to(parameter.dtype, copy=values.nbytes <= largest or id(parameter) in renormed)
+    A forward pass may write to a buffer, a small parameter or an embedding with `max_norm`, so those are copies.
+    """
+    named: dict[int, tuple[str, Tensor]] = {}
+    largest: dict[int, float] = {}
+    for prefix, module in stand_in.module.named_modules():
+        original, path = original_of(module), f"{prefix}." if prefix else ""
+        # The flag is set directly: `train()` can be overridden to do more, such as merging LoRA weights.
+        vars(module)["training"] = is_training = id(original) in training
+        renorms = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+        limit = math.inf if renorms else _TRAINING_TENSOR_BYTES if is_training else SMALL_TENSOR_BYTES
+        for key, parameter in _torch.parameter_slots(module).items():
+            if type(parameter) is nn.Parameter:  # not a quantized one
+                named.setdefault(id(parameter), (path + key, parameter))
+                largest[id(parameter)] = max(limit, largest.get(id(parameter), 0))
+        slots, present = _torch.buffer_slots(module), _torch.buffer_slots(original)
+        for key, buffer in slots.items():
+            if (values := at.buffers.get(path + key, present.get(key, buffer))) is not None:
+                slots[key] = values.detach().clone()
+    named |= {id(parameter): (name, parameter) for name, parameter in stand_in.parameters.items()}
+    for name, parameter in named.values():
+        values = at.weights[name] if name in at.weights else original_of(parameter).detach()
+        parameter.data = values.to(
+            parameter.dtype, copy=values.nbytes <= largest.get(id(parameter), SMALL_TENSOR_BYTES)
+        )
     for parameter in stand_in.parameters.values():  # one frozen in mid-run may still have steps in the momentum
         parameter.requires_grad_()
-    buffers = model.buffers() | at.buffers
-    for name, slots, key in stand_in.buffer_slots():
-        slots[key] = buffers.get(name, slots[key]).detach().clone()

@@ -229,6 +229,13 @@ def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
     return torch.cat(blocks, 1)
 
 
+def stacked(a: Term, b: Term) -> Term:
+    """The samples of both, which have the same form."""
+    if isinstance(a, Factors) and isinstance(b, Factors):
+        return Factors(torch.cat([a.left, b.left]), torch.cat([a.right, b.right]), a.height)
+    return Dense(torch.cat([a.dense(), b.dense()]))
+
+
 def dense_sum(terms: Sequence[Term]) -> Tensor:
     return sum((term.dense() for term in terms[1:]), terms[0].dense())
 

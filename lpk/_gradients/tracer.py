@@ -116,10 +116,10 @@ class CallTracer(Listener):
         return Call(function, tuple(map(detach_argument, args)), kwargs, sources, borrowed, autocast, state)
 
     def module_outputs(self, name: str, result: Any) -> list[tuple[Tensor, OutputKey]]:
-        """The differentiable tensors that the module `name` returned."""
+        """The differentiable tensors that the module `name` returned, without those in an object such as a cache."""
         with _torch.NoFunctionModes():
             return [
                 (leaf, OutputKey(name, (), path, leaf.ndim))
-                for path, leaf in leaves(result)
+                for path, leaf in leaves(result, objects=False)
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None and leaf.ndim and id(leaf) not in self.sources
             ]

@@ -42,22 +42,26 @@ class Twin:
         self._largest = largest
         self.copies: dict[int, Any] = {}
         self.originals: list[Any] = []
+        self._by_copy: dict[int, Any] = {}
         self.functions: list[Any] = []
         modules = list(model.modules())
         for module in modules:
             self._note(module, object.__new__(type(module)))
             self.copies |= {id(buffer): buffer for buffer in _torch.buffer_slots(module).values()}
-        for parameter in model.parameters():
-            if type(parameter) is nn.Parameter or parameter.requires_grad:
-                self._note(parameter, _torch.alias_of(parameter))
+            for parameter in filter(_is_aliased, _torch.parameter_slots(module).values()):
+                if id(parameter) not in self.copies:
+                    self._note(parameter, _torch.alias_of(parameter))
         for module in modules:
             self._fill(module)
         self.model: nn.Module = self.copies[id(model)]
 
     def _note(self, original: Any, copied: Any) -> Any:
-        self.copies[id(original)] = copied
+        self.copies[id(original)], self._by_copy[id(copied)] = copied, original
         self.originals.append(original)
         return copied
+
+    def original_of(self, part: Any) -> Any:
+        return self._by_copy.get(id(part), part)
 
     def _fill(self, module: nn.Module) -> None:
         attributes = vars(self.copies[id(module)])
@@ -66,7 +70,7 @@ class Twin:
             attributes["forward"] = attributes["_original_forward"]
         for name, value in attributes.items():
             if name in _torch.REGISTRIES:
-                attributes[name] = self._filled(value.copy(), False) if value else value.copy()
+                attributes[name] = self._filled(value.copy(), False) if value else type(value)()
             elif type(value) not in _IMMUTABLE:
                 attributes[name] = self._copy(value, False)
 
@@ -142,6 +146,33 @@ class Twin:
             seen.update(fresh)
             found = [referent for value in fresh.values() for referent in _referents(value)]
         return not targets.isdisjoint(map(id, found))
+
+
+def _is_aliased(parameter: Any) -> bool:
+    """A quantized one is not."""
+    return type(parameter) is nn.Parameter or parameter is not None and parameter.requires_grad
+
+
+class Missed(BaseException):
+    """A pass needed what its twin lacks. It is not an Exception, so that it passes through the user's own `try`."""
+
+
+class _Absent(dict[str, Any]):
+    def _missed(self, *args: Any) -> Any:
+        raise Missed
+
+    __contains__ = __getitem__ = __setitem__ = __iter__ = __len__ = get = items = keys = values = _missed
+
+
+def hollow_twin(model: nn.Module) -> nn.Module | None:
+    """For a pass that replaces `forward`: it has only plain attributes, and raises Missed if more is asked of it."""
+    attributes = {name: value for name, value in vars(model).items() if type(value) in _IMMUTABLE}
+    others = vars(model).keys() - attributes.keys() - _torch.REGISTRIES
+    if _torch.has_hooks(model) or any(hasattr(type(model), name) for name in (*others, "__del__")):
+        return None
+    twin = object.__new__(type(model))
+    vars(twin).update(attributes | {name: _Absent() if name in _torch.CONTENTS else {} for name in _torch.REGISTRIES})
+    return twin
 
 
 def _is_plain_object(value: Any) -> bool:

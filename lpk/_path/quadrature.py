@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._gradients.gradients import Gradients, Weights, add_gradients
+from lpk._gradients.gradients import Gradients, Weights, add_gradients, dot_both
 from lpk._gradients.samples import Evaluation
 from lpk._plain import stored_as
 
@@ -76,11 +76,10 @@ class Tolerance:
 class _Node:
     """`losses`, `slopes` and quadrature `weights` have an entry for each row of the block, evaluated or not."""
 
-    def __init__(self, evaluation: Evaluation, rows: np.ndarray, size: int, step: Weights, max_elements: int) -> None:
+    def __init__(self, evaluation: Evaluation, slopes: Tensor, rows: np.ndarray, size: int) -> None:
         self.gradients, self.rows = evaluation.gradients, rows
         self.losses, self.slopes, self.weights = np.zeros((3, size))
-        self.losses[rows] = evaluation.losses.numpy()
-        self.slopes[rows] = evaluation.gradients.dot(step, max_elements).numpy()
+        self.losses[rows], self.slopes[rows] = evaluation.losses.numpy(), slopes.numpy()
 
 
 class _Refinement:
@@ -146,10 +145,12 @@ def adaptive_rule(
     rows = np.arange(size)
 
     def evaluate(fraction: float, rows: np.ndarray) -> _Node:
-        return _Node(inside(fraction, rows if len(rows) < size else None), rows, size, step, max_elements)
+        evaluation = inside(fraction, rows if len(rows) < size else None)
+        return _Node(evaluation, evaluation.gradients.dot(step, max_elements), rows, size)
 
     refinement = _Refinement(evaluate, tolerance, size)
-    first, last = _Node(start, rows, size, step, max_elements), _Node(end, rows, size, step, max_elements)
+    first_slopes, last_slopes = dot_both(start.gradients, end.gradients, step, max_elements)
+    first, last = _Node(start, first_slopes, rows, size), _Node(end, last_slopes, rows, size)
     refinement.panel(first, last, rows, 0.0, 1.0)
     refinement.retire(first)
     refinement.retire(last)

@@ -5,6 +5,7 @@ none shares memory with a gradient, a weight, the optimizer's state or a batch.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from lpk._gradients.gradients import Gradients, Weights
@@ -59,9 +60,10 @@ class Changes:
     joined: Weights
     edited: Weights
 
-    def since(self, before: Weights) -> Weights:
-        """How far the weights moved, flattened."""
-        return {name: (weight - before[name]).flatten() for name, weight in self.weights.items()}
+    def since(self, before: Weights, spare: Weights | None = None) -> Weights:
+        """How far the weights moved, flattened. An earlier result that is no longer needed saves fresh memory."""
+        moves = {name: (spare or {}).get(name, weight.new_empty(0)) for name, weight in self.weights.items()}
+        return {n: torch.sub(weight.flatten(), before[n].flatten(), out=moves[n]) for n, weight in self.weights.items()}
 
 
 @stored_as("Snapshot")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lpk._errors import LPKError
-from lpk._gradients.batches import Batch, map_tensors, tensors
+from lpk._gradients.batches import Batch, leaves, map_tensors
 from lpk._gradients.gradients import rounding_tolerance
 from lpk._gradients.interception import Interceptor, Listener
 from lpk._gradients.sandbox import StandIn
@@ -43,7 +43,8 @@ class _LastCall(Listener):
 
 def _outputs(model: StandIn, module: str, args: Any, kwargs: Any) -> list[Tensor]:
     args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
-    returned = tensors(model.module.get_submodule(module)(*args, **kwargs))
+    result = model.module.get_submodule(module)(*args, **kwargs)
+    returned = [leaf for _, leaf in leaves(result, objects=False) if isinstance(leaf, Tensor)]
     return [tensor.detach().flatten()[:4096] for tensor in returned if tensor.is_floating_point()]
 
 

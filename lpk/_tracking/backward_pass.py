@@ -95,9 +95,9 @@ class BatchGradients:
 
     def _add_call(self, output: Output, call: Call, rows: Rows, grad: Tensor) -> None:
         self.epsilon = max(self.epsilon, rounding_of(grad.dtype, grad.device))
-        rerun = self.batch.plan.rerun
+        rerun, owned = self.batch.plan.rerun, _copying([grad, *call.borrowed])
         for name, term, by_rule in call.shares(output.key.place, grad, rows, self.model, self.general, rerun):
-            self._add(name, _owned(term, [grad, *call.borrowed]), by_rule)
+            self._add(name, term.map(owned), by_rule)
         if self.used is not None:
             self.used.append((output, call, rows))
 
@@ -141,10 +141,24 @@ class BatchGradients:
             return None
 
 
-def _owned(term: Term, borrowed: Iterable[Tensor]) -> Term:
-    """A gradient may become a parameter's `.grad`, and an input may be a view of a weight or be changed later."""
+def _copying(borrowed: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
+    """A gradient may become a parameter's `.grad`, and an input may be a view of a weight or be changed later.
+
+    A layer's weight and bias both keep its gradient, and get one copy of it.
+    """
     memory = {tensor.untyped_storage().data_ptr() for tensor in borrowed if tensor.layout is torch.strided}
-    return term.map(lambda tensor: tensor.clone() if tensor.untyped_storage().data_ptr() in memory else tensor)
+    copies: dict[tuple[int, int], Tensor] = {}
+
+    def owned(tensor: Tensor) -> Tensor:
+        if tensor.untyped_storage().data_ptr() not in memory:
+            return tensor
+        if not tensor.is_contiguous():
+            return tensor.clone()
+        if (place := (tensor.data_ptr(), tensor.nbytes)) not in copies:
+            copies[place] = tensor.clone()
+        return copies[place].view(tensor.shape)
+
+    return owned
 
 
 @dataclass(eq=False)

@@ -225,7 +225,7 @@ class Capture(CallTracer):
 
     def _copied(self, returned: _Returned) -> ModuleCall:
         args, kwargs = map_tensors(Tensor.detach, returned.arguments)
-        result = map_tensors(lambda tensor: tensor.detach().clone(), returned.output)
+        result = map_tensors(lambda tensor: tensor.detach().clone(), returned.output, objects=False)
         unchanged = all(_torch.version(leaf) == version for leaf, _, version in returned.leaves)
         return ModuleCall(
             returned.module, args, kwargs, result, *returned.random_states, unchanged, next(self._numbers)

@@ -137,7 +137,8 @@ class LoaderListener:
             return _Made(index, first, result.size or None, result.order)
         if self._is_checked:  # its workers were started before lpk listened
             return _Made(index, first, None, UNCHECKED)
-        return _Made(index, first, next(iter(possible_sizes(result)), None) if self._collates else None, None)
+        sizes = possible_sizes(result) if self._collates and self.streamed else []
+        return _Made(index, first, next(iter(sizes), None), None)
 
     def identify(self, data: Any, size: Callable[[], int]) -> Fetched | None:
         """Call it for each batch of the training pass, straight after it was fetched. None for an empty one.

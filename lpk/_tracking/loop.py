@@ -98,6 +98,7 @@ class TrackedLoop:
         self.matcher = self._capture.matcher
         self._batches = Accumulation(shares)
         self._step: _Step | None = None
+        self._delta: Weights = {}
         self._signatures: Signatures | None = watcher.signatures()
         self.paths: dict[str, str] = {}
         self._thread = threading.get_ident()
@@ -312,7 +313,8 @@ class TrackedLoop:
         snapshot, signatures = self._accountant.snapshot, self._watcher.signatures()
         edited = edited_since(self._signatures or {}, signatures)
         changes = self._watcher.changes(snapshot, edited)
-        delta, samples = changes.since(snapshot.weights), self._accountant.totals.samples
+        self._delta = delta = changes.since(snapshot.weights, self._delta)
+        samples = self._accountant.totals.samples
         batches = self._batches.noting("after_mean") if self._capture.scales_the_mean else self._batches
         record = self._builder.build(batches, step.before, step.after, changes, delta, samples)
         whole = record if self._recording is None else self._recording.whole(record)
@@ -417,6 +419,7 @@ class TrackedLoop:
         _let_go(self._capture.interceptor, self._hooks)
         self.settle()
         self._discard()
+        self._delta = {}
 
 
 def _let_go(interceptor: Interceptor, hooks: StepHooks) -> None:

@@ -3,6 +3,7 @@
 That shows which rows of those outputs belong to which sample, and what gradient each sample's own loss sends there.
 """
 
+import functools
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from lpk._gradients.gradients import working_dtype
 from lpk._gradients.ownership import Ownership
 from lpk._gradients.randomness import set_random_state
 from lpk._gradients.rows import Rows
-from lpk._gradients.sandbox import StandIn
+from lpk._gradients.sandbox import Sandbox, StandIn
 from lpk._tracking.batch_matcher import TrainingBatch
 from lpk._tracking.tags import ModuleCall
 
@@ -31,9 +32,19 @@ class OwnLoss:
     rows: dict[Output, Rows | None] = field(default_factory=dict)
 
 
-def own_loss(model: StandIn, batch: TrainingBatch, outputs: Mapping[Output, ModuleCall]) -> OwnLoss:
+def own_loss(sandbox: Sandbox, batch: TrainingBatch, outputs: Mapping[Output, ModuleCall]) -> OwnLoss:
+    if not outputs:
+        return OwnLoss()
+    work = functools.partial(_own_loss, batch=batch, outputs=outputs)
+    if not any(call.module for call in outputs.values()):
+        return sandbox.run_without_layers(work)
+    model = sandbox.model.module  # loss_fn may ask whether it is training
+    return sandbox.run(work, training=[model] if model.training else [])
+
+
+def _own_loss(model: StandIn, batch: TrainingBatch, outputs: Mapping[Output, ModuleCall]) -> OwnLoss:
     calls = sorted({call for call in outputs.values() if call.unchanged}, key=lambda call: call.number)
-    results = {call: map_tensors(_differentiable, call.result) for call in calls}
+    results = {call: map_tensors(_differentiable, call.result, objects=False) for call in calls}
     for name in {call.module for call in calls}:
         own = deque((call, results[call]) for call in calls if call.module == name)
         _answer(model.module.get_submodule(name), own, model.device)
@@ -42,7 +53,7 @@ def own_loss(model: StandIn, batch: TrainingBatch, outputs: Mapping[Output, Modu
     if not losses.requires_grad:
         return OwnLoss()
     stand_ins = {
-        Output.of(dict(leaves(results[call]))[live.key.place], live.key, ()): live
+        Output.of(dict(leaves(results[call], objects=False))[live.key.place], live.key, ()): live
         for live, call in outputs.items()
         if call in results
     }
@@ -66,6 +77,6 @@ def _answer(module: nn.Module, answers: deque[tuple[ModuleCall, Any]], device: t
             return forward(*args, **kwargs)
         call, result = answers.popleft()
         set_random_state(call.random_after, device)
-        return map_tensors(torch.clone, result)  # loss_fn may edit it
+        return map_tensors(torch.clone, result, objects=False)  # loss_fn may edit it
 
     vars(module)["forward"] = answer

@@ -33,11 +33,9 @@ class RowFinder:
         returned = {output: call for output, call in origins.items() if isinstance(call, ModuleCall)}
         self._module_calls = list(returned.values())
         self._autocast = next((c.autocast for c in origins.values() if isinstance(c, Call) and c.autocast), None)
-        # Only loss_fn's own code is to run, and it may ask whether the model is training.
-        self.own_loss, training = OwnLoss(), [sandbox.model.module] * sandbox.model.module.training
+        self.own_loss = OwnLoss()
         try:
-            if returned:
-                self.own_loss = sandbox.run(lambda model: own_loss(model, batch, returned), training=training)
+            self.own_loss = own_loss(sandbox, batch, returned)
         except Exception as error:  # the second pass settles whether it is a mistake
             if is_out_of_memory(error):
                 raise

@@ -73,7 +73,9 @@ class SecondPass:
 
     def counterpart(self, live: Output, origin: Call | ModuleCall) -> Output | None:
         """The last output not yet matched that has the live one's values. Ask for the live pass's latest first."""
-        values = origin.data() if isinstance(origin, Call) else [dict(leaves(origin.result))[live.key.place]]
+        values = (
+            origin.data() if isinstance(origin, Call) else [dict(leaves(origin.result, objects=False))[live.key.place]]
+        )
         for output in reversed(self._by_key.get(live.key, ())):
             if output in self._unmatched and output.shape == live.shape and _same(self._values[output], values):
                 self._unmatched.remove(output)

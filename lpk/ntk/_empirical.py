@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lpk._errors import LPKError
-from lpk._gradients.batches import Batch, map_tensors, possible_sizes, tensors
+from lpk._gradients.batches import Batch, leaves, map_tensors, possible_sizes, tensors
 from lpk._gradients.gradients import working_dtype
 from lpk._gradients.kernel import loss_tangent_kernel
 from lpk._gradients.model import TrackedModel
@@ -88,7 +88,8 @@ class _Side:
             inputs = map_tensors(lambda tensor: tensor[rows], self.batch.data)
         else:
             inputs = self.batch.take(rows.tolist()).data
-        found = [tensor for tensor in tensors(model(inputs)) if tensor.is_floating_point()]
+        returned = (leaf for _, leaf in leaves(model(inputs), objects=False))
+        found = [leaf for leaf in returned if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         if len(rows) == 1:  # a model that ends in squeeze() drops this axis too
             found = [tensor[None] for tensor in found]
         if not found or any(tensor.shape[:1] != rows.shape for tensor in found):

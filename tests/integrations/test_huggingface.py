@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import lpk
 from lpk.integrations import huggingface
@@ -119,3 +119,32 @@ def test_a_state_that_cannot_be_saved_does_not_end_training(tmp_path):
     with pytest.warns(UserWarning, match="missing from this checkpoint: could not write"):
         trainer.train()
     assert tracking.result().verify() and (tmp_path / "checkpoint-6" / "lpk_state.safetensors").is_file()
+
+
+def test_a_callback_that_reads_the_training_loader_changes_no_id(tmp_path):
+    class Peeking(TrainerCallback):
+        def on_step_begin(self, args, state, control, train_dataloader, **kwargs):
+            next(iter(train_dataloader.base_dataloader))
+
+    trainer, probes, windows = classifier_trainer(tmp_path, gradient_accumulation_steps=3, max_grad_norm=0)
+    trainer.add_callback(Peeking())
+    tracking = huggingface.track(trainer, loss_fn, probes, quadrature="trapezoid")
+    trainer.train()
+    classifier.assert_agree(
+        tracking.result(), classifier.plain_run(windows.values(), 3, None, lambda step: 1 - step / 3)
+    )
+
+
+def test_the_search_for_a_batch_size_goes_on_when_memory_runs_out(tmp_path):
+    def small_only(module, args):
+        if len(args[0]) > 3:
+            raise RuntimeError("CUDA out of memory.")
+
+    trainer, probes, _ = classifier_trainer(tmp_path, auto_find_batch_size=True)
+    trainer.model.net.register_forward_pre_hook(small_only)
+    tracking = huggingface.track(trainer, loss_fn, probes, record=tmp_path / "steps")
+    with pytest.warns(UserWarning, match="ran out of memory"):
+        trainer.train()
+    run = tracking.result()
+    assert run.verify().passed and run.times_seen.tolist() == [3] * 11
+    assert lpk.replay(tmp_path / "steps", Model(), loss_fn, probes).verify().passed

@@ -139,3 +139,80 @@ def test_a_missing_extra_names_what_to_install(module, missing, monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(ImportError, match=f"pip install .*{missing[0]}"):
         importlib.import_module(f"lpk.integrations.{module}")
+
+
+def fitted(module, *data, callbacks=(), checkpoint=None, **options):
+    """The run, checked against a plain loop over the batches that the module saw."""
+    *_, trainer = program()
+    trainer(tracking := callback(), *callbacks, **options).fit(module, *data, ckpt_path=checkpoint)
+    classifier.assert_agree(tracking.result(), classifier.plain_run(module.windows.values(), schedule=schedule))
+    return tracking.result()
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_other_passes_over_the_training_loader_change_nothing(sized):
+    pl, Module, data, _ = program()
+    loader = data.train_dataloader()
+
+    class Unsized:
+        def __iter__(self):
+            return iter(torch.randperm(11).split(4))
+
+    class Peeking(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            list(trainer.train_dataloader), next(iter(loader))
+
+    if not sized:  # Lightning then fetches ahead
+        loader = DataLoader(loader.dataset, batch_sampler=Unsized())
+    fitted(Module(), loader, loader, callbacks=[Peeking()], val_check_interval=1, max_steps=8)
+
+
+def test_a_dataset_that_is_rebuilt_each_epoch_is_noted():
+    _, Module, data, _ = program()
+    assert (
+        "From step 4, the trainer used a new dataset"
+        in fitted(Module(), data, reload_dataloaders_every_n_epochs=1).notes[0]
+    )
+
+
+def test_two_manual_steps_on_each_batch():
+    _, Module, data, _ = program()
+
+    class Manual(Module):
+        def training_step(self, batch, number):
+            for _ in range(2):
+                self.optimizers().zero_grad()
+                self.manual_backward(super().training_step(batch, number)["loss"])
+                self.optimizers().step()
+                self.lr_schedulers().step()
+
+    (module := Manual()).automatic_optimization = False
+    assert fitted(module, data).times_seen.tolist() == [6] * 11
+
+
+@pytest.mark.parametrize("precision", ["64-true", "bf16-true"])
+def test_float32_probes_follow_the_trainers_precision(precision):
+    _, Module, data, trainer = program()
+    trainer(tracking := callback(quadrature="adaptive"), precision=precision).fit(Module(), data)
+    run = tracking.result()
+    assert run.stopped is None and run.times_seen.tolist() == [3] * 11
+    assert run.verify().passed if precision == "64-true" else "half precision" in " ".join(run.notes)
+
+
+def test_weight_averaging_with_batch_norm():
+    pl, Module, data, trainer = program()
+    module = Module()
+    module.net[1] = torch.nn.BatchNorm1d(6)
+    averaging = pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=1)
+    trainer(tracking := callback(quadrature="adaptive"), averaging).fit(module, data)
+    run = tracking.result()
+    assert run.verify().passed and run.times_seen.tolist() == [3] * 11 and "weight averaging" in run.notes[0]
+
+
+def test_a_second_fit_with_a_recording_is_refused_before_it_trains(tmp_path):
+    _, Module, data, trainer = program()
+    tracking = callback(record=tmp_path)
+    trainer(tracking, max_epochs=1).fit(Module(), data)
+    with pytest.raises(lpk.LPKError, match="holds a recording"):
+        trainer(tracking).fit(module := Module(), data)
+    assert not module.windows and tracking.result().times_seen.sum() == 11

@@ -14,9 +14,17 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 import lpk
+from lpk._tracking import audit
 from tests.models import Net, cross_entropy, floats
 
 PACKAGE = str(Path(lpk.__file__).parent)
+
+
+@pytest.fixture(autouse=True)
+def _steps_that_are_alike(monkeypatch, request):
+    """Every step is audited, or none."""
+    monkeypatch.setattr(audit, "FIRST_STEPS", 0)
+    monkeypatch.setattr(audit, "SHARE_OF_STEPS", float("closure" in request.node.name))
 
 
 class Tripping:
