@@ -7,7 +7,7 @@ verify: .venv/installed
 	$(BIN)/lpk verify
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -179,7 +179,9 @@ class Batch:
         return [np.moveaxis(leaf, shape.index(self.size), 0)] if isinstance(leaf, np.ndarray) else list(leaf)
 
     def has_samples_first(self) -> bool:
-        return all(shape[0] == self.size for _, leaf in leaves(self.data) if (shape := _shape(leaf)))
+        """Other leaves may have no axis of that length at all."""
+        shapes = [_shape(leaf) for _, leaf in leaves(self.data)]
+        return all(shape[0] == self.size for shape in shapes if self.size in shape)
 
     def stacked_form(self) -> list[Any] | None:
         """Equal for batches that `concatenate` can join; None unless all leaves are tensors with samples first."""

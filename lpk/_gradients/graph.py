@@ -22,6 +22,10 @@ Shape = Sequence[int]
 # in that input, or None.
 AxisRule = Callable[[Any, int, Shape, Shape, int], int | None]
 
+_GATES = "Relu|Threshold|Clamp.*|Hardtanh|Maximum|Minimum|Abs|Pow|Softplus|(Log)?Sigmoid|Tanh|Sub"
+# After these the elements keep their numbers, so the stride stays, even where no one axis shows it.
+_RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias"})
+
 
 class Graph:
     """`inputs` has each node that the `roots` lead to, with its inputs. A node comes before its inputs' nodes."""
@@ -56,16 +60,20 @@ class Graph:
     def dtypes(self) -> set[torch.dtype]:
         return {dtype for node in self.inputs for dtype in _torch.output_dtypes(node)}
 
+    def gates(self) -> list[Any]:
+        """The nodes that move nothing, and may set an element's gradient to zero or make two of them cancel."""
+        return [node for node in self.inputs if re.fullmatch(_GATES, _kind(node.__class__))]
+
     def batch_norms(self) -> list[Any]:
         return [node for node in self.inputs if "BatchNorm" in _kind(node.__class__)]
 
 
 def _input_stride(output: Edge, stride: int, size: int, source: Edge, number: int) -> int | None:
     node = output[0]
+    if _kind(node.__class__) in _RESHAPES:
+        return stride
     if (rule := _rule(node.__class__)) is None:
         return None
-    if rule is _reshaped:
-        return stride
     shape, input_shape = _torch.edge_shape(output), _torch.edge_shape(source)
     if rule is _broadcast and shape == input_shape:
         return stride
@@ -75,10 +83,6 @@ def _input_stride(output: Edge, stride: int, size: int, source: Edge, number: in
     if axis is None or not 0 <= axis < len(input_shape) or input_shape[axis] != shape[blocks.axis]:
         return None
     return Blocks(size, axis, blocks.run).stride(input_shape) or None
-
-
-def _reshaped(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> None:
-    """The elements keep their numbers, so the stride stays, even where no one axis shows it."""
 
 
 def _broadcast(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
@@ -141,7 +145,6 @@ def _product(left: int) -> AxisRule:
 
 
 _RULES: dict[str, AxisRule] = {
-    "View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Alias": _reshaped,
     # BatchNorm's statistics count as constant: a sample's share is that of its rows.
     "Expand|ToCopy|Clone|.*Dropout|MaskedFill|PreluKernel|.*BatchNorm.*|LogSigmoid|Hardswish|Rrelu.*": _broadcast,
     "MseLoss|SmoothL1Loss|HuberLoss|BinaryCrossEntropy.*": _broadcast,

@@ -14,21 +14,22 @@ from lpk._gradients.rows import Blocks, Rows
 
 
 class Ownership:
-    """For some `outputs` on the way to `losses`. Those that the losses do not depend on are left out of everything."""
+    """For some `outputs` on the way to `losses`. Those that the losses do not depend on are left out of everything.
 
-    def __init__(self, losses: Tensor, outputs: Sequence[Output]) -> None:
+    With `for_other_losses`, the rows are to serve another loss too, which may have a gradient where these have none, as
+    beyond a hinge. They are then labelled with such gates made to leak.
+    """
+
+    def __init__(self, losses: Tensor, outputs: Sequence[Output], for_other_losses: bool = False) -> None:
+        self._for_other_losses = for_other_losses
         self.losses, self._root = losses, get_gradient_edge(losses)
         self.graph = Graph([self._root.node])
         self.outputs = [output for output in outputs if output.edge.node in self.graph.inputs and output.shape.numel()]
 
     def hold_statistics(self) -> None:
         """In training mode BatchNorm mixes the samples' gradients. From now on they pass through it unchanged."""
-
-        def unmixed(inputs: tuple[Tensor | None, ...], outputs: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
-            return (None if inputs[0] is None else outputs[0], *inputs[1:])
-
         for node in self.graph.batch_norms():
-            node.register_hook(unmixed)
+            node.register_hook(_unmixed)
 
     def _gradients(self, outputs: list[Output], weights: Tensor) -> dict[Output, Tensor]:
         """At the outputs alone: autograd skips those of the weights, a third of its work."""
@@ -54,7 +55,31 @@ class Ownership:
         """None for an output in which a row has several owners."""
         if len(self.proved) == len(self.outputs):
             return dict(self.proved)
-        asked = [output for output in self.gradients if output not in self.proved]
-        plain, narrow_range = [self.gradients[output] for output in asked], torch.float16 in self.graph.dtypes()
-        found = labelled_rows(plain, lambda r: list(self._gradients(asked, r).values()), len(self.losses), narrow_range)
+        handles = [node.register_hook(_leaking) for node in self.graph.gates()] if self._for_other_losses else []
+        unproved = [output for output in self.outputs if output not in self.proved]
+        plain = self._gradients(unproved, torch.ones_like(self.losses)) if self._for_other_losses else self.gradients
+        asked = [output for output in unproved if output in plain]
+        found = labelled_rows(
+            [plain[output] for output in asked],
+            lambda weights: list(self._gradients(asked, weights).values()),
+            len(self.losses),
+            narrow_range=torch.float16 in self.graph.dtypes(),
+        )
+        for handle in handles:
+            handle.remove()
         return dict(self.proved) | dict(zip(asked, found, strict=True))
+
+
+def _unmixed(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return (None if inputs[0] is None else outputs[0], *inputs[1:])
+
+
+def _leaking(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """A hook that lets some gradient past a node. All of it, and no more, might cancel where the true one does not."""
+    arrived = outputs[0]
+    if arrived is None:
+        return tuple(inputs)
+    return tuple(
+        grad if grad is None or grad.shape != arrived.shape else grad.add(arrived.to(grad), alpha=0.37 * number)
+        for number, grad in enumerate(inputs, 1)
+    )

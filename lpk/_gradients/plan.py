@@ -21,7 +21,7 @@ from lpk._gradients.ownership import Ownership
 from lpk._gradients.row_taking import rows_taken
 from lpk._gradients.rows import Rows
 from lpk._gradients.sandbox import StandIn
-from lpk._gradients.terms import Term, add_term, merge, squared_norms
+from lpk._gradients.terms import Term, merge, squared_norms, with_term
 from lpk._gradients.tracer import CallTracer
 
 _CHECK_SAMPLES = 13
@@ -62,7 +62,7 @@ class Plan:
         terms: dict[str, list[Term]] = {}
         for call, place, grad, rows in arrived:
             for name, term, _ in call.shares(place, grad, rows, model, skip, self.rerun):
-                add_term(terms.setdefault(name, []), term)
+                terms[name] = with_term(terms.get(name, ()), term)
         return Gradients(size, {name: merge(found) for name, found in terms.items()})
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 # For each function, the place and the name of its argument that says which axis it works along; 0 by default.
 _AXIS_ARGUMENTS = {"split": (2, "dim"), "chunk": (2, "dim"), "tensor_split": (2, "dim"), "flip": (1, "dims")}
-_AXIS_ARGUMENTS |= {"narrow": (1, "dim"), "index_select": (1, "dim")}
+_AXIS_ARGUMENTS |= {"narrow": (1, "dim"), "index_select": (1, "dim"), "roll": (2, "dims")}
 _FUNCTIONS = {getattr(owner, name): found for name, found in _AXIS_ARGUMENTS.items() for owner in (torch, Tensor)}
 
 
@@ -27,6 +27,8 @@ def rows_taken(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         taken = [numbers[index]]
     else:
         place, name = _FUNCTIONS[function]
+        if function in (torch.roll, Tensor.roll) and len(args) + len(kwargs) < 3:  # without an axis it flattens
+            return None
         axes = args[place:] if name == "dims" else args[place : place + 1]
         if (axes or (kwargs.get(name, 0),)) not in ((0,), ((0,),), ([0],)):
             return None

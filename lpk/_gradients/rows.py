@@ -33,6 +33,10 @@ class Rows(ABC):
     def sums(self, tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
         """Each sample's part summed to `shape`, which has as many axes: shape (size, elements)."""
 
+    def leaves_out(self, tensor: Tensor) -> bool:
+        """Whether anything but zeros lies in rows that have no owner."""
+        return False
+
     def spread(self, tensor: Tensor) -> Tensor:
         """From an entry for each of these samples to one for each of the batch's, with zeros for those absent."""
         return tensor
@@ -140,6 +144,9 @@ class Labelled(Rows):
         sums = tensor.new_zeros((self.size + 1) * slots, math.prod(features))
         sums.index_add_(0, targets.flatten(), rows.reshape(targets.numel(), -1))
         return sums[: self.size * slots].view(self.size, -1)
+
+    def leaves_out(self, tensor: Tensor) -> bool:
+        return not self.is_complete and bool(tensor[self._places == self.size].any())
 
     def spread(self, tensor: Tensor) -> Tensor:
         if self.size == self._batch_size:

@@ -277,11 +277,9 @@ def _factored_norms(terms: Sequence[Factors], metric: Tensor | None) -> Tensor:
     return torch.stack([_position_products(a, b).sum((1, 2)) for a in weighted for b in terms]).sum(0).clamp_(min=0)
 
 
-def add_term(terms: list[Term], term: Term) -> None:
+def with_term(terms: Sequence[Term], term: Term) -> list[Term]:
     """Many terms of one parameter, as from a loop over the samples, are merged as they come."""
-    terms.append(term)
-    if len(terms) > (1 if isinstance(term, Dense) else 15):
-        terms[:] = merge(terms)
+    return merge([*terms, term]) if len(terms) >= (1 if isinstance(term, Dense) else 15) else [*terms, term]
 
 
 def merge(terms: Sequence[Term]) -> list[Term]:

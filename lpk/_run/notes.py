@@ -5,9 +5,9 @@ from lpk._run.figures import Audits
 # Why a ledger may not add up, each with its remedy.
 CAUSES = {
     "rows": (
-        "lpk could not tell which samples some rows of a pass belong to, since running loss_fn does not repeat that "
-        "pass. Pass the batch to tracker.observe after any change that the loop makes to it, and use "
-        "use_reentrant=False in checkpoints"
+        "lpk could not tell which samples some rows of a pass belong to, since loss_fn does not depend on them or "
+        "does not repeat that pass. Make loss_fn the loss that the loop trains, pass the batch to tracker.observe "
+        "after any change that the loop makes to it, and use use_reentrant=False in checkpoints"
     ),
     "coupled": (
         "an output of the model went into the losses of several samples, so its rows have no one owner. For a "

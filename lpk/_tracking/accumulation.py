@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from lpk import _torch
+from lpk._errors import LPKError
 from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Gradients, Weights, add_gradients, flat_gradients
 from lpk._gradients.model import TrackedModel
@@ -13,6 +14,7 @@ from lpk._path.spill import SpillList
 from lpk._path.step import Shares
 from lpk._tracking.backward_pass import BackwardPass, BatchGradients
 from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.faults import LOST_ROWS
 from lpk._tracking.loss_weights import LossWeights, measure_loss_weights
 
 
@@ -67,6 +69,9 @@ class Accumulation:
         batch, shares, all_weights, batches = found.batch, self.shares, self.weights, self.batches
         gradients = Gradients(batch.batch.size, {name: merge(terms) for name, terms in found.terms.items()})
         weights = measure_loss_weights(engine, batch.batch, found.finder.own_loss, found.at_outputs, gradients)
+        # Pooling after augmentation leaves the same loss. So may another order of rows, if their labels agree.
+        if found.finder.own_loss.is_doubtful and (batch.plan.cuts or not weights.same_loss(found.epsilon)):
+            raise LPKError(LOST_ROWS)
         if batches and batches[-1].is_same(batch):  # a second loss on the same batch
             gradients, earlier = add_gradients([shares[-1].gradients, gradients]), all_weights[-1]
             weights = replace(weights, live=weights.live + earlier.live, product=weights.product + earlier.product)

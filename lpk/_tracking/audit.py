@@ -31,18 +31,18 @@ def audit(
     model: TrackedModel,
     used: Sequence[tuple[Output, Call, Rows]],
     plan: Plan,
-    general: set[str],
+    skip: set[str],
 ) -> list[str] | None:
     """The parameters that fail, or None if none could be compared.
 
     `used` has the live calls in the order of the backward pass. They get the second pass's gradients, so that neither
-    the loop's own loss nor BatchNorm's statistics come into it. The `general` parameters have autograd's own shares.
+    the loop's own loss nor BatchNorm's statistics come into it. The parameters in `skip` have autograd's own shares.
     """
     gradients, arrived = second_pass.ownership.gradients, []
     for output, call, rows in used:
         if (counterpart := second_pass.counterpart(output, call)) in gradients:
             arrived.append((call, output.key.place, gradients[counterpart], rows))
-    unchecked = general | second_pass.unmatched_parameters()
+    unchecked = skip | second_pass.unmatched_parameters()
     with torch.no_grad():
         shares = plan.shares(arrived, len(second_pass.losses), model, unchecked)
     if not shares.terms or not all(grad.isfinite().all() for _, _, grad, _ in arrived):

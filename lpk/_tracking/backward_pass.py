@@ -18,7 +18,7 @@ from lpk._gradients.model import TrackedModel
 from lpk._gradients.plan import rounding_of
 from lpk._gradients.rows import Rows
 from lpk._gradients.sandbox import Sandbox
-from lpk._gradients.terms import Term, add_term
+from lpk._gradients.terms import Term, with_term
 from lpk._tracking.audit import audit
 from lpk._tracking.batch_matcher import TrainingBatch
 from lpk._tracking.faults import COUPLED, LOST_ROWS, NO_CALL
@@ -45,8 +45,8 @@ class _GeneralOutput:
 class BatchGradients:
     """`paths` says how each parameter's `terms` were got. `epsilon` is the coarsest rounding met, as under autocast.
 
-    `general` names the parameters that this pass's calls cannot account for. `lost_rows` says that the general path
-    could not either. `used` has the calls that gave shares, if the step is to be audited.
+    `general` names the parameters that this pass's calls cannot account for. `lost_rows` says that some gradient
+    has found no owner. `used` has the calls that gave shares, if the step is to be audited.
     """
 
     batch: TrainingBatch
@@ -90,11 +90,12 @@ class BatchGradients:
     def _add(self, name: str, term: Term, by_rule: bool) -> None:
         if self.inputs is not None and id(self.model.parameters[name]) not in self.inputs:
             return
-        add_term(self.terms.setdefault(name, []), term)
+        self.terms[name] = with_term(self.terms.get(name, ()), term)
         self.paths[name] = "fast" if by_rule and self.paths.get(name, "fast") == "fast" else "general"
 
     def _add_call(self, output: Output, call: Call, rows: Rows, grad: Tensor) -> None:
         self.epsilon = max(self.epsilon, rounding_of(grad.dtype, grad.device))
+        self.lost_rows |= rows.leaves_out(grad)
         rerun, owned = self.batch.plan.rerun, _copying([grad, *call.borrowed])
         for name, term, by_rule in call.shares(output.key.place, grad, rows, self.model, self.general, rerun):
             self._add(name, term.map(owned), by_rule)
@@ -133,9 +134,12 @@ class BatchGradients:
         """The parameters that fail an audit, or None if there is none. A pass that cannot be repeated has none."""
         if not (used := self.used):
             return None
+        # Where a parameter reached its call through other operations, those have now been freed with the graph.
+        derived = {n for _, call, _ in used for s in call.sources.values() if not s.is_parameter for n in s.names}
+        skip = self.general | {name for name in derived if self.paths.get(name) != "fast"}
         try:
             return self.finder.in_second_pass(
-                lambda twin, second: audit(twin, second, self.model, used, self.batch.plan, self.general)
+                lambda twin, second: audit(twin, second, self.model, used, self.batch.plan, skip)
             )
         except Exception:  # also for lack of memory: the step itself is whole
             return None

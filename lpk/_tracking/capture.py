@@ -126,7 +126,7 @@ class Capture(CallTracer):
         if self.matcher.arrivals:
             self._take_arrivals()
         arguments = tensor_arguments(args, kwargs)
-        batch = self.matcher.marked(arguments) if self.matcher.marks else None
+        mark = self.matcher.marked(arguments) if self.matcher.marks else None
         concerned = self.concerns(function, arguments)
         state = self.state_before(function, arguments) if concerned else None
         result = function(*args, **kwargs)
@@ -134,11 +134,11 @@ class Capture(CallTracer):
             self._safely(self.trace, function, args, kwargs, arguments, result, state)
             if function in _SCALING and self.running is None:
                 self._note_scaling(arguments, result)
-        if batch is not None:
+        if mark is not None:
             if self._modules or self.calls:
-                self.matcher.saw(batch)
+                self.matcher.saw(mark)
             elif isinstance(result, Tensor | tuple | list):
-                self._safely(self.matcher.pass_on, batch, function, args, kwargs, result)
+                self._safely(self.matcher.pass_on, mark, function, args, kwargs, result)
         if self.calls and not self._modules:
             self._safely(self._tag_forward)
         return result
@@ -159,8 +159,8 @@ class Capture(CallTracer):
             return False
         self._take_arrivals()
         # Until now nothing was seen, so a view of a batch's tensor has no mark of its own.
-        if batch := self.matcher.marked([base for t in tensors(args) if (base := _torch.view_base(t)) is not None]):
-            self.matcher.saw(batch)
+        if mark := self.matcher.marked(map(_torch.view_base, tensors(args))):
+            self.matcher.saw(mark)
         return True
 
     def enter_module(self, module: nn.Module, frame: FrameType) -> None:

@@ -1,15 +1,22 @@
 """Checking, where a batch is made, what `collate_fn` did to the order of its samples.
 
 Each *field* of the samples, such as their tokens or their labels, is looked for in the batch. `collate_fn` is never
-called again: it may have state, or draw random numbers.
+called again: it may have state, or draw random numbers. The first line that holds gives the verdict.
+
+| What is found | Verdict |
+| --- | --- |
+| Values in another order, beside an input that was not found | Unchecked: they may be a shuffled copy, as negatives |
+| Values in another order, which tell the samples apart, and nothing against it | That order |
+| Values in another order otherwise, or labels in another order | Disordered |
+| Fields in order that tell the samples apart | The order was kept |
+| Anything else | Unchecked |
 """
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lpk._tracking.fields import Field, arrangements, fields_of, quietly
+from lpk._tracking.fields import Arrangement, Field, Match, arrangements, fields_of, quietly
 
 UNCHECKED, DISORDERED = "unchecked", "disordered"
 
@@ -39,21 +46,35 @@ class CheckedCollator:
 def _order(all_fields: list[Field | None], batch: Any, size: int) -> list[int] | str:
     """None among `all_fields` stands for one that cannot be read, such as an image object."""
     fields = [field for field in all_fields if field is not None and len(set(field.keys)) > 1]
-    candidates = list(arrangements(batch, size))
-    found = {field: keys for field in fields if (keys := field.best_match(candidates))}
-    in_order = [field for field, keys in found.items() if keys == field.keys]
-    permuted = [field for field, keys in found.items() if keys != field.keys and Counter(keys) == Counter(field.keys)]
-    # Beside a field that is in order, one that seems to lose or repeat samples has only matched padding.
-    moved = [field for field in found if field not in in_order] if all(f.is_label for f in in_order) else permuted
+    parts = list(arrangements(batch, size))
+    kept, moved = _matches(fields, parts)
+    if moved_values := [match for match in moved if not match.field.is_label]:
+        explained = {match.part.path for match in (*kept, *moved)}
+        best = max(moved_values, key=lambda match: len(set(match.keys)))
+        if any(part.path not in explained and part.rivals(best.part) for part in parts):
+            return UNCHECKED
+        order = _places(best.keys, best.field)
+        agree = all([match.field.keys[place] for place in order] == match.keys for match in (*kept, *moved))
+        return order if agree and _distinct([best.field]) == _distinct(fields) else DISORDERED
+    if any(match.shows_moved_labels() for match in moved):
+        return DISORDERED
+    # File names that are passed along say nothing of numbers that were not found.
+    in_order = [match.field for match in kept]
+    if not any(field.holds_data for field in in_order) and any(field.holds_data for field in fields):
+        return UNCHECKED
+    told_apart = _distinct(in_order) == (size if None in all_fields else _distinct(fields))
+    return list(range(size)) if told_apart else UNCHECKED
 
-    if telling := [field for field in moved if not field.is_label]:
-        best = max(telling, key=lambda field: len(set(field.keys)))
-        order = _places(found[best], best)
-        agree = all([field.keys[place] for place in order] == found[field] for field in (*in_order, *permuted))
-        return order if agree and _distinct([best]) == _distinct(fields) else DISORDERED
-    if _distinct(in_order) == (size if None in all_fields else _distinct(fields)):
-        return list(range(size))
-    return DISORDERED if permuted else UNCHECKED
+
+def _matches(fields: list[Field], parts: list[Arrangement]) -> tuple[list[Match], list[Match]]:
+    """The fields that are found in their order, and those found in another among the remaining parts of the batch."""
+    kept = [match for field in fields if (match := field.best_match(parts)) and match.keys == field.keys]
+    remaining = [part for part in parts if all(part.path != match.part.path for match in kept)]
+    others = [field for field in fields if all(field is not match.field for match in kept)]
+    moved = [match for field in others if (match := field.best_match(remaining))]
+    # Beside values that are in order, a field that seems to lose or repeat samples has only matched padding.
+    values_kept = any(not match.field.is_label for match in kept)
+    return kept, [match for match in moved if match.is_permutation or not (values_kept or match.field.is_label)]
 
 
 def _distinct(fields: list[Field]) -> int:

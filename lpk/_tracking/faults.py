@@ -6,7 +6,8 @@ from lpk._ranks import AnotherRankFailed
 
 NO_BATCH = (
     "optimizer.step() was called, but lpk saw no batch named since the last step. Iterate over "
-    "tracker.watch(loader), or call tracker.observe(batch, ids) before the forward pass."
+    "tracker.watch(loader), or call tracker.observe(batch, ids) before the forward pass. Batches that are kept "
+    "beyond their pass over the loader, as by itertools.cycle, need observe."
 )
 NO_BACKWARD = (
     "optimizer.step() was called, but lpk saw no loss.backward() on this thread since the batch was named. It cannot "
@@ -19,7 +20,8 @@ NO_CALL = (
 COUPLED = f"The losses from loss_fn depend on other samples of the batch, so no row has one owner. {COUPLED_REMEDY}"
 LOST_ROWS = (
     "lpk could not tell which samples the rows of this pass belong to, since running loss_fn does not repeat it. If "
-    "the loop changes the batch first, pass the result to tracker.observe(batch, ids)."
+    "the loop changes the batch first, pass the result to tracker.observe(batch, ids); and let loss_fn move rows only "
+    "as the loop does, with no random numbers but torch's."
 )
 UNWRAPPED = (
     "The model is trained through a DistributedDataParallel or DataParallel wrapper that the Tracker was not given. "

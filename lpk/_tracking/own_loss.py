@@ -17,7 +17,7 @@ from lpk._gradients.calls import Output
 from lpk._gradients.gradients import working_dtype
 from lpk._gradients.ownership import Ownership
 from lpk._gradients.randomness import set_random_state
-from lpk._gradients.rows import Rows
+from lpk._gradients.rows import Blocks, Rows
 from lpk._gradients.sandbox import Sandbox, StandIn
 from lpk._tracking.batch_matcher import TrainingBatch
 from lpk._tracking.tags import ModuleCall
@@ -25,11 +25,16 @@ from lpk._tracking.tags import ModuleCall
 
 @dataclass(frozen=True)
 class OwnLoss:
-    """`gradients` and `rows` are keyed by the live outputs that the `losses` depend on."""
+    """`gradients` and `rows` are keyed by the live outputs that the `losses` depend on.
+
+    `is_doubtful` says that `loss_fn` moves rows, and did not pass the modules what the loop did: it may have moved
+    them in another way.
+    """
 
     losses: Tensor | None = None
     gradients: dict[Output, Tensor] = field(default_factory=dict)
     rows: dict[Output, Rows | None] = field(default_factory=dict)
+    is_doubtful: bool = False
 
 
 def own_loss(sandbox: Sandbox, batch: TrainingBatch, outputs: Mapping[Output, ModuleCall]) -> OwnLoss:
@@ -45,9 +50,10 @@ def own_loss(sandbox: Sandbox, batch: TrainingBatch, outputs: Mapping[Output, Mo
 def _own_loss(model: StandIn, batch: TrainingBatch, outputs: Mapping[Output, ModuleCall]) -> OwnLoss:
     calls = sorted({call for call in outputs.values() if call.unchanged}, key=lambda call: call.number)
     results = {call: map_tensors(_differentiable, call.result, objects=False) for call in calls}
+    asked: list[tuple[ModuleCall, Any, Any]] = []
     for name in {call.module for call in calls}:
         own = deque((call, results[call]) for call in calls if call.module == name)
-        _answer(model.module.get_submodule(name), own, model.device)
+        _answer(model.module.get_submodule(name), own, asked, model.device)
     set_random_state(batch.random_state, model.device)
     losses = model.losses(batch.batch.to(model.device))
     if not losses.requires_grad:
@@ -57,9 +63,17 @@ def _own_loss(model: StandIn, batch: TrainingBatch, outputs: Mapping[Output, Mod
         for live, call in outputs.items()
         if call in results
     }
-    ownership = Ownership(losses, list(stand_ins))
+    ownership = Ownership(losses, list(stand_ins), for_other_losses=True)
     gradients = {stand_ins[output]: grad for output, grad in ownership.gradients.items()}
-    return OwnLoss(losses.detach(), gradients, {stand_ins[output]: rows for output, rows in ownership.rows.items()})
+    rows = {stand_ins[output]: found for output, found in ownership.rows.items()}
+    labelled = {output: found for output, found in ownership.rows.items() if output not in ownership.proved}
+    moves_rows = bool(labelled) and batch.plan.cuts or not all(map(_has_one_row_each, labelled, labelled.values()))
+    is_doubtful = moves_rows and not all(call.had(args, kwargs) for call, args, kwargs in asked)
+    return OwnLoss(losses.detach(), gradients, rows, is_doubtful)
+
+
+def _has_one_row_each(output: Output, rows: Rows | None) -> bool:
+    return isinstance(rows, Blocks) and output.shape[rows.axis or 0] == rows.size
 
 
 def _differentiable(tensor: Tensor) -> Tensor:
@@ -68,14 +82,15 @@ def _differentiable(tensor: Tensor) -> Tensor:
     return tensor.detach().to(working_dtype(tensor.dtype)).requires_grad_().view_as(tensor)  # a view has a node
 
 
-def _answer(module: nn.Module, answers: deque[tuple[ModuleCall, Any]], device: torch.device) -> None:
-    """Make a stand-in's module return `answers` in turn, without running."""
+def _answer(module: nn.Module, answers: deque[tuple[ModuleCall, Any]], asked: list[Any], device: torch.device) -> None:
+    """Make a stand-in's module return `answers` in turn, without running. `asked` gets each call and its arguments."""
     forward = module.forward
 
     def answer(*args: Any, **kwargs: Any) -> Any:
         if not answers or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         call, result = answers.popleft()
+        asked.append((call, args, kwargs))
         set_random_state(call.random_after, device)
         return map_tensors(torch.clone, result, objects=False)  # loss_fn may edit it
 

@@ -6,7 +6,6 @@
 """
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import TypeVar
 
 from lpk import _torch
@@ -34,12 +33,13 @@ class RowFinder:
         self._module_calls = list(returned.values())
         self._autocast = next((c.autocast for c in origins.values() if isinstance(c, Call) and c.autocast), None)
         self.own_loss = OwnLoss()
+        self._second_pass: SecondPass | None = None
         try:
             self.own_loss = own_loss(sandbox, batch, returned)
         except Exception as error:  # the second pass settles whether it is a mistake
             if is_out_of_memory(error):
                 raise
-            self._second_pass  # noqa: B018
+            self._labelled()
         known = {
             output.edge[:2]: rows.stride(output.shape) if isinstance(rows, Blocks) else None
             for output, rows in self.own_loss.rows.items()
@@ -53,14 +53,10 @@ class RowFinder:
 
         return self._sandbox.run(run, training=self._sandbox.model.training_modules())
 
-    @cached_property
-    def _second_pass(self) -> SecondPass:
-        def asked(_: StandIn, second_pass: SecondPass) -> SecondPass:
-            second_pass.ownership.rows  # noqa: B018  (autograd runs now, inside the sandbox)
-            return second_pass
-
+    def _labelled(self) -> SecondPass:
         try:
-            return self.in_second_pass(asked)
+            self._second_pass = self._second_pass or self.in_second_pass(lambda _, second_pass: second_pass.label())
+            return self._second_pass
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -68,7 +64,7 @@ class RowFinder:
 
     def is_in_own_loss(self, output: Output) -> bool:
         """Whether `loss_fn` reaches it too. If not, it is part of something else, such as a regularizer."""
-        return self.leads_to_outputs(output) or self._second_pass.has(output.key)
+        return self.leads_to_outputs(output) or self._labelled().has(output.key)
 
     def leads_to_outputs(self, output: Output) -> bool:
         """Whether it lies on the way to the module outputs that `loss_fn` was run on."""
@@ -77,14 +73,18 @@ class RowFinder:
     def rows(self, origins: Origins) -> dict[Output, Rows | None]:
         """None where a row has several owners, or the pass could not be repeated."""
         latest_first = sorted(origins, key=lambda output: -_torch.edge_order(output.edge))
-        return {output: self._rows(output, origins[output]) for output in latest_first}
+        found = {output: self._without_second_pass(output) for output in latest_first}
+        open_keys = {output.key for output, rows in found.items() if rows is None and output not in self.own_loss.rows}
+        for output in latest_first:
+            if output.key in open_keys:  # also a proved one, or another call of its layer might take its counterpart
+                labelled = self._labelled().rows(output, origins[output])
+                found[output] = found[output] or labelled
+        return found
 
-    def _rows(self, output: Output, origin: Call | ModuleCall) -> Rows | None:
+    def _without_second_pass(self, output: Output) -> Rows | None:
         if output in self.own_loss.rows:
             return self.own_loss.rows[output]
         if self._size == 1:
-            return Blocks(1) if self.is_in_own_loss(output) else None
+            return Blocks(1) if self.leads_to_outputs(output) else None
         stride = self._strides.get(output.edge[:2])
-        return (Blocks.at(output.shape, stride, self._size) if stride else None) or self._second_pass.rows(
-            output, origin
-        )
+        return Blocks.at(output.shape, stride, self._size) if stride else None

@@ -5,7 +5,7 @@ proved whatever the data, or it was given the same values as the live call.
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from lpk import _torch
 from lpk._gradients.batches import leaves, map_tensors
 from lpk._gradients.calls import Call, Output, OutputKey
-from lpk._gradients.gradients import rounding_tolerance
 from lpk._gradients.interception import autocast_settings
 from lpk._gradients.ownership import Ownership
 from lpk._gradients.plan import TracedPass
@@ -24,7 +23,7 @@ from lpk._gradients.sandbox import StandIn
 from lpk._gradients.tracer import CallTracer
 from lpk._restoring import with_settings
 from lpk._tracking.batch_matcher import TrainingBatch
-from lpk._tracking.tags import ModuleCall
+from lpk._tracking.tags import ModuleCall, same_values
 
 
 class _Tracer(CallTracer):
@@ -48,22 +47,44 @@ class SecondPass:
         self, model: StandIn, batch: TrainingBatch, module_calls: Iterable[ModuleCall], autocast: torch.dtype | None
     ) -> None:
         calls, tracer = sorted(set(module_calls), key=lambda call: call.number), _Tracer(model, batch)
+        self._took_another_course = False
         for name in {call.module for call in calls}:
-            _repeat(model.module.get_submodule(name), deque(c for c in calls if c.module == name), model.device)
+            self._repeat(model.module.get_submodule(name), deque(c for c in calls if c.module == name), model.device)
         set_random_state(batch.random_state, model.device)
         on_device, settings = batch.batch.to(model.device), autocast_settings(model.device, autocast)
         traced = with_settings(settings, lambda: TracedPass(tracer, model, on_device))
         self.losses = traced.losses
         self._values = {output: call.data() for output, call in traced.calls.items()}
         self._values |= {o: [value] for o, value in tracer.returned.items() if any(o.key[0] == c.module for c in calls)}
-        self.ownership = Ownership(self.losses, list(self._values))
+        self.ownership = Ownership(self.losses, list(self._values), for_other_losses=True)
         self._mixes = any(isinstance(module, _torch.BatchNorm) for module in model.training_modules())
         if self._mixes:
             self.ownership.hold_statistics()
         self._by_key: dict[OutputKey, list[Output]] = {}
         for output in self.ownership.outputs:
             self._by_key.setdefault(output.key, []).append(output)
+        self._rows: dict[Output, Rows | None] = {}
         self._unmatched = set(self.ownership.outputs)
+
+    def _repeat(self, module: nn.Module, calls: deque[ModuleCall], device: torch.device) -> None:
+        """Make a stand-in's module take the data and the random states of `calls` in turn."""
+        forward = module.forward
+
+        def repeated(*args: Any, **kwargs: Any) -> Any:
+            if calls and torch.is_grad_enabled():
+                call = calls.popleft()
+                with _torch.NoFunctionModes():
+                    self._took_another_course |= not call.had(args, kwargs, only_activations=True)
+                args, kwargs = _with_live_data(call, args, kwargs)
+                set_random_state(call.random_before, device)
+            return forward(*args, **kwargs)
+
+        vars(module)["forward"] = repeated
+
+    def label(self) -> "SecondPass":
+        """Call it while still inside the sandbox, if `rows` are wanted."""
+        self._rows = self.ownership.rows
+        return self
 
     def has(self, key: OutputKey) -> bool:
         return key in self._by_key
@@ -76,8 +97,10 @@ class SecondPass:
         values = (
             origin.data() if isinstance(origin, Call) else [dict(leaves(origin.result, objects=False))[live.key.place]]
         )
-        for output in reversed(self._by_key.get(live.key, ())):
-            if output in self._unmatched and output.shape == live.shape and _same(self._values[output], values):
+        for output in () if self._took_another_course else reversed(self._by_key.get(live.key, ())):
+            own = self._values[output]
+            alike = output in self._unmatched and output.shape == live.shape and len(own) == len(values)
+            if alike and all(map(same_values, own, values)):
                 self._unmatched.remove(output)
                 return output
         return None
@@ -86,40 +109,18 @@ class SecondPass:
         alike = [output for output in self._by_key.get(live.key, ()) if output.shape == live.shape]
         if len(proved := {self.ownership.proved.get(output) for output in alike}) == 1 and None not in proved:
             return proved.pop()
-        rows = None if (output := self.counterpart(live, origin)) is None else self.ownership.rows.get(output)
+        rows = None if (output := self.counterpart(live, origin)) is None else self._rows.get(output)
         # Through BatchNorm's statistics, even a row that no loss depends on gets a gradient.
         return None if self._mixes and isinstance(rows, Labelled) and not rows.is_complete else rows
 
 
-def _repeat(module: nn.Module, calls: deque[ModuleCall], device: torch.device) -> None:
-    """Make a stand-in's module take the data of `calls` in turn: the loop may have augmented it."""
-    forward = module.forward
+def _with_live_data(call: ModuleCall, args: Any, kwargs: Any) -> Any:
+    """The loop may have augmented it. Activations stay, since the graph runs through them."""
+    live = {path: leaf for path, leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor)}
+    paths = iter([path for path, leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)])
 
-    def repeated(*args: Any, **kwargs: Any) -> Any:
-        if calls and torch.is_grad_enabled():
-            call = calls.popleft()
-            live = {path: leaf for path, leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor)}
-            paths = iter([path for path, leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)])
+    def as_it_was(tensor: Tensor) -> Tensor:
+        found = live.get(next(paths))
+        return tensor if found is None or tensor.requires_grad else found.clone()
 
-            def as_it_was(tensor: Tensor) -> Tensor:
-                found = live.get(next(paths))
-                return tensor if found is None or tensor.requires_grad else found.clone()
-
-            args, kwargs = map_tensors(as_it_was, (args, kwargs))
-            set_random_state(call.random_before, device)
-        return forward(*args, **kwargs)
-
-    vars(module)["forward"] = repeated
-
-
-def _same(found: Sequence[Tensor], live: Sequence[Tensor]) -> bool:
-    def close(a: Tensor, b: Tensor) -> bool:
-        if a.shape != b.shape or a.dtype != b.dtype:
-            return False
-        a, b = a.detach().to_dense(), b.to_dense()
-        if torch.equal(a, b) or not a.is_floating_point():
-            return torch.equal(a, b)
-        tolerance = rounding_tolerance(torch.finfo(a.dtype).eps)  # some kernels add in another order each time
-        return torch.allclose(a, b, tolerance, tolerance * float(b.nan_to_num(0, 0, 0).abs().mean()), equal_nan=True)
-
-    return len(found) == len(live) and all(map(close, found, live))
+    return map_tensors(as_it_was, (args, kwargs))

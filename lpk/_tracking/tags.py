@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from lpk._errors import LPKError
+from lpk._gradients.batches import leaves
 from lpk._gradients.calls import Call, Output, OutputKey
+from lpk._gradients.gradients import rounding_tolerance
 from lpk._gradients.graph import Graph
 from lpk._tracking.batch_matcher import TrainingBatch
 
@@ -32,6 +34,28 @@ class ModuleCall:
     random_after: list[Tensor]
     unchanged: bool
     number: int
+
+    def had(self, args: Any, kwargs: Any, only_activations: bool = False) -> bool:
+        """Whether the tensors among these arguments are as the live call's were."""
+        live = dict(leaves((self.args, self.kwargs)))
+        return all(
+            same_values(leaf, live[path])
+            for path, leaf in leaves((args, kwargs))
+            if isinstance(leaf, Tensor) and isinstance(live.get(path), Tensor)
+            if leaf.grad_fn is not None or not only_activations
+        )
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Within rounding: some kernels add in another order each time."""
+    if a.shape != b.shape:
+        return False
+    floating = a.is_floating_point() and b.is_floating_point()
+    tolerance = rounding_tolerance(max(torch.finfo(t.dtype).eps for t in (a, b))) if floating else 0.0
+    a, b = a.detach().to_dense(), b.to_dense().to(a)
+    if (equal := torch.equal(a, b)) or not floating:
+        return equal
+    return torch.allclose(a, b, tolerance, tolerance * float(b.nan_to_num(0, 0, 0).abs().mean()), equal_nan=True)
 
 
 @dataclass(frozen=True)

@@ -120,13 +120,6 @@ def test_the_tracker_approaches_the_flow_as_steps_shrink():
     assert all(fine < min(0.02, coarse / 3) for coarse, fine in zip(*errors, strict=True))
 
 
-def test_a_flow_that_blows_up_keeps_what_came_before():
-    model = nn.Linear(1, 1, bias=False).double()
-    nn.init.ones_(model.weight)
-    run = lpk.gradient_flow(model, lambda m, x: -(m(x)[:, 0] ** 3) / 3, torch.ones(2, 1).double(), times=[0, 0.5, 2])
-    assert "At time 1" in run.verify().cause and run.history.loss[1, 0] == pytest.approx(-8 / 3, rel=1e-5)
-
-
 def test_a_gradient_that_is_not_the_losss_derivative_fails_in_bounded_time(monkeypatch):
     monkeypatch.setattr("lpk._flow.kinked.NODE_RESERVE", 64)
 
@@ -172,12 +165,13 @@ def test_a_sharply_bent_network_is_not_taken_for_a_kinked_one(beta, dtype, end):
     assert run.verify().passed and "kinks" not in str(run.bound())
 
 
-def test_a_flow_that_blows_up_ends_without_asserts():
+def test_a_flow_that_blows_up_ends_without_asserts_and_keeps_what_came_before():
     script = """
 import torch, lpk
 model = torch.nn.Linear(1, 1, bias=False).double()
 torch.nn.init.ones_(model.weight)
-run = lpk.gradient_flow(model, lambda m, x: -(m(x)[:, 0] ** 3) / 3, torch.ones(2, 1).double(), times=[0, 2])
-print(run.verify().cause)"""
+run = lpk.gradient_flow(model, lambda m, x: -(m(x)[:, 0] ** 3) / 3, torch.ones(2, 1).double(), times=[0, 0.5, 2])
+print(run.verify().cause, float(run.history.loss[1, 0]))"""
     done = subprocess.run([sys.executable, "-O", "-c", script], capture_output=True, text=True, timeout=200)
     assert "At time 1" in done.stdout, done.stderr
+    assert float(done.stdout.split()[-1]) == pytest.approx(-8 / 3, rel=1e-5)

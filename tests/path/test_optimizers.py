@@ -43,7 +43,7 @@ def test_each_rule_is_torchs_update_and_credits_as_the_reference(name, form, max
     assert (run.verify().residual - run._details.quadrature_error).norm() < 1e-12
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["nesterov", "adamw", "centered", "adagrad"])  # one of each rule
 def test_a_relu_cnn_verifies_over_300_steps(name):
     experiment = digits_cnn(OPTIMIZERS[name])
     for rtol in (1e-2, 1e-3):

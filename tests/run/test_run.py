@@ -13,6 +13,7 @@ import torch
 
 import lpk
 from lpk import _files
+from lpk._formats import VERSION
 from tests.models import cross_entropy, mlp
 from tests.training import Experiment, adam, sgd
 
@@ -127,24 +128,29 @@ def test_a_process_killed_while_saving_leaves_the_old_file(run, tmp_path):
     assert_same(run, lpk.load(tmp_path / "run"))
 
 
-def test_format_1_files_open():
+FORMATS = [DATA / f"format{version}" for version in range(1, VERSION + 1)]
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_files_of_every_format_open(folder):
     """The fixtures are never made again: every later version has to read them."""
-    run = lpk.load(DATA / "format1/run.safetensors")
-    replayed = lpk.replay(DATA / "format1/recording", mlp().double(), cross_entropy, PROBES, quadrature="trapezoid")
+    run = lpk.load(folder / "run.safetensors")
+    replayed = lpk.replay(folder / "recording", mlp().double(), cross_entropy, PROBES, quadrature="trapezoid")
     assert run.verify().passed and run.times_seen.sum() == 10 and run.other["weight_decay"].all()
     for name in ("contributions", "kernel", "self_influence", "final_loss"):
         torch.testing.assert_close(getattr(replayed, name), getattr(run, name))
     assert replayed.bound().value == pytest.approx(run.bound().value)
 
 
-def test_a_format_1_tracker_state_and_search_open(tmp_path):
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_tracker_state_and_a_search_of_every_format_open(folder, tmp_path):
     model, loader = mlp().double(), torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*PROBES))
     with lpk.Tracker(
         model, torch.optim.AdamW(model.parameters()), cross_entropy, PROBES, quadrature="trapezoid"
     ) as tracker:
-        tracker.load_state_dict(torch.load(DATA / "format1/state.pt", weights_only=True))
-    torch.testing.assert_close(tracker.result().contributions, lpk.load(DATA / "format1/run.safetensors").contributions)
-    (checkpoint := tmp_path / "search").write_bytes((DATA / "format1/search.safetensors").read_bytes())
+        tracker.load_state_dict(torch.load(folder / "state.pt", weights_only=True))
+    torch.testing.assert_close(tracker.result().contributions, lpk.load(folder / "run.safetensors").contributions)
+    (checkpoint := tmp_path / "search").write_bytes((folder / "search.safetensors").read_bytes())
     never_built = {"mlp": lambda: pytest.fail("the stored score was not used")}
     ranking = lpk.nas.search(never_built, cross_entropy, loader, optimizer=sgd, checkpoint=checkpoint)
     assert ranking.scores["mlp"].parameters == 51

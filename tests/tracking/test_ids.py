@@ -120,6 +120,10 @@ def test_a_collator_that_cannot_be_followed_is_refused_before_the_step():
 TOKENS = [{"ids": ids, "label": label} for ids, label in [([5, 6], 0), ([7, 8, 9], 1), ([9], 1), ([6, 5], 0)]]
 
 
+EDITED = list(torch.arange(32.0).view(8, 4))
+REVIEWS = [{"text": "abcd"[k], "label": k % 2, "verified": k // 2} for k in range(4)]
+
+
 def padded(rows, side="right", time_first=False):
     ids = [torch.tensor([1, *row["ids"], 2]) for row in rows]
     return {"ids": nn.utils.rnn.pad_sequence(ids, not time_first, padding_side=side), "y": [r["label"] for r in rows]}
@@ -162,6 +166,21 @@ def test_the_order_is_read_from_batches_of_any_form(samples, collate, order):
             TOKENS[:3],
             lambda rows: (padded(rows[::-1])["ids"], torch.tensor([row["label"] for row in rows])),
             DISORDERED,
+        ),
+        (EDITED, lambda rows: torch.stack(rows).clamp(max=30), UNCHECKED),
+        (EDITED, lambda rows: (torch.stack(rows) / 2, torch.stack(rows).roll(1, 0)), UNCHECKED),
+        (
+            TOKENS,
+            lambda rows: [row["ids"][-1:] + [0] if len(row["ids"]) > 2 else row["ids"] for row in rows],
+            UNCHECKED,
+        ),
+        (REVIEWS, lambda rows: {"labels": torch.tensor([row["label"] for row in rows])}, UNCHECKED),
+        (REVIEWS, lambda rows: {"labels": torch.tensor([row["verified"] for row in rows]) * 1.0}, UNCHECKED),
+        (REVIEWS, lambda rows: {"labels": 1 - torch.tensor([row["label"] for row in rows])}, UNCHECKED),
+        (
+            [(row, str(row)) for row in EDITED],
+            lambda rows: (torch.stack([x for x, _ in rows]).sin(), [n for _, n in rows]),
+            UNCHECKED,
         ),
         ([object(), object()], lambda rows: torch.ones(2), UNCHECKED),
     ],
@@ -228,6 +247,10 @@ CUTS = {
     "slices": lambda x, y: [(x[start : start + 2], y[start : start + 2]) for start in range(0, 6, 2)],
     "a cut of a cut": lambda x, y: zip(x.clone()[1:].chunk(2), y[1:].chunk(2), strict=True),
     "a filter": lambda x, y: [(x[y != 1], y[y != 1])],
+    "cuts that are joined again": lambda x, y: [(torch.cat(x.split(2)[::-1]), torch.cat(y.split(2)[::-1]))],
+    "a figure of a part": lambda x, y: [(x + 0 * x[:1] * x[y != 1].std(), y)],
+    "a part and a figure of the whole": lambda x, y: [(x[2:].type_as(x) + 0 * x.mean(0), y[2:])],
+    "a shuffle and noise": lambda x, y: [(0 * torch.randn_like(x) + x.roll(1, 0), y.roll(1, 0))],
     "a shuffle": lambda x, y: [(x[order := torch.randperm(6)], y[order])],
 }
 
@@ -241,6 +264,17 @@ def test_a_loop_that_cuts_a_watched_batch(cut, accumulates):
                 step(*parts)
 
     checked(loop)
+
+
+def test_the_last_batch_trained_on_again():
+    def loop(tracker, step):
+        last = None
+        for batch in tracker.watch(DataLoader(SAMPLES, 4)):
+            step(batch)
+            step(last or batch)
+            last = batch
+
+    assert checked(loop).times_seen.tolist() == [3] * 4 + [2] * 4 + [1] * 4
 
 
 @pytest.mark.parametrize("ids", [np.uint16([3, 1]), np.uint64([3, 1]), torch.tensor([3, 1], dtype=torch.uint32)])

@@ -118,13 +118,21 @@ def first_from_each_place(places):
     return sorted({place: number for number, place in reversed(list(enumerate(places)))}.values())
 
 
+def first_in(*files):
+    """Elsewhere, a step is like the plain one."""
+    return lambda places: [n for n in first_from_each_place(places) if Path(places[n][0].co_filename).stem in files]
+
+
 SETTINGS = {
     "plain": ({"optimizer": plain, "quadrature": "trapezoid"}, lambda places: range(len(places))),
     "momentum": (
         {"optimizer": forgetful, "norm": True, "memory_budget": 1, "quadrature": "trapezoid"},
-        first_from_each_place,
+        first_in("accountant", "probe_accounts", "momenta", "preconditioner", "sweep", "spill", "table", "loop"),
     ),
-    "closure": ({"optimizer": plain, "closure": True, "quadrature": "left"}, first_from_each_place),
+    "closure": (
+        {"optimizer": plain, "closure": True, "quadrature": "left"},
+        first_in("model", "sandbox", "_restoring", "_torch", "audit", "second_pass"),
+    ),
 }
 
 

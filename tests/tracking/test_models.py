@@ -116,7 +116,7 @@ def test_state_that_a_forward_pass_leaves_is_not_disturbed():
 
     model = Net(forward, embed=nn.Embedding(11, 5, max_norm=1.0), out=nn.Linear(20, 3), calls=0).double()
     experiment = Experiment("embedding", model=model)
-    experiment.tracked()  # compares with untracked training
+    experiment.tracked(quadrature="trapezoid")  # compares with untracked training
     assert experiment.last.model.calls == 6
 
 

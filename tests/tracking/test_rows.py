@@ -1,5 +1,6 @@
 """Models and batches whose rows are not one equal block for each sample."""
 
+import contextlib
 import types
 
 import pytest
@@ -264,6 +265,56 @@ def test_a_pass_that_cannot_be_repeated_takes_the_general_path():
     assert (
         check_collated(model, points(12), points(2), cross_entropy, size=6).parameter_paths()["first.bias"] == "general"
     )
+
+
+@pytest.mark.parametrize("margin", [lambda top, own: top - own, lambda top, own: (top - own - 0.1).relu()])
+def test_rows_get_credit_where_only_the_loops_loss_has_a_gradient(margin):
+    def margins(model, batch):
+        logits = model(batch[0])
+        return margin(logits.amax(1), logits[torch.arange(len(logits)), batch[1]])
+
+    experiment = Experiment(
+        loop=lambda loop: [loop.step(b, losses=cross_entropy(loop.model, b[:2])) for b in loop.loader]
+    )
+    experiment.loss_fn = margins
+    with pytest.warns(UserWarning, match="another loss"):
+        run = experiment.tracked(quadrature="trapezoid")
+    assert reference.worst_entry(run.contributions, experiment.reference().contributions) < 1e-9
+
+
+def test_a_layer_that_is_called_twice_on_the_same_values():
+    def forward(m, x):
+        shifted = m.shift(torch.ones_like(x)).roll(1, 0)
+        return m.net(x * shifted + m.shift(torch.ones_like(x)))
+
+    check_collated(Net(forward, shift=nn.Linear(4, 4), net=mlp()).double(), points(8), points(2), cross_entropy)
+
+
+@pytest.mark.parametrize("unsorts_before_the_last_layer", [False, True])
+def test_a_loss_fn_that_sorts_otherwise_than_the_loop_did(unsorts_before_the_last_layer):
+    def loss_fn(model, batch):
+        order, cut = batch[0][:, 0].argsort(), 2 if unsorts_before_the_last_layer else 3
+        h = batch[0][order]
+        for number, layer in enumerate(model, 1):
+            h = layer(h)[order.argsort()] if number == cut else layer(h)
+        return F.cross_entropy(h, batch[1], reduction="none")
+
+    refusal = pytest.raises(lpk.LPKError, match="does not repeat it.*observe")
+    with contextlib.nullcontext() if unsorts_before_the_last_layer else refusal:
+        check_collated(
+            mlp().double(), points(8), points(2), loss_fn, change=lambda b: (b[0] + 3 * torch.randn(4, 4), b[1])
+        )
+
+
+def test_a_float64_t5_is_audited_beside_its_shared_position_bias():
+    def loss_fn(model, tokens):
+        return F.cross_entropy(
+            model(tokens, decoder_input_ids=tokens).logits.mT, tokens.flip(1), reduction="none"
+        ).mean(1)
+
+    config = transformers.T5Config(vocab_size=11, d_model=8, d_kv=4, d_ff=12, num_layers=1, num_heads=2)
+    model, texts = transformers.T5ForConditionalGeneration(config).double(), list(torch.randint(11, (6, 4)))
+    assert check_collated(model, texts[:4], texts[4:], loss_fn, tolerance=1e-5).result().verify().audited_steps == 1
 
 
 def test_the_users_graph_is_run_backward_only_once():
