@@ -22,7 +22,7 @@ Shape = Sequence[int]
 # in that input, or None.
 AxisRule = Callable[[Any, int, Shape, Shape, int], int | None]
 
-_GATES = "Relu|Threshold|Clamp.*|Hardtanh|Maximum|Minimum|Abs|Pow|Softplus|(Log)?Sigmoid|Tanh|Sub"
+_GATES = "Relu|Threshold|Clamp.*|Hardtanh|Maximum|Minimum|Abs|Pow|Softplus|(Log)?Sigmoid|Tanh|Sub|Multi.*MarginLoss"
 # After these the elements keep their numbers, so the stride stays, even where no one axis shows it.
 _RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias"})
 
@@ -155,7 +155,7 @@ _RULES: dict[str, AxisRule] = {
     "(Log|Safe)?Softmax|Cum(sum|prod)|(Unsafe)?Split.*|Cat|Stack|Select|Unbind|Flip|Roll|Glu|Sort|Topk": _along_axes,
     "Gather|IndexSelect|Sum|Mean|Prod|Amax|Amin|Max|Min|Logsumexp|Var|Std|Norm|LinalgVectorNorm": _along_axes,
     "ConstantPadNd": _padded,
-    "Convolution|NativeGroupNorm|NllLoss(2D)?": _first_axis,
+    "Convolution|NativeGroupNorm|NllLoss(2D)?|Multi.*MarginLoss": _first_axis,
     r".*(Pool|Upsample\w+?|(Reflection|Replication)Pad)\dD.*": _image_wise,
     "NativeLayerNorm|FusedRmsNorm": _layer_norm,
     "ScaledDotProduct.*": _attention,

@@ -46,8 +46,8 @@ def _digits(plain: Tensor, weighted: Tensor, base: int) -> Tensor | None:
     """
     limits = torch.finfo(plain.dtype)
     tolerance, underflow = 4 * rounding_tolerance(limits.eps), limits.tiny * limits.eps
-    plain, weighted = (grad.to(working_dtype(grad.dtype)).nan_to_num(0, 0, 0) for grad in (plain, weighted))
-    for largest in (lambda grad: grad.abs().amax(-1, keepdim=True), Tensor.abs):
+    plain, weighted = (_finite(grad.to(working_dtype(grad.dtype))) for grad in (plain, weighted))
+    for largest in (_largest_in_row, Tensor.abs):
         plain_size, weighted_size = largest(plain), largest(weighted)
         owned = plain_size > 16 * underflow
         exponents = torch.where(owned, weighted_size / plain_size, 1.0).log2().round().clamp(0, base - 1)
@@ -58,6 +58,15 @@ def _digits(plain: Tensor, weighted: Tensor, base: int) -> Tensor | None:
         if (misfit <= allowed).all():
             return exponents.long().masked_fill(~owned, NO_OWNER)
     return None
+
+
+def _finite(grad: Tensor) -> Tensor:
+    return grad if grad.sum().isfinite() else grad.nan_to_num(0, 0, 0)
+
+
+def _largest_in_row(grad: Tensor) -> Tensor:
+    """Without a temporary of the gradient's size."""
+    return torch.maximum(grad.amax(-1, keepdim=True), -grad.amin(-1, keepdim=True))
 
 
 def _with_digit(owners: Tensor | None, digits: Tensor, place_value: int) -> Tensor:

@@ -77,9 +77,10 @@ def _unmixed(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) 
 def _leaking(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     """A hook that lets some gradient past a node. All of it, and no more, might cancel where the true one does not."""
     arrived = outputs[0]
-    if arrived is None:
-        return tuple(inputs)
-    return tuple(
-        grad if grad is None or grad.shape != arrived.shape else grad.add(arrived.to(grad), alpha=0.37 * number)
-        for number, grad in enumerate(inputs, 1)
-    )
+
+    def leaked(grad: Tensor | None, share: float) -> Tensor | None:
+        if grad is None or arrived is None or grad.shape[: arrived.ndim] != arrived.shape:
+            return grad
+        return grad.add(arrived.to(grad)[(..., *[None] * (grad.ndim - arrived.ndim))], alpha=share)
+
+    return tuple(leaked(grad, 0.37 * number) for number, grad in enumerate(inputs, 1))

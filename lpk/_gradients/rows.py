@@ -115,12 +115,14 @@ class Labelled(Rows):
 
     @cached_property
     def _padded_rows(self) -> tuple[Tensor, Tensor]:
-        """The numbers of each sample's rows, and where they are only padding: both of shape (size, longest)."""
+        """The numbers of each sample's rows, shape (size, longest), and the places there that are only padding."""
         places = self._places.flatten()
         counts = places.bincount(minlength=self.size)[: self.size]
         steps = torch.arange(int(counts.max()), device=places.device)
         padding, starts = steps >= counts[:, None], counts.cumsum(0) - counts
-        return places.argsort(stable=True)[(starts[:, None] + steps).masked_fill(padding, 0)], padding
+        return places.argsort(stable=True)[
+            (starts[:, None] + steps).masked_fill(padding, 0)
+        ], padding.flatten().nonzero()[:, 0]
 
     def before(self, axis: int) -> bool:
         return self._axes <= axis
@@ -130,7 +132,7 @@ class Labelled(Rows):
             return tensor[None]
         (rows, padding), features = self._padded_rows, tensor.shape[self._axes :]
         parts = tensor.reshape(self._places.numel(), -1).index_select(0, rows.flatten())
-        parts.masked_fill_(padding.view(-1, 1), 0)
+        parts.index_fill_(0, padding, 0)
         return parts.view(self.size, *[1] * (self._axes - 1), -1, *features)
 
     def only(self, tensor: Tensor, sample: int) -> Tensor:

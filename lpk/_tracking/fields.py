@@ -107,12 +107,19 @@ def _bytes(tensor: Tensor) -> bytes:
     return raw_bytes(tensor).tobytes()
 
 
+def _each_row(rows: Sequence[Tensor] | Tensor) -> list[bytes]:
+    """A tensor may have a row for each of many thousand nodes or tokens, so it is converted at once."""
+    if isinstance(rows, Tensor):
+        return [row.tobytes() for row in raw_bytes(rows).reshape(len(rows), -1)]
+    return list(map(_bytes, rows))
+
+
 def _row_by_row(rows: Sequence[Tensor] | Tensor, values: list[bytes]) -> list[int]:
     """A row is the longest sample that it holds, whatever is around it."""
     first = _bytes(rows[0])
     if not any(value in first for value in values):
         return []
-    contents = [_bytes(row) for row in rows]
+    contents = _each_row(rows)
     no_repeats = len(rows) == len(values) and len(set(contents)) >= len(set(values))
     if no_repeats and all(value in content for value, content in zip(values, contents, strict=True)):
         return list(range(len(rows)))

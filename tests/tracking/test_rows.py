@@ -282,6 +282,22 @@ def test_rows_get_credit_where_only_the_loops_loss_has_a_gradient(margin):
     assert reference.worst_entry(run.contributions, experiment.reference().contributions) < 1e-9
 
 
+def test_moved_rows_get_credit_past_a_margin_that_is_met():
+    def sorting(m, x):
+        order = x[:, 0].argsort()
+        return m.net(x[order])[order.argsort()]
+
+    experiment = Experiment(
+        loop=lambda loop: [loop.step(b, losses=cross_entropy(loop.model, b[:2])) for b in loop.loader],
+        model=Net(sorting, net=mlp()).double(),
+    )
+    experiment.loss_fn = lambda model, batch: F.multi_margin_loss(model(batch[0]), batch[1], 1, 0.01, reduction="none")
+    assert not experiment.loss_fn(experiment.model, experiment.dataset.data).all()
+    with pytest.warns(UserWarning, match="another loss"):
+        run = experiment.tracked(quadrature="trapezoid")
+    assert reference.worst_entry(run.contributions, experiment.reference().contributions) < 1e-9
+
+
 def test_a_layer_that_is_called_twice_on_the_same_values():
     def forward(m, x):
         shifted = m.shift(torch.ones_like(x)).roll(1, 0)
