@@ -62,6 +62,15 @@ def require_count(name: str, value: object) -> None:
         raise LPKError(f"{name}={value!r} is out of range; pass a whole number of at least 1.")
 
 
+def checked_place(name: str, value: object, count: int) -> int:
+    """An index among a run's `count` probes or samples, from 0. It may be negative, or a tensor as argmax gives."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Integral) or not -count <= int(value) < count:
+        raise LPKError(f"{name}={value!r} is not one of this run's; pass its place, from 0 to {count - 1}.")
+    return int(value) % count
+
+
 def require_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise LPKError(f"{name}={value!r} is out of range; pass a finite number above 0.")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-VERSION = 2
+VERSION = 3
 TYPE = "@type"
 
 RECORDS = {
@@ -22,16 +22,17 @@ RECORDS = {
     "History": "time loss predicted_loss complexity rkhs_norm kernel",
     "Details": (
         "method quadrature rtol epsilon notes stopped loss_range quadrature_error output_influence recording_stopped "
-        "audits"
+        "audits parts part_of tokens whole_change"
     ),
     "Audits": "steps failed_step failed_parameter",
+    "Tokens": "credit marks unplaced lengths parameters",
     "Score": "loss complexity parameters diverged",
     # A recording.
     "Witness": "module args kwargs outputs",
     "Step": "summary changes shares factors gradients preconditioner momentum_found samples",
     "Summary": "ids self_influence output_influence time length energy loss_range notes audit",
     "Changes": "weights buffers joined edited",
-    "Shares": "ids gradients",
+    "Shares": "ids gradients positions marks",
     "Gradients": "size terms",
     "Dense": "values",
     "Factors": "left right height",
@@ -42,7 +43,10 @@ RECORDS = {
     "Snapshot": "weights buffers joined",
     "Totals": "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped audits",
     "Ledger": "initial current predicted credits terms rows steps nodes_left",
+    "Credits": "split total parts tokens",
+    "Split": "patterns part_of parts",
     "Table": "values",
+    "TokenTable": "packed",
     "WaitingStep": "preconditioner factors blocks",
     # Only sent between ranks, and so free to change.
     "Evaluation": "losses gradients",
@@ -119,7 +123,34 @@ def _rank_1(rank: Any) -> Any:
     return {"accounts": accounts, "recording": rank["recording"]}
 
 
+def _run_2(run: Any) -> Any:
+    return run | {"_details": run["_details"] | dict.fromkeys(("parts", "part_of", "tokens", "whole_change"))}
+
+
+def _item_2(item: Any) -> Any:
+    return item | {"positions": None, "marks": None} if item[TYPE] == "Shares" else item
+
+
+def _step_2(step: Any) -> Any:
+    return step | {"shares": list(map(_item_2, step["shares"]))}
+
+
+def _rank_2(rank: Any) -> Any:
+    """Its credits are not split by parameter, and stay so."""
+    if (probes := rank["accounts"]["probes"]) is None:
+        return rank
+    split = {TYPE: "Split", "patterns": {}, "part_of": {}, "parts": []}
+    credits = {TYPE: "Credits", "split": split, "total": probes["ledger"]["credits"], "parts": {}, "tokens": None}
+    halves = [half | {"items": list(map(_item_2, half["items"]))} for half in probes["window"]["halves"]]
+    probes = probes | {
+        "ledger": probes["ledger"] | {"credits": credits},
+        "window": probes["window"] | {"halves": halves},
+    }
+    return rank | {"accounts": rank["accounts"] | {"probes": probes}}
+
+
 # From each version to the next, by the kind of content. A kind that is left out did not change.
 _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
     1: {"run": _run_1, "step": _step_1, "rank state": _rank_1},
+    2: {"run": _run_2, "recording": lambda start: start | {"tokens": False}, "step": _step_2, "rank state": _rank_2},
 }

@@ -77,10 +77,10 @@ class Account:
     """Follows an untracked training run and keeps one momentum buffer per sample, forward in time.
 
     The loop calls `share` with each sample's term of its loss. Whatever multiplies the summed shares on their way to
-    the optimizer is taken for clipping, unless `clipped` is off.
+    the optimizer is taken for clipping, unless `clipped` is off. With `only`, contributions are of those parameters.
     """
 
-    def __init__(self, model, optimizer, loss_fn, probes, samples, nodes, clipped=False, jacobian=jacobian):
+    def __init__(self, model, optimizer, loss_fn, probes, samples, nodes, clipped=False, jacobian=jacobian, only=None):
         self.model, self.loss_fn, self.probes, self.nodes, self.clipped = model, loss_fn, probes, nodes, clipped
         self.jacobian, self.twin = jacobian, copy.deepcopy(model).eval()
         size, count = len(flat(trainable(model))), len(loss_fn(self.twin, probes))
@@ -88,6 +88,8 @@ class Account:
         self.contributions = torch.zeros(count, samples, dtype=torch.float64)
         self.kernel = torch.zeros(count, count, dtype=torch.float64)
         self.self_influence = torch.zeros(samples, dtype=torch.float64)
+        named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        self.counted = flat(torch.full_like(p, only is None or name in only) for name, p in named)
         self.complexity, self.own, self.moments, self.steps = 0.0, [], {}, 0
         optimizer.register_step_pre_hook(self.before)
         optimizer.register_step_post_hook(self.after)
@@ -118,7 +120,7 @@ class Account:
         moves = -p * self.momenta - q * shares
         for fraction, weight in self.nodes:
             gradients = self.probe_gradients(self.start + fraction * step)
-            self.contributions += weight * gradients @ moves.T
+            self.contributions += weight * (gradients * self.counted) @ moves.T
             self.kernel += weight * (gradients * metric) @ gradients.T
         for i, gradient, weight in self.own:
             self.self_influence[i] += abs(weight) * (gradient * metric * factor) @ gradient

@@ -24,7 +24,16 @@ def augmented_and_clipped(loop):
 
 
 def assert_same_ledger(replayed, live):
-    for name in ("contributions", "other", "unattributed", "kernel", "self_influence", "times_seen", "final_loss"):
+    for name in (
+        "contributions",
+        "parts",
+        "other",
+        "unattributed",
+        "kernel",
+        "self_influence",
+        "times_seen",
+        "final_loss",
+    ):
         torch.testing.assert_close(getattr(replayed, name), getattr(live, name), rtol=1e-9, atol=1e-12)
     assert replayed.fingerprints == live.fingerprints and str(replayed.bound()) == str(live.bound())
 

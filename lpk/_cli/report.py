@@ -13,6 +13,7 @@ from lpk._cli.summary import png
 from lpk._files import write_atomically
 from lpk._run.figures import ledger_terms
 from lpk._run.run import Run
+from lpk._run.verification import leeway
 
 _PROBES_SHOWN, _GROUPS_SHOWN = 5, 30
 _UNIT = "Amounts are in loss units. Negative means that the loss was lowered."
@@ -66,7 +67,7 @@ def _verdict(run: Run, name: str) -> str:
         lines = [
             f"The ledger {'adds' if check else 'does not add'} up to the measured change in the probes' losses: "
             f"relative error {check.relative_error:.2e}, at rtol {check.rtol:g}.",
-            "The loss barely moved; the residual is rounding." if check and check.relative_error > check.rtol else None,
+            leeway(run) if check and check.relative_error > check.rtol else None,
             check.cause and f"Cause: {check.cause}",
             note,
         ]

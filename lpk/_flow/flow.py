@@ -17,7 +17,9 @@ from lpk._gradients.batches import LossFn
 from lpk._gradients.engine import Engine
 from lpk._gradients.interception import unobserved
 from lpk._gradients.samples import Samples
+from lpk._gradients.sandbox import PRESENT
 from lpk._memory import Budget
+from lpk._path.split import Parts, Split, checked_patterns
 from lpk._progress import progress_bar
 from lpk._run.figures import KERNEL_MODES
 from lpk._run.run import Run
@@ -30,6 +32,7 @@ def gradient_flow(
     probes: Any = "train",
     *,
     times: Sequence[float] | Tensor | np.ndarray,
+    parts: Parts | None = None,
     rtol: float = 1e-5,
     kernel: str = "final",
     batch_size: int | None = None,
@@ -40,7 +43,7 @@ def gradient_flow(
 
     `train` and `probes` are batches or DataLoaders; sample ids are places in `train`, so do not shuffle it. The
     history has a row at each of `times`, which increase from 0. With `batch_size`, each interval between two times
-    follows one mini-batch, drawn epoch by epoch from torch's random state.
+    follows one mini-batch, drawn epoch by epoch from torch's random state. `parts` is as in `Tracker`.
     """
     require_fraction("rtol", rtol)
     require_choice("kernel", kernel, KERNEL_MODES)
@@ -48,6 +51,7 @@ def gradient_flow(
     if probes is None or isinstance(probes, str) and probes != "train":
         raise LPKError(f'probes={probes!r} is not known to gradient_flow; pass a batch, a DataLoader or "train".')
     engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
+    patterns = checked_patterns(parts, engine.model)
     if batch_size is not None:
         require_count("batch_size", batch_size)
     seed = 0 if batch_size is None else int(torch.randint(2**62, (), device="cpu"))
@@ -58,7 +62,7 @@ def gradient_flow(
         if batch_size is not None and batch_size > training.size:
             raise LPKError(f"batch_size is {batch_size}, and train has only {training.size} samples.")
         field = Field(training, training if isinstance(probes, str) else Samples(engine, probes, "probes"))
-        integrals = Integrals(field, kernel, len(grid))
+        integrals = Integrals(field, Split.chosen(patterns, field.probes, PRESENT), kernel, len(grid))
         with progress_bar(progress, "gradient flow", total=grid[-1], unit="t", unit_scale=True) as bar:
             notes, stopped = _solve(field, integrals, grid, _batches(training.size, batch_size, seed), rtol, bar)
         run = integrals.result("flow" if batch_size is None else "stochastic flow", rtol, notes, stopped, fingerprint)

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from lpk._flow.field import Field, Node, Panel
 from lpk._memory import require_memory
+from lpk._path.credits import Contributions
 from lpk._path.ledger import Ledger
 from lpk._path.result import Origin, ProbeFigures, build_run
+from lpk._path.split import Split
 from lpk._path.table import Table
 from lpk._path.totals import Totals
 from lpk._run.run import Run
@@ -19,16 +21,18 @@ from lpk._run.run import Run
 class Integrals:
     """`last` is the latest panel booked."""
 
-    def __init__(self, field: Field, kernel: str, times: int) -> None:
-        self._field = field
+    def __init__(self, field: Field, split: Split, kernel: str, times: int) -> None:
+        self._field, self._split = field, split
+        self._metrics = list(split.metrics(dict.fromkeys(split.part_of, 1.0)).values())
         m, n = field.probes.size, field.training.size
         kernels = {"none": 0, "final": 3, "history": 3 + 2 * times}[kernel]
         what = f"A run of {m} probes and {n} samples with kernel={kernel!r}"
-        require_memory(8 * m * (2 * n + kernels * m), what, 'Pass fewer probes, or kernel="none".')
+        require_memory(8 * m * (2 * n * len(self._metrics) + kernels * m), what, 'Pass fewer probes, or kernel="none".')
         self.last = field.start()
         self._initial = self._predicted = self.last.losses
         zeros = self._initial.new_zeros
         self._contributions, self._self_influence, self._seen = zeros(m, n), zeros(n), zeros(n)
+        self._parts = {part: zeros(m, n) for part in split.parts}
         self._kernel = None if kernel == "none" else zeros(m, m)
         self._kernels: list[Tensor] | None = [] if kernel == "history" else None
         self._length = self._energy = 0.0
@@ -49,12 +53,12 @@ class Integrals:
         self.last = Panel([], panel.time, panel.weights, panel.losses, panel.drift)
 
     def _book_node(self, node: Node) -> None:
-        share, products = node.weight / len(self._ids), node.probes.gram(node.batch)
+        share, (*parts, products) = node.weight / len(self._ids), node.probes.grams(node.batch, self._metrics)
+        for table, part in zip(self._parts.values(), parts, strict=True):
+            self._credit(table, part, share)
+            products.add_(part)  # it began as the rest
+        self._credit(self._contributions, products, share)
         self._predicted = self._predicted - share * products.sum(1)
-        if len(self._ids) == len(self._seen):
-            self._contributions.sub_(products, alpha=share)
-        else:
-            self._contributions.index_add_(1, self._ids, products, alpha=-share)
         if self._kernel is not None:
             self._kernel.add_(products if node.batch is node.probes else node.probes.gram(), alpha=node.weight)
         squares = torch.cat(
@@ -64,6 +68,12 @@ class Integrals:
         self._length += node.weight * node.speed * math.sqrt(squares.mean())
         self._energy += node.weight * node.power
         self._note_losses(node.batch.losses())
+
+    def _credit(self, table: Tensor, products: Tensor, share: float) -> None:
+        if len(self._ids) == len(self._seen):
+            table.sub_(products, alpha=share)
+        else:
+            table.index_add_(1, self._ids, products, alpha=-share)
 
     def _note_losses(self, losses: Tensor) -> None:
         low, high = self._loss_range
@@ -92,5 +102,6 @@ class Integrals:
         opened = Ledger.opened(self._initial, 0)
         terms = opened.terms | {"quadrature": self.last.drift}
         ledger = replace(opened, current=self.last.losses, terms=terms, rows=torch.stack(self._losses), steps=rows)
-        figures = ProbeFigures(probes.fingerprint(), ledger, self._contributions, self._kernel, self._kernels)
+        contributions = Contributions(self._contributions, self._parts, self._split.part_of)
+        figures = ProbeFigures(probes.fingerprint(), ledger, contributions, self._kernel, self._kernels)
         return build_run(Origin(method, weights, probes.engine.model.epsilon()), "gauss", rtol, totals, figures)

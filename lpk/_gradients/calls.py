@@ -85,7 +85,7 @@ class Call:
             return
         wanted = {key: source for key, source in self.sources.items() if not all(n in skip for n in source.names)}
         ruled = [key for key, source in wanted.items() if not any(name in rerun for name in source.names)]
-        terms = self._by_rules(ruled, grad, rows)
+        terms = self.by_rules(ruled, grad, rows)
         general = self._by_rerun([key for key in wanted if key not in terms], place, grad, rows, model.device)
         for key, term in (terms | general).items():
             source = wanted[key]
@@ -100,7 +100,8 @@ class Call:
         found = [tensor for tensor in tensor_arguments(self.args, self.kwargs) if id(tensor) not in self.sources]
         return found[:1] if self.function in RULES else found
 
-    def _by_rules(self, keys: list[int], grad: Tensor, rows: Rows) -> dict[int, Term]:
+    def by_rules(self, keys: list[int], grad: Tensor, rows: Rows) -> dict[int, Term]:
+        """The gradients for those of the sources `keys` that a rule covers."""
         rules = RULES.get(self.function)
         if rules is None:
             return {}

@@ -1,6 +1,6 @@
 """A set of samples at one point in weight space."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -70,19 +70,30 @@ class Point:
 
         A symmetric linear `transform` stands in for a metric that is not diagonal.
         """
-        other = other or self
-        result = torch.empty(self.samples.size, other.samples.size, dtype=torch.float64, device="cpu")
-        max_elements = self.samples.engine.max_elements
+        return self.grams(other or self, [metric], transform)[0]
+
+    def grams(
+        self,
+        other: "Point",
+        metrics: Sequence[Metric | None],
+        transform: Callable[[Gradients], Gradients] | None = None,
+    ) -> list[Tensor]:
+        """`gram` under each of the `metrics`, from one evaluation of the blocks."""
+        shape, max_elements = (self.samples.size, other.samples.size), self.samples.engine.max_elements
+        results = [torch.empty(shape, dtype=torch.float64, device="cpu") for _ in metrics]
         for i, rows in enumerate(self.samples.blocks):
             own = self.evaluate(i).gradients
             left = own if transform is None else transform(own)
             for j, columns in enumerate(other.samples.blocks[:i] if other is self else other.samples.blocks):
-                result[rows, columns] = left.products(other.evaluate(j).gradients, metric, max_elements)
-                if other is self:
-                    result[columns, rows] = result[rows, columns].T
+                right = other.evaluate(j).gradients
+                for result, metric in zip(results, metrics, strict=True):
+                    result[rows, columns] = left.products(right, metric, max_elements)
+                    if other is self:
+                        result[columns, rows] = result[rows, columns].T
             if other is self:
-                _fill_symmetric(result[rows, rows], left, own, metric, max_elements)
-        return result
+                for result, metric in zip(results, metrics, strict=True):
+                    _fill_symmetric(result[rows, rows], left, own, metric, max_elements)
+        return results
 
 
 def _fill_symmetric(

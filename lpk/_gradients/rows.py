@@ -9,6 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lpk._gradients.terms import Dense, Term
+
 NO_OWNER = -1
 
 
@@ -30,8 +32,12 @@ class Rows(ABC):
         """`tensor` with every other sample's part set to zero."""
 
     @abstractmethod
-    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
-        """Each sample's part summed to `shape`, which has as many axes: shape (size, elements)."""
+    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term | None:
+        """Each sample's part summed to `shape`, which has as many axes."""
+
+    @abstractmethod
+    def owners(self, shape: Sequence[int]) -> Tensor:
+        """Each entry's sample in the batch, or NO_OWNER, for leading axes of `shape` that tell the samples apart."""
 
     def leaves_out(self, tensor: Tensor) -> bool:
         """Whether anything but zeros lies in rows that have no owner."""
@@ -92,12 +98,15 @@ class Blocks(Rows):
         self._by_sample(masked)[sample] = self._by_sample(tensor)[sample]
         return masked
 
-    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
+    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term | None:
         if self.axis is not None and shape[self.axis] != 1:
             return None
         if self.axis == 0 and tensor.shape == (self.size, *shape[1:]):  # nothing to sum
-            return tensor.reshape(self.size, -1)
-        return self.split(tensor).sum_to_size(self.size, *shape).reshape(self.size, -1)
+            return Dense(tensor.reshape(self.size, -1))
+        return Dense(self.split(tensor).sum_to_size(self.size, *shape).reshape(self.size, -1))
+
+    def owners(self, shape: Sequence[int]) -> Tensor:
+        return torch.arange(math.prod(shape), device="cpu").view(*shape) // self.stride(shape) % self.size
 
 
 class Labelled(Rows):
@@ -107,7 +116,7 @@ class Labelled(Rows):
     """
 
     def __init__(self, owners: Tensor, batch_size: int) -> None:
-        owned = owners != NO_OWNER
+        self._owners, owned = owners, owners != NO_OWNER
         self._samples, self._batch_size, self._axes = owners[owned].unique(), batch_size, owners.ndim
         self.size, self.is_complete = len(self._samples), bool(owned.all())
         # Each row's place among the samples present; one past the last for a row with no owner.
@@ -139,13 +148,16 @@ class Labelled(Rows):
         others = (self._places != sample).view(self._places.shape + (1,) * (tensor.ndim - self._axes))
         return tensor.masked_fill(others, 0)
 
-    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term:
         leading, features = tuple(shape[: self._axes]), shape[self._axes :]
         rows, slots = tensor.sum_to_size(*self._places.shape, *features), math.prod(leading)
         targets = self._places * slots + torch.arange(slots, device=tensor.device).view(leading)
         sums = tensor.new_zeros((self.size + 1) * slots, math.prod(features))
         sums.index_add_(0, targets.flatten(), rows.reshape(targets.numel(), -1))
-        return sums[: self.size * slots].view(self.size, -1)
+        return Dense(sums[: self.size * slots].view(self.size, -1))
+
+    def owners(self, shape: Sequence[int]) -> Tensor:
+        return self._owners.view(self._owners.shape + (1,) * (len(shape) - self._axes)).expand(*shape)
 
     def leaves_out(self, tensor: Tensor) -> bool:
         return not self.is_complete and bool(tensor[self._places == self.size].any())

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lpk._gradients.convolution import convolution_weight, transposed_convolution_weight
 from lpk._gradients.rows import Rows
-from lpk._gradients.terms import Dense, Factors, Term
+from lpk._gradients.terms import Factors, Term
 
 Arguments = Mapping[str, Any]
 Rule = Callable[[Arguments, Tensor, Rows], Term | None]
@@ -45,14 +45,13 @@ def _right_matrix(data: str, matrix: str) -> Rule:
 
 def _reduce(grad: Tensor, shape: tuple[int, ...], rows: Rows) -> Term | None:
     """Sum `grad` over the axes along which a tensor of `shape` was broadcast, keeping samples apart."""
-    sums = rows.sums(grad, (1,) * (grad.ndim - len(shape)) + tuple(shape))
-    return None if sums is None else Dense(sums)
+    return rows.sums(grad, (1,) * (grad.ndim - len(shape)) + tuple(shape))
 
 
 def _added(name: str, coefficient: str = "", sign: int = 1) -> Rule:
     def rule(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
         term, factor = _reduce(grad, arguments[name].shape, rows), sign * arguments.get(coefficient, 1)
-        return term if term is None or factor == 1 else Dense(term.dense() * factor)
+        return term if term is None or factor == 1 else term.scaled(grad.new_full((len(term),), factor))
 
     return rule
 
@@ -181,3 +180,14 @@ _register(
     other=_multiplied("other", "input"),
 )
 _register(BROADCASTS, "input", input=_repeated)
+
+MATRIX_PRODUCTS = frozenset([F.linear, *_spellings("addmm", "matmul", "__matmul__", "mm", "mv")])
+ELEMENTWISE = frozenset(
+    [
+        *_spellings("add", "add_", "__add__", "__radd__", "__iadd__", "sub", "sub_", "__sub__", "__isub__"),
+        *_spellings("mul", "__mul__", "__rmul__", "div", "__truediv__"),
+        *BROADCASTS,
+    ]
+)
+# Functions for which a line along the last axis of the output is one token's.
+FEATURES_LAST = MATRIX_PRODUCTS | ELEMENTWISE | {F.embedding, F.layer_norm, F.rms_norm}

@@ -92,6 +92,10 @@ class Sandbox:
         # For eval and for training mode, the functions that the model held when a twin was last shown to serve.
         self._proven: dict[bool, list[int]] = {}
 
+    def with_parameters(self, others: Weights) -> "Sandbox":
+        """One in which these `others` have gradients too."""
+        return Sandbox(TrackedModel(self.model.module, self.model.parameters | others), self._loss_fn)
+
     def run(self, work: Callable[[StandIn], _T], at: Values = PRESENT, training: Collection[nn.Module] = ()) -> _T:
         """In eval mode but for the modules in `training`, with gradients and without autocast.
 

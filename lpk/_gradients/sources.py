@@ -32,19 +32,33 @@ def closed_form(source: Source, term: Term, model: TrackedModel) -> Term | None:
     if source.index is not None:
         index = source.index.reshape(1, -1).long().expand(len(term), -1).contiguous()
         return Factors(index, term.dense().reshape(len(term), -1, parameter.shape[1]), parameter.shape[0])
-    if _torch.view_base(tensor) is not parameter or not parameter.is_contiguous():
+    if isinstance(term, Factors) and (factored := factored_form(source, term, model)) is not None:
+        return factored
+    if (offset := offset_in(source, model)) is None or not tensor.is_contiguous():
         return None
-    offset = int(tensor.storage_offset() - parameter.storage_offset())
-    if isinstance(term, Factors) and not term.one_hot and parameter.ndim == tensor.ndim == 2:
-        height, columns = parameter.shape
-        if tensor.shape == (columns, height) and tensor.stride() == (1, columns):
-            return Factors(term.right, term.left, height)
-        if tensor.is_contiguous() and term.columns == columns and offset % columns == 0:  # some rows, as in attention
-            above = offset // columns
-            return Factors(F.pad(term.left, (above, height - above - term.height)), term.right, height)
-    if tensor.is_contiguous():
-        return Dense(F.pad(term.dense(), (offset, parameter.numel() - offset - tensor.numel())))
+    return Dense(F.pad(term.dense(), (offset, parameter.numel() - offset - tensor.numel())))
+
+
+def factored_form(source: Source, term: Factors, model: TrackedModel) -> Factors | None:
+    """The same for a matrix's transpose or some of its rows, as in attention, which can stay factored."""
+    tensor, parameter, offset = source.tensor, model.parameters[source.names[0]], offset_in(source, model)
+    if offset is None or term.one_hot or not parameter.ndim == tensor.ndim == 2:
+        return None
+    height, columns = parameter.shape
+    if tensor.shape == (columns, height) and tensor.stride() == (1, columns):
+        return Factors(term.right, term.left, height)
+    if tensor.is_contiguous() and term.columns == columns and offset % columns == 0:
+        above = offset // columns
+        return Factors(F.pad(term.left, (above, height - above - term.height)), term.right, height)
     return None
+
+
+def offset_in(source: Source, model: TrackedModel) -> int | None:
+    """Where the source begins in its parameter, if it is a view of it."""
+    parameter = model.parameters[source.names[0]]
+    if _torch.view_base(source.tensor) is not parameter or not parameter.is_contiguous():
+        return None
+    return int(source.tensor.storage_offset() - parameter.storage_offset())
 
 
 def pull_back(source: Source, term: Term, model: TrackedModel) -> dict[str, Term]:

@@ -212,7 +212,7 @@ def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
     """Inner products of all pairs under an optional diagonal metric, shape (len(a), len(b)), by the cheapest route."""
     if metric is None and isinstance(a, Dense) and isinstance(b, Dense):
         return a.dot(b.values, max_elements)
-    if metric is None and isinstance(a, Factors) and isinstance(b, Factors):
+    if metric is None and isinstance(a, Factors) and isinstance(b, Factors) and a.height == b.height:
         forming = sum(len(term) * (8 if term.one_hot else term.positions) for term in (a, b)) * a.elements
         pairs = len(a) * len(b)
         factored_cost = pairs * a.positions * b.positions * min(a.width, b.width)

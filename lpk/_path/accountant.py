@@ -8,10 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from lpk._errors import LPKError
+from lpk._gradients.batches import Batch
 from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Weights
+from lpk._gradients.model import TrackedModel
 from lpk._gradients.samples import Samples
 from lpk._gradients.sandbox import Values
+from lpk._gradients.sequences import marks_of
 from lpk._memory import require_memory
 from lpk._path.momenta import Momenta, add_stray_movement
 from lpk._path.options import Options
@@ -93,12 +96,19 @@ class Accountant:
         probes = self._accounts.probes
         self._change(probes=probes and probes.reserving(samples, steps), totals=self.totals.reserving(samples))
 
+    def require_room_for(self, batch: Batch) -> None:
+        """Before the first step, refuse a training set of such samples if its tokens would not fit."""
+        if (probes := self._accounts.probes) is not None and self._options.tokens and not self.totals.steps:
+            probes.require_token_memory(self.totals.samples, marks_of(batch).shape[1])
+
     def join(self, parameters: Mapping[str, Tensor], weights: Weights) -> None:
         """Track these `parameters` too, from their `weights` before the next step."""
         self.settle()
-        self._change(snapshot=self.snapshot.joining(weights))
+        model, probes = self._engine.model, self._accounts.probes
+        joined = TrackedModel(model.module, model.parameters | dict(parameters))
+        self._change(snapshot=self.snapshot.joining(weights), probes=probes and probes.covering(joined))
         self._engine.forget_plans()
-        self._engine.model.parameters |= parameters
+        model.parameters |= parameters
 
     def book(self, step: StepRecord, delta: Weights | None = None) -> None:
         """Whole or not at all, and on all ranks or on none. `delta` saves working out the move of the weights."""
@@ -147,7 +157,7 @@ class Accountant:
         accounts, options = self._accounts, self._options
         totals, figures = accounts.totals.noting(*notes).joined(self._ranks), None
         if (probes := accounts.probes) is not None:
-            contributions, kernel = self._ranks.sum(probes.contributions(totals.samples)), probes.kernel
+            contributions, kernel = probes.credits_so_far(totals.samples).summed(self._ranks), probes.kernel
             kernels = (None, None) if kernel is None else (kernel.total.clone(), kernel.history)
             figures = ProbeFigures(probes.fingerprint, probes.ledger, contributions, *kernels)
         return build_run(accounts.origin, options.quadrature, options.rtol, totals, figures)

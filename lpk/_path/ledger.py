@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lpk._path.credits import Credits
 from lpk._path.quadrature import NODE_RESERVE
-from lpk._path.table import Table, appended, zeros
+from lpk._path.split import NO_SPLIT, Split
+from lpk._path.table import appended, zeros
 from lpk._plain import stored_as
 from lpk._run.figures import OTHER_TERMS
 
@@ -17,23 +19,23 @@ from lpk._run.figures import OTHER_TERMS
 class Ledger:
     """`initial` and `current` are measured losses, and `predicted` is what the explained amounts make of the first.
 
-    `credits` is the transpose of the contributions, and `terms` are the other entries. `rows` holds the measured and
+    `credits` are the contributions, and `terms` are the other entries. `rows` holds the measured and
     the predicted losses after each of the `steps`. `nodes_left` is each block's ration of quadrature nodes.
     """
 
     initial: Tensor
     current: Tensor
     predicted: Tensor
-    credits: Table
+    credits: Credits
     terms: dict[str, Tensor]
     rows: Tensor
     steps: int
     nodes_left: list[int]
 
     @staticmethod
-    def opened(initial: Tensor, blocks: int) -> "Ledger":
+    def opened(initial: Tensor, blocks: int, split: Split = NO_SPLIT, tokens: bool = False) -> "Ledger":
         terms = {name: torch.zeros_like(initial) for name in (*OTHER_TERMS, "unattributed", "quadrature")}
-        credits, rows = Table(zeros(0, len(initial))), zeros(0, 2, len(initial))
+        credits, rows = Credits.opened(len(initial), split, tokens), zeros(0, 2, len(initial))
         return Ledger(initial, initial, initial, credits, terms, rows, 0, [NODE_RESERVE] * blocks)
 
     def after(self, losses: Tensor, explained: Tensor, amounts: dict[str, Tensor]) -> "Ledger":

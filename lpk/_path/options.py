@@ -6,6 +6,7 @@ from pathlib import Path
 from lpk._errors import LPKError, require_choice, require_fraction
 from lpk._files import PathLike
 from lpk._path.quadrature import QUADRATURES
+from lpk._path.split import Patterns
 from lpk._run.figures import KERNEL_MODES
 
 
@@ -15,6 +16,8 @@ class Options:
     rtol: float
     kernel: str
     spill_dir: Path | None
+    parts: Patterns | None = None
+    tokens: bool = False
 
     @staticmethod
     def checked(quadrature: str, rtol: float, kernel: str, spill_dir: PathLike | None) -> "Options":

@@ -5,22 +5,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lpk._errors import LPKError
 from lpk._gradients.gradients import Weights
+from lpk._gradients.model import TrackedModel
 from lpk._gradients.point import Point
 from lpk._gradients.samples import Samples
 from lpk._gradients.sandbox import Values
+from lpk._gradients.sequences import marks_of
 from lpk._memory import require_memory
+from lpk._path.credits import Credits
 from lpk._path.integrator import Integrator
 from lpk._path.ledger import Ledger
 from lpk._path.momenta import SAMPLE_CAUSES, ByCause
 from lpk._path.options import Options
 from lpk._path.path_kernel import PathKernel
+from lpk._path.split import Split
 from lpk._path.step import StepRecord
 from lpk._path.sweep import SweptStep, Window, sweep
-from lpk._path.table import zeros
 from lpk._ranks import Ranks
 
 # The part of rtol that momentum has decayed to when the sweep lets go of a step.
@@ -47,16 +49,38 @@ class ProbeAccounts:
     @staticmethod
     def opened(probes: Samples, start: Values, options: Options, ranks: Ranks) -> "ProbeAccounts":
         kernel = None if options.kernel == "none" else PathKernel.opened(probes.size, options.kernel == "history")
-        integrator, ledger = Integrator(probes, options, ranks), Ledger.opened(probes.losses(start), len(probes.blocks))
+        split, integrator = Split.chosen(options.parts, probes, start), Integrator(probes, options, ranks)
+        ledger = Ledger.opened(probes.losses(start), len(probes.blocks), split, options.tokens)
         window = _empty_window(probes, options)
         return ProbeAccounts(probes, probes.fingerprint(), integrator, integrator.point(start), ledger, kernel, window)
 
+    def _with_credits(self, credits: Credits) -> "ProbeAccounts":
+        return replace(self, ledger=replace(self.ledger, credits=credits))
+
+    def covering(self, model: TrackedModel) -> "ProbeAccounts":
+        """For when `model` is to track more parameters."""
+        credits = self.ledger.credits
+        return self._with_credits(credits.with_split(credits.split.covering(model)))
+
     def reserving(self, samples: int, steps: int) -> "ProbeAccounts":
-        what = f"The contributions of {samples} samples to {self.probes.size} probes"
-        require_memory(16 * samples * self.probes.size, what, "Pass fewer probes, or group them with probe_groups.")
+        credits = self.ledger.credits
+        require_memory(
+            16 * samples * self.probes.size * (1 + len(credits.parts)),
+            f"The contributions of {samples} samples to {self.probes.size} probes",
+            "Pass fewer probes, or group them with probe_groups.",
+        )
+        if credits.tokens is not None and not self.ledger.steps:  # the probes are all there is to go by
+            self.require_token_memory(samples, max(marks_of(batch).shape[1] for batch in self.probes.batches))
         if self.kernel is not None:
             self.kernel.require_memory(steps)
-        return replace(self, ledger=replace(self.ledger, credits=self.ledger.credits.grown(samples)))
+        return self._with_credits(credits.grown(samples))
+
+    def require_token_memory(self, samples: int, length: int) -> None:
+        require_memory(
+            16 * samples * length * (self.probes.size + 1),
+            f"With tokens=True, the contributions of {samples} samples of {length} tokens to {self.probes.size} probes",
+            "Pass fewer probes, or group them with probe_groups; or record the run and replay it for a few at a time.",
+        )
 
     def after(self, step: StepRecord, delta: Weights, moves: ByCause) -> "ProbeAccounts":
         """`delta` is the move of the weights, and `moves` its parts by cause. Raises NotFinite."""
@@ -82,7 +106,7 @@ class ProbeAccounts:
             window = window.plus(swept)
         else:  # all that the step will ever do, it has done
             credits = credits.draft(step.summary.ids)
-            sweep(lambda: [swept], self.probes.blocks, max_elements, credits.add)
+            sweep(lambda: [swept], self.probes.blocks, max_elements, credits)
         return replace(
             self,
             point=integral.end,
@@ -100,19 +124,14 @@ class ProbeAccounts:
         credits = self.ledger.credits
         if self.window.older:
             credits = credits.draft(self.window.older_ids())
-            self.window.credit(self.probes.blocks, self._max_elements, credits.add, newer_too=False)
-        return replace(self, ledger=replace(self.ledger, credits=credits), window=self.window.turned())
+            self.window.credit(self.probes.blocks, self._max_elements, credits, newer_too=False)
+        return replace(self._with_credits(credits), window=self.window.turned())
 
-    def contributions(self, samples: int) -> Tensor:
-        """Shape (probes, samples), with the steps in the window credited for their effect so far."""
-        total, credits = zeros(self.probes.size, samples), self.ledger.credits.values[:samples]
-        total[:, : len(credits)] = credits.T
-
-        def credit(ids: Tensor, probes: slice, amounts: Tensor) -> None:
-            total[probes].index_add_(1, ids.cpu(), amounts.T)
-
-        self.window.credit(self.probes.blocks, self._max_elements, credit, newer_too=True)
-        return total
+    def credits_so_far(self, samples: int) -> Credits:
+        """A copy, with the steps in the window credited for their effect so far."""
+        credits = self.ledger.credits.copy(samples)
+        self.window.credit(self.probes.blocks, self._max_elements, credits, newer_too=True)
+        return credits
 
     def state(self) -> dict[str, Any]:
         """The kernel must be settled."""

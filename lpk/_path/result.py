@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lpk._path.credits import Contributions
 from lpk._path.ledger import Ledger
 from lpk._path.table import zeros
 from lpk._path.totals import Totals
@@ -29,7 +30,7 @@ class ProbeFigures:
 
     fingerprint: str
     ledger: Ledger
-    contributions: Tensor
+    contributions: Contributions
     kernel: Tensor | None
     kernels: Sequence[Tensor] | None
 
@@ -37,7 +38,7 @@ class ProbeFigures:
 def build_run(origin: Origin, quadrature: str, rtol: float, totals: Totals, probes: ProbeFigures | None) -> Run:
     if probes is None:
         ledger = replace(Ledger.opened(zeros(0), 0), rows=zeros(totals.steps, 2, 0))
-        probes = ProbeFigures("", ledger, zeros(0, totals.samples), None, None)
+        probes = ProbeFigures("", ledger, Contributions(zeros(0, totals.samples), {}, {}), None, None)
     ledger, kernels = probes.ledger, None
     if probes.kernel is not None and probes.kernels is not None:
         kernels = torch.stack(list(probes.kernels)) if probes.kernels else probes.kernel[None][:0]
@@ -50,7 +51,7 @@ def build_run(origin: Origin, quadrature: str, rtol: float, totals: Totals, prob
     return Run(
         initial_loss=ledger.initial.clone(),
         final_loss=ledger.current.clone(),
-        contributions=probes.contributions,
+        contributions=probes.contributions.total,
         other=other,
         unattributed=unattributed,
         kernel=probes.kernel,
@@ -70,6 +71,9 @@ def build_run(origin: Origin, quadrature: str, rtol: float, totals: Totals, prob
             output_influence=output_influence if totals.outputs_seen else None,
             recording_stopped=totals.recording_stopped,
             audits=totals.audits,
+            parts=probes.contributions.parts,
+            part_of=probes.contributions.part_of,
+            tokens=probes.contributions.tokens,
         ),
     )
 

@@ -16,10 +16,15 @@ from lpk._plain import stored_as
 @stored_as("Shares")
 @dataclass(frozen=True)
 class Shares:
-    """One batch's parts of the gradient, as the backward pass gave them."""
+    """One batch's parts of the gradient, as the backward pass gave them.
+
+    Where they are split by token, each row also has its position in its sample, and the mark of the data there.
+    """
 
     ids: Tensor
     gradients: Gradients
+    positions: Tensor | None = None
+    marks: Tensor | None = None
 
     @property
     def nbytes(self) -> int:

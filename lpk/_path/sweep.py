@@ -13,13 +13,11 @@ from torch import Tensor
 from lpk._gradients.gradients import Gradients
 from lpk._gradients.terms import spans
 from lpk._memory import require_disk
+from lpk._path.credits import Credits
 from lpk._path.preconditioner import Adjoint, Diagonal, Preconditioner
 from lpk._path.spill import SpillList, size_of
 from lpk._path.step import Shares
 from lpk._plain import stored_as
-
-# Takes sample ids, a slice of probes, and amounts of shape (samples, probes).
-Credit = Callable[[Tensor, slice, Tensor], None]
 
 _MOST_STEPS = 100_000
 
@@ -34,7 +32,7 @@ class SweptStep:
     shares: Sequence[Shares]
 
 
-def sweep(steps: Callable[[], Iterable[SweptStep]], blocks: list[slice], max_elements: int, credit: Credit) -> None:
+def sweep(steps: Callable[[], Iterable[SweptStep]], blocks: list[slice], max_elements: int, credits: Credits) -> None:
     """Credit the shares of `steps()`, which come latest first, for their effect up to the end of the latest."""
     for block, probes in enumerate(blocks):
         count, latest = probes.stop - probes.start, next(iter(steps()))
@@ -49,7 +47,7 @@ def sweep(steps: Callable[[], Iterable[SweptStep]], blocks: list[slice], max_ele
                 if step.shares:
                     directions, metric = adjoint.directions(step.factors)
                     for shares in step.shares:
-                        credit(shares.ids, columns, shares.gradients.gram(directions, metric, max_elements))
+                        credits.add(shares, columns, directions, metric, max_elements)
 
 
 @stored_as("WaitingStep")
@@ -149,14 +147,14 @@ class Window:
     def older_ids(self) -> Tensor:
         return torch.cat([shares.ids for step in self.older.latest_first() for shares in step.shares])
 
-    def credit(self, blocks: list[slice], max_elements: int, credit: Credit, newer_too: bool) -> None:
+    def credit(self, blocks: list[slice], max_elements: int, credits: Credits, newer_too: bool) -> None:
         """Credit the steps for their effect so far."""
         if self.older or self.newer and newer_too:
             sweep(
                 lambda: itertools.chain(self.newer.latest_first(newer_too), self.older.latest_first()),
                 blocks,
                 max_elements,
-                credit,
+                credits,
             )
 
     def turned(self) -> "Window":

@@ -57,7 +57,17 @@ class Table:
         table._draft = distinct, torch.from_numpy(table._values.numpy()[distinct])
         return table
 
+    def copy(self, rows: int) -> "Table":
+        """With just so many `rows`, and stored column by column."""
+        values = self.values[:rows]
+        copied = zeros(values.shape[1], rows).T
+        copied[: len(values)] = values
+        return Table(copied)
+
     def add(self, ids: Tensor, columns: slice, amounts: Tensor) -> None:
-        assert self._draft is not None
+        """To a `draft` or a `copy`."""
+        if self._draft is None:
+            self._values[:, columns].index_add_(0, ids.cpu(), amounts)
+            return
         distinct, rows = self._draft
         rows[:, columns].index_add_(0, torch.from_numpy(distinct.searchsorted(ids.cpu().numpy())), amounts)

@@ -1,5 +1,6 @@
 """The ledger of a recorded run, for probes chosen after training."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from lpk._memory import Budget
 from lpk._path.accountant import Accountant
 from lpk._path.options import Options
 from lpk._path.result import Origin
+from lpk._path.split import Parts, checked_patterns
 from lpk._path.step import Snapshot
 from lpk._progress import progress_bar
 from lpk._ranks import Ranks
@@ -32,6 +34,8 @@ def replay(
     probes: Any,
     *,
     probe_groups: Any = None,
+    parts: Parts | None = None,
+    tokens: bool | None = None,
     quadrature: str = "adaptive",
     rtol: float = 1e-2,
     kernel: str = "final",
@@ -42,7 +46,7 @@ def replay(
     """The `Run` that tracking `probes` live would have given, from a folder written with `Tracker(record=path)`.
 
     `model` supplies only the architecture: its weights do not matter, and it is left as it was. The options are
-    those of `Tracker`.
+    those of `Tracker`; `tokens` is by default as it was recorded.
     """
     options = Options.checked(quadrature, rtol, kernel, spill_dir)
     if probes is None or isinstance(probes, str):
@@ -55,6 +59,10 @@ def replay(
     initial = Values(start["tracked"] | start["untracked"], start["buffers"])
     _require_same_parameters(parameters, initial.weights)
     sandbox = Sandbox(TrackedModel(model, {name: parameters[name] for name in start["tracked"]}), loss_fn, fixed=True)
+    if tokens and not start["tokens"]:
+        raise LPKError(f"{path} was recorded without tokens=True, so its shares have no positions. Record it again.")
+    by_token = start["tokens"] if tokens is None else bool(tokens)
+    options = replace(options, parts=checked_patterns(parts, sandbox.model), tokens=by_token)
     if start["witness"] is not None:
         sandbox.run(lambda stand_in: require_same_function(stand_in, start["witness"], start["epsilon"]), initial)
     engine, origin = (

@@ -54,10 +54,12 @@ class RecordingWriter:
     `taken_over` says that a newer tracker has been given the folder to overwrite or resume.
     """
 
-    def __init__(self, folder: Path, if_recorded: str, sandbox: Sandbox, origin: Origin, ranks: Ranks) -> None:
+    def __init__(
+        self, folder: Path, if_recorded: str, sandbox: Sandbox, origin: Origin, tokens: bool, ranks: Ranks
+    ) -> None:
         require_choice("if_recorded", if_recorded, ("refuse", "overwrite", "resume"))
         self._folder, self._if_recorded = folder.resolve(), if_recorded
-        self._sandbox, self._origin, self._ranks = sandbox, origin, ranks
+        self._sandbox, self._origin, self._tokens, self._ranks = sandbox, origin, tokens, ranks
         self._claim: _Claim | None = None
         self.steps, self._begun, self.taken_over, self.steps_expected = 0, False, False, 1
         self._require_replayable()
@@ -126,6 +128,7 @@ class RecordingWriter:
             "weights": self._origin.fingerprint,
             "epsilon": self._origin.epsilon,
             "token": self.token,
+            "tokens": self._tokens,
             "tracked": start.weights,
             "untracked": {n: p for n, p in self._sandbox.model.module.named_parameters() if n not in start.weights},
             "buffers": start.buffers,

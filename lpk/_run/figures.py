@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from lpk._plain import stored_as
+from lpk._run.tokens import Tokens
 
 OTHER_TERMS = ("weight_decay", "penalty", "buffers", "earlier_momentum")
+OUTPUT, REST = "output", "rest"
 KERNEL_MODES = ("none", "final", "history")
 
 
@@ -59,6 +62,9 @@ class Details:
     that first showed them. `quadrature_error`, shape (probes,), is the measured change less the integral along the
     path. `output_influence`, shape (samples,), sums each sample's squared gradient at the model's output.
     `stopped` says why tracking ended early, and `recording_stopped` why only the recording did.
+
+    `parts` are those of the contributions but the rest, and `part_of` names each parameter's. `whole_change` is set
+    for a stretch of a run: the norm of the whole run's change in loss.
     """
 
     method: str
@@ -72,6 +78,10 @@ class Details:
     output_influence: Tensor | None
     recording_stopped: str | None = None
     audits: Audits = Audits()
+    parts: dict[str, Tensor] | None = None
+    part_of: dict[str, str] | None = None
+    tokens: Tokens | None = None
+    whole_change: float | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -94,6 +104,15 @@ class Figures:
 def details_of(run: Figures) -> Details:
     """For lpk's own use: users are promised nothing about them."""
     return run._details
+
+
+def parts_of(run: Figures, probes: slice = slice(None)) -> dict[str, Tensor]:
+    """The parts of these probes' contributions. The rest is not stored, since it is the total less the others."""
+    details = details_of(run)
+    parts = {name: part[probes] for name, part in (details.parts or {}).items()}
+    if parts and details.part_of and REST not in details.part_of.values():
+        return parts | {REST: torch.zeros_like(run.contributions[probes])}
+    return parts | {REST: run.contributions[probes] - sum(parts.values())}
 
 
 def ledger_terms(run: Figures) -> dict[str, Tensor]:

@@ -43,6 +43,7 @@ ASSUMPTIONS = {
         ("gradient", "rows", "coupled", "after_mean"), "the gradient had a part that no sample accounts for"
     ),
     "update": "the weights moved by something other than the optimizer's update",
+    "stretch": "this is a stretch of a run, so its initial weights already depend on the training set",
 }
 
 # What `run.notes` says. What is usual in training, such as momentum, is left out.
@@ -64,7 +65,16 @@ NOTICES = {
     ),
     "new_dataset": "From step {step}, the trainer used a new dataset, and sample ids are indices into that one.",
     "superseded": "After step {step}, a newer tracker followed the model, and this one was closed.",
+    "stretch": "This is the stretch after step {step} of a longer run. Other notes count that run's steps.",
 }
+
+
+def unplaced_shares(parameters: list[str]) -> str:
+    more = f" and {len(parameters) - 3} more" if len(parameters) > 3 else ""
+    return (
+        f"Shares of {', '.join(parameters[:3])}{more} have no positions, as after pooling or in a convolution. "
+        "tokens() spreads their credit evenly over the positions that have some of their own."
+    )
 
 
 def failed_audit(audits: Audits) -> str:

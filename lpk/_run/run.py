@@ -5,13 +5,15 @@ import textwrap
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from lpk import _files
-from lpk._errors import LPKError
+from lpk._errors import LPKError, checked_place
 from lpk._plain import stored_as
 from lpk._run.bound import Bound, one_run_bound
-from lpk._run.figures import Details, Figures, History, details_of, ledger_terms
-from lpk._run.notes import NOTICES, failed_audit
+from lpk._run.figures import Details, Figures, History, details_of, ledger_terms, parts_of
+from lpk._run.notes import NOTICES, failed_audit, unplaced_shares
+from lpk._run.stretch import since
 from lpk._run.verification import Verification, verify
 
 __all__ = ["Details", "History", "Run", "load"]  # a pickled run names its parts by this module
@@ -38,7 +40,24 @@ class Run(Figures):
         """What was noticed on the way, as sentences."""
         noticed = sorted(self._details.notes.items(), key=lambda note: note[1])
         failed = [] if self._details.audits.failed_step is None else [failed_audit(self._details.audits)]
-        return failed + [NOTICES[key].format(step=step) for key, step in noticed if key in NOTICES]
+        tokens = self._details.tokens
+        unplaced = [unplaced_shares(tokens.parameters)] if tokens is not None and tokens.parameters else []
+        return failed + [NOTICES[key].format(step=step) for key, step in noticed if key in NOTICES] + unplaced
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        """`contributions` split by parameter: by default into "output", the output layer's, and "rest"."""
+        return parts_of(self)
+
+    def tokens(self, sample: int) -> Tensor:
+        """A training sample's contributions by position, shape (m, positions). It needs `tokens=True`."""
+        if self._details.tokens is None:
+            raise LPKError("This run is not split by token. Track it with probes and tokens=True.")
+        return self._details.tokens.sample(checked_place("sample", sample, len(self.times_seen))).by_position()
+
+    def since(self, earlier: "Run") -> "Run":
+        """The run of the steps after an `earlier` result of the same tracker."""
+        return since(self, earlier)
 
     def verify(self, rtol: float | None = None) -> Verification:
         """Check the ledger against the measured change in loss, by default at the `rtol` the run was made for."""
@@ -94,13 +113,16 @@ def _is_whole(run: Run) -> bool:
         *((t, (rows,)) for t in (history.time, history.complexity, history.rkhs_norm)),
         *((t, shape) for t, shape in optional if t is not None),
         (run.contributions, (m, n)),
+        *((t, (m, n)) for t in (details.parts or {}).values()),
         (details.quadrature_error, (m,)),
     ]
     low, high = details.loss_range
     numbers = (details.rtol, details.epsilon, low, high, *details.notes.values(), details.audits.steps)
+    numbers += (details.whole_change or 0,)
     texts = (details.method, details.quadrature, run.stopped or "", *run.fingerprints.values())
     return (
         all(tensor.shape == shape and tensor.dtype == torch.float64 for tensor, shape in shapes)
         and all(isinstance(number, int | float) for number in numbers)
-        and all(isinstance(text, str) for text in texts)
+        and all(isinstance(text, str) for text in (*texts, *(details.part_of or {}).values()))
+        and (details.tokens is None or details.tokens.fits(m, n))
     )

@@ -28,6 +28,7 @@ class Verification:
     _change: Tensor = field(compare=False)
     audited_steps: int = 0
     _steps: int = 0
+    _leeway: str = ""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -36,7 +37,7 @@ class Verification:
         verdict = "passed" if self.passed else "FAILED"
         lines = [f"Equivalence {verdict}: relative error {self.relative_error:.2e} (rtol {self.rtol:g})"]
         if self.passed and self.relative_error > self.rtol:
-            lines.append("  The loss barely moved, and the residual is within the rounding of the loss itself.")
+            lines.append(f"  {self._leeway}")
         worst = int(self.residual.abs().nan_to_num(math.inf).argmax())
         columns = (self._change, self._change - self.residual, self.residual)
         lines.append(f"  {'change in loss':<24}{'measured':>12}{'explained':>12}{'residual':>12}")
@@ -56,6 +57,13 @@ def rounding_floor(losses: Tensor, epsilon: float) -> float:
     return 8 * min(epsilon, torch.finfo(torch.float32).eps) * float(losses.norm())
 
 
+def leeway(run: Figures) -> str:
+    """Why a run may pass with a relative error above its rtol."""
+    if details_of(run).whole_change is not None:
+        return "This is a stretch of a run, and its residual is within what the whole run is allowed."
+    return "The loss barely moved, and the residual is within the rounding of the loss itself."
+
+
 def verify(run: Figures, rtol: float | None) -> Verification:
     details = details_of(run)
     if not len(run.initial_loss):
@@ -65,11 +73,11 @@ def verify(run: Figures, rtol: float | None) -> Verification:
     change = run.final_loss - run.initial_loss
     residual = change - run.contributions.sum(1) - sum(run.other.values())
     error, scale = float(residual.norm()), float(change.norm())
-    allowed = max(rtol * scale, rounding_floor(run.initial_loss, details.epsilon))
+    allowed = max(rtol * scale, rtol * (details.whole_change or 0), rounding_floor(run.initial_loss, details.epsilon))
     passed = error <= allowed < math.inf and details.stopped is None and details.audits.failed_step is None
     relative_error = error / scale if scale else (math.inf if error else 0.0)
     cause, steps = None if passed else _cause(run, residual, rtol), len(run.history.time) * ("steps" in details.notes)
-    return Verification(passed, relative_error, residual, rtol, cause, change, details.audits.steps, steps)
+    return Verification(passed, relative_error, residual, rtol, cause, change, details.audits.steps, steps, leeway(run))
 
 
 def _cause(run: Figures, residual: Tensor, rtol: float) -> str:

@@ -24,7 +24,8 @@ def present_gradient(model: TrackedModel, copy: bool) -> Weights:
 
 @dataclass(frozen=True)
 class Accumulation:
-    """`shares`, `weights` and `batches` have an entry for each batch since the gradients were last cleared.
+    """`shares`, `weights` and `batches` have an entry for each batch since the gradients were last cleared. `by_token`
+    has the same shares split by position, if that is wanted.
 
     `backward` is a pass that has begun, and whose batches are not yet among them. `unclipped` is the gradient as the
     last pass left it, if it is kept. `epsilon` is the coarsest rounding met. `audit` has the parameters that failed
@@ -32,6 +33,7 @@ class Accumulation:
     """
 
     shares: SpillList[Shares]
+    by_token: SpillList[Shares] | None = None
     weights: tuple[LossWeights, ...] = ()
     batches: tuple[TrainingBatch, ...] = ()
     backward: BackwardPass | None = None
@@ -41,7 +43,7 @@ class Accumulation:
     notes: frozenset[str] = frozenset()
 
     def emptied(self) -> "Accumulation":
-        return Accumulation(self.shares.emptied())
+        return Accumulation(self.shares.emptied(), None if self.by_token is None else self.by_token.emptied())
 
     def noting(self, key: str) -> "Accumulation":
         return replace(self, notes=self.notes | {key})
@@ -76,12 +78,16 @@ class Accumulation:
             gradients, earlier = add_gradients([shares[-1].gradients, gradients]), all_weights[-1]
             weights = replace(weights, live=weights.live + earlier.live, product=weights.product + earlier.product)
             shares, all_weights, batches = shares.without_last(), all_weights[:-1], batches[:-1]
-        failed = found.audit()
+        by_token, failed = self.by_token, found.audit()
+        if by_token is not None and found.tokens is not None:
+            for own in found.tokens.shares(batch):
+                by_token = by_token.plus(own, in_memory=not self.batches)
         return replace(
             self,
             audit=self.audit if failed is None else (*(self.audit or ()), *failed),
             notes=self.notes.union(batch.notes),
             shares=shares.plus(Shares(batch.ids, gradients), in_memory=not shares),
+            by_token=by_token,
             weights=(*all_weights, weights),
             batches=(*batches, batch),
             epsilon=max(self.epsilon, found.epsilon, batch.plan.epsilon),

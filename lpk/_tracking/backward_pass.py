@@ -24,6 +24,7 @@ from lpk._tracking.batch_matcher import TrainingBatch
 from lpk._tracking.faults import COUPLED, LOST_ROWS, NO_CALL
 from lpk._tracking.row_finder import Origins, RowFinder
 from lpk._tracking.tags import Tag
+from lpk._tracking.token_shares import TokenShares
 
 # An output, and what is to be done with the gradient that arrives there.
 Hook = tuple[Output, Callable[[Tensor], None]]
@@ -46,7 +47,8 @@ class BatchGradients:
     """`paths` says how each parameter's `terms` were got. `epsilon` is the coarsest rounding met, as under autocast.
 
     `general` names the parameters that this pass's calls cannot account for. `lost_rows` says that some gradient
-    has found no owner. `used` has the calls that gave shares, if the step is to be audited.
+    has found no owner. `used` has the calls that gave shares, if the step is to be audited. `tokens` gets the same
+    shares as `terms`, if they are to be split by position.
     """
 
     batch: TrainingBatch
@@ -55,6 +57,7 @@ class BatchGradients:
     inputs: set[int] | None
     general: set[str]
     used: list[tuple[Output, Call, Rows]] | None
+    tokens: TokenShares | None
     terms: dict[str, list[Term]] = field(default_factory=dict)
     paths: dict[str, str] = field(default_factory=dict)
     at_outputs: dict[Output, Tensor] = field(default_factory=dict)
@@ -87,9 +90,12 @@ class BatchGradients:
                 yield output, partial(self._add_general, general, list(earlier))
                 earlier.append(general)
 
+    def _is_wanted(self, name: str) -> bool:
+        return self.inputs is None or id(self.model.parameters[name]) in self.inputs
+
     def _add(self, name: str, term: Term, by_rule: bool) -> None:
-        if self.inputs is not None and id(self.model.parameters[name]) not in self.inputs:
-            return
+        if self.tokens is not None and not by_rule:
+            self.tokens.add_unplaced(name, term)
         self.terms[name] = with_term(self.terms.get(name, ()), term)
         self.paths[name] = "fast" if by_rule and self.paths.get(name, "fast") == "fast" else "general"
 
@@ -97,8 +103,12 @@ class BatchGradients:
         self.epsilon = max(self.epsilon, rounding_of(grad.dtype, grad.device))
         self.lost_rows |= rows.leaves_out(grad)
         rerun, owned = self.batch.plan.rerun, _copying([grad, *call.borrowed])
-        for name, term, by_rule in call.shares(output.key.place, grad, rows, self.model, self.general, rerun):
-            self._add(name, term.map(owned), by_rule)
+        shares = call.shares(output.key.place, grad, rows, self.model, self.general, rerun)
+        wanted = [(name, term.map(owned), by_rule) for name, term, by_rule in shares if self._is_wanted(name)]
+        for share in wanted:
+            self._add(*share)
+        if self.tokens is not None:
+            self.tokens.add_call(call, grad, rows, [(name, term) for name, term, by_rule in wanted if by_rule], owned)
         if self.used is not None:
             self.used.append((output, call, rows))
 
@@ -126,7 +136,8 @@ class BatchGradients:
             return
         for key, term in found.items():
             if isinstance(key, str):
-                self._add(key, term.map(output.rows.spread), by_rule=False)
+                if self._is_wanted(key):
+                    self._add(key, term.map(output.rows.spread), by_rule=False)
             else:
                 key.pulled_back = term.total() if key.pulled_back is None else key.pulled_back + term.total()
 
@@ -169,12 +180,13 @@ def _copying(borrowed: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
 class BackwardPass:
     """`inputs` has the `id`s of the tensors that the pass was limited to, if it was.
 
-    `is_wanted` and `audited` are for the loop to set. `last` is the batch that the pass has most recently reached.
+    `is_wanted`, `audited` and `by_token` are for the loop to set. `last` is the batch that the pass last reached.
     """
 
     inputs: set[int] | None
     is_wanted: bool = False
     audited: bool = False
+    by_token: bool = False
     batches: dict[TrainingBatch, BatchGradients] = field(default_factory=dict)
     last: TrainingBatch | None = None
     mistake: LPKError | None = None
@@ -190,8 +202,9 @@ class BackwardPass:
         for batch, origins in by_batch.items():
             if batch not in self.batches:
                 finder = RowFinder(sandbox, batch, graph, origins)
+                general, tokens = set(batch.plan.general), TokenShares(sandbox.model) if self.by_token else None
                 self.batches[batch] = BatchGradients(
-                    batch, sandbox.model, finder, self.inputs, set(batch.plan.general), [] if self.audited else None
+                    batch, sandbox.model, finder, self.inputs, general, [] if self.audited else None, tokens
                 )
             hooks += [(batch, hook) for hook in self.batches[batch].hooks(origins)]
         return hooks

@@ -21,7 +21,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -33,7 +33,6 @@ from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Weights
 from lpk._gradients.interception import Interceptor, unobserved
 from lpk._path.accountant import Accountant
-from lpk._path.spill import SpillList
 from lpk._path.step import StepRecord
 from lpk._ranks import AnotherRankFailed, Ranks
 from lpk._recording.writer import RecordingWriter
@@ -87,7 +86,7 @@ class TrackedLoop:
         watcher: ModelWatcher,
         accountant: Accountant,
         recording: RecordingWriter | None,
-        shares: SpillList[Any],
+        batches: Accumulation,
         ranks: Ranks,
     ) -> None:
         self._engine, self._model, self._reader, self._watcher = engine, engine.model, reader, watcher
@@ -96,7 +95,7 @@ class TrackedLoop:
         self._builder = StepBuilder(engine, isinstance(self._optimizer, torch.optim.SGD), ranks)
         self._capture = Capture(engine.sandbox, wrapper, weakref.proxy(self))
         self.matcher = self._capture.matcher
-        self._batches = Accumulation(shares)
+        self._batches = batches
         self._step: _Step | None = None
         self._delta: Weights = {}
         self._signatures: Signatures | None = watcher.signatures()
@@ -183,6 +182,7 @@ class TrackedLoop:
         self._follow_parameters()
         batch = checked_batch(self._engine, self._capture, fetched.data, fetched.ids)
         batch.mistake, batch.notes = fetched.mistake or batch.mistake, fetched.notes
+        self._accountant.require_room_for(batch.batch)
         self._capture.expect(batch)
         if (recording := self._recording) is not None and batch.mistake is None:
             recording.require_resumed()
@@ -221,6 +221,7 @@ class TrackedLoop:
         self.catch_up()
         if self.is_tracking and self._step is None:  # a closure's later runs are inside a step
             backward.is_wanted, backward.audited = True, is_audited(self._accountant.totals.steps + 1)
+            backward.by_token = self._batches.by_token is not None
             cleared = self._attempt(lambda: self._batches.was_cleared(self._model))
             self._batches = replace(self._batches.emptied() if cleared else self._batches, backward=backward)
 

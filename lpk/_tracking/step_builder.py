@@ -92,7 +92,8 @@ class StepBuilder:
             audit=None if batches.audit is None else list(batches.audit),
         )
         found = {name: momentum for name, momentum in before.momentum_found.items() if name in preconditioner.carries}
-        return StepRecord(summary, changes, batches.shares, factors, outcome.gradients, preconditioner, found, samples)
+        shares = batches.shares if batches.by_token is None else batches.by_token
+        return StepRecord(summary, changes, shares, factors, outcome.gradients, preconditioner, found, samples)
 
     def _share_sums(self, batches: Accumulation, like: Weights) -> Weights:
         """Averaged over ranks, as the gradient is."""

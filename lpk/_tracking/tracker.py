@@ -1,6 +1,7 @@
 """The tracker that users wrap their loop in."""
 
 from collections.abc import Callable, Mapping, Sized
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
@@ -24,9 +25,11 @@ from lpk._path.accountant import Accountant
 from lpk._path.options import Options
 from lpk._path.result import Origin
 from lpk._path.spill import SpillList
+from lpk._path.split import Parts, checked_patterns
 from lpk._recording.writer import RecordingWriter
 from lpk._run.run import Run
 from lpk._tracking import tracker_state
+from lpk._tracking.accumulation import Accumulation
 from lpk._tracking.loaders import Fetched, LoaderListener, as_ids
 from lpk._tracking.loop import TrackedLoop
 from lpk._tracking.model_changes import ModelWatcher
@@ -49,6 +52,8 @@ class Tracker:
         probes: A batch, a DataLoader, a Dataset or list of samples, or "train" for the watched dataset. None keeps
             only what the bound and `self_influence` need.
         probe_groups: An integer for each probe. Each group becomes one row, its mean loss, in increasing order.
+        parts: Patterns of parameter names for each of `run.parts`, in place of "output" and "rest".
+        tokens: Whether to split each sample's contributions by position, for `run.tokens`.
         quadrature: "adaptive", "trapezoid" or "left".
         rtol: The relative error that `verify()` will accept.
         kernel: "none", "final" or "history".
@@ -69,6 +74,8 @@ class Tracker:
         probes: Any = None,
         *,
         probe_groups: Any = None,
+        parts: Parts | None = None,
+        tokens: bool = False,
         quadrature: str = "adaptive",
         rtol: float = 1e-2,
         kernel: str = "final",
@@ -81,11 +88,14 @@ class Tracker:
     ) -> None:
         options = Options.checked(quadrature, rtol, kernel, spill_dir)
         module, self._optimizer, self._ranks = unwrap(model, optimizer)
-        _require_usable(probes, probe_groups, num_samples, penalty)
+        _require_usable(probes, {"probe_groups": probe_groups, "parts": parts}, num_samples, penalty)
         self._model = TrackedModel.of(module, optimized_parameters(module, self._optimizer))
+        options = replace(options, parts=checked_patterns(parts, self._model), tokens=bool(tokens))
         self._engine = engine = Engine(Sandbox(self._model, loss_fn), Budget.of(memory_budget))
         reader, method = OptimizerReader(self._model, self._optimizer, penalty), type(self._optimizer).__name__
         has_probes_or_will = probes is not None or record is not None
+        if tokens:
+            _require_tokens(module, has_probes_or_will)
         if reader.registration is None and has_probes_or_will:
             raise LPKError(
                 f"lpk has no update rule for {method}, and probes and record need one. Give it one with "
@@ -97,7 +107,12 @@ class Tracker:
             "kernel": kernel,
             "probes": probes is not None,
         }
-        self._settings |= {"optimizer": method, "ranks": self._ranks.size}
+        self._settings |= {
+            "optimizer": method,
+            "ranks": self._ranks.size,
+            "parts": options.parts,
+            "tokens": options.tokens,
+        }
         self._num_samples, self._probe_groups, self._dataset = num_samples, probe_groups, None
         self._state_for_later: Mapping[str, Any] | None = None
         # Samples wait for a watched loader, whose collate_fn makes batches of them.
@@ -115,10 +130,13 @@ class Tracker:
                 self._accountant.reserve(num_samples)
             self._recording = None
             if record is not None:
-                self._recording = RecordingWriter(Path(record), if_recorded, engine.sandbox, origin, self._ranks)
-            shares = SpillList.empty(engine.budget.shares, options.spill_dir, self._model.device)
+                self._recording = RecordingWriter(
+                    Path(record), if_recorded, engine.sandbox, origin, options.tokens, self._ranks
+                )
+            lists = [SpillList.empty(engine.budget.shares, options.spill_dir, self._model.device) for _ in range(2)]
+            batches = Accumulation(lists[0], lists[1] if tokens else None)
             self._loop = TrackedLoop(
-                engine, model, reader, watcher, self._accountant, self._recording, shares, self._ranks
+                engine, model, reader, watcher, self._accountant, self._recording, batches, self._ranks
             )
 
         self._unobserved(wire)
@@ -247,12 +265,23 @@ class Tracker:
         return fetched
 
 
-def _require_usable(probes: Any, probe_groups: Any, num_samples: int | None, penalty: Penalty | None) -> None:
+def _require_usable(probes: Any, for_probes: dict[str, Any], num_samples: int | None, penalty: Penalty | None) -> None:
     if isinstance(probes, str) and probes != "train":
         raise LPKError(f'probes={probes!r} is not known; pass a batch, a DataLoader, "train" or None.')
-    if probes is None and probe_groups is not None:
-        raise LPKError("probe_groups was given without probes; pass the probes too.")
+    if probes is None and (given := [name for name, option in for_probes.items() if option is not None]):
+        raise LPKError(f"{given[0]} was given without probes; pass the probes too.")
     if num_samples is not None:
         require_count("num_samples", num_samples)
     if penalty is not None and not callable(penalty):
         raise LPKError(f"penalty is a {type(penalty).__name__}; it must be a function of the model.")
+
+
+def _require_tokens(model: nn.Module, has_probes_or_will: bool) -> None:
+    if not has_probes_or_will:
+        raise LPKError("tokens=True was given without probes; pass the probes too, or record the run.")
+    for module in model.modules():
+        if isinstance(module, nn.Transformer) or getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+            raise LPKError(
+                "An encoder-decoder model has two sequences for each sample, and tokens=True numbers the positions of "
+                "one. Track it without tokens; parts= can tell the encoder's contributions from the decoder's."
+            )

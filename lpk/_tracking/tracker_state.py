@@ -8,6 +8,7 @@ from lpk._formats import VERSION, migrated
 from lpk._plain import checksum, to_plain
 
 _FORMAT = "lpk tracker"
+_SETTINGS_BEFORE_3 = {"parts": None, "tokens": False}
 
 
 def packed(settings: dict[str, Any], ranks: list[Any]) -> dict[str, Any]:
@@ -22,10 +23,11 @@ def unpacked(state: Mapping[str, Any], settings: dict[str, Any], rank: int) -> d
         raise LPKError("This is not the state of a Tracker; pass what tracker.state_dict() returned.")
     if (version := state["version"]) > VERSION:
         raise LPKError(f"The state has format version {version}; this lpk reads up to {VERSION}. Upgrade lpk.")
+    saved = _SETTINGS_BEFORE_3 | state["settings"]
     for name, value in settings.items():
-        if state["settings"][name] != value:
+        if saved[name] != value:
             raise LPKError(
-                f"The state was saved with {name}={state['settings'][name]!r}, and this tracker has {name}={value!r}. "
+                f"The state was saved with {name}={saved[name]!r}, and this tracker has {name}={value!r}. "
                 "Resume with the same settings."
             )
     if (version > 1 or "checksum" in state) and state.get("checksum") != checksum(state["ranks"]):

@@ -44,16 +44,18 @@ def test_float64_reaches_1e_8_and_matches_another_solver():
         nn.utils.vector_to_parameters(torch.tensor(state[:size]), twin.parameters())
         gradients = reference.jacobian(twin, cross_entropy, batch)
         length = gradients.mean(0).norm() * gradients.square().sum(1).mean().sqrt()
-        return reference.flat([-gradients.mean(0), gradients @ gradients.T, length]).numpy()
+        output = gradients[:, -21:]
+        return reference.flat([-gradients.mean(0), output @ output.T, gradients @ gradients.T, length]).numpy()
 
-    start = np.concatenate([reference.flat(model.parameters()).numpy(), np.zeros(37)])
+    start = np.concatenate([reference.flat(model.parameters()).numpy(), np.zeros(73)])
     end = torch.tensor(solve_ivp(derivative, (0, 3), start, "DOP853", rtol=1e-10, atol=1e-12).y[:, -1])
-    weights, kernel, length = end[:size], end[size:-1].view(6, 6), end[-1]
+    weights, (output, kernel), length = end[:size], end[size:-1].view(2, 6, 6), end[-1]
     run = lpk.gradient_flow(model, cross_entropy, batch, times=[0, 1, 3], rtol=1e-8, kernel="history")
     assert run.verify().passed and run.verify().relative_error < 1e-8
     assert reference.relative_error(reference.flat(model.parameters()), weights) < 1e-8
     assert reference.relative_error(run.kernel, kernel) < 1e-8
     torch.testing.assert_close(run.contributions, -run.kernel / 6)
+    torch.testing.assert_close(run.parts, {"output": -output / 6, "rest": (output - kernel) / 6})
     assert run.history.time.tolist() == [0, 1, 3] and torch.equal(run.history.kernel[-1], run.kernel)
     norm = (run.initial_loss - run.final_loss).mean().sqrt()
     assert run.bound(method="rkhs").complexity == pytest.approx(float(norm / 6 * kernel.trace().sqrt()), rel=1e-7)

@@ -18,6 +18,7 @@ SCENARIOS = {
     "adam_shared_probes": {"optimizer": lambda p: torch.optim.Adam(p, 0.02, (0.3, 0.99)), "probes": 64},
     "clamp_and_penalty": {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "probes": 3, "clamp": True},
     "batch_norm": {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "probes": 3, "case": "batch_norm"},
+    "tokens": {"optimizer": lambda p: torch.optim.Adam(p, 0.02), "probes": 3, "case": "in_place"},
 }
 
 
@@ -35,6 +36,7 @@ def train(name, model, loader, probes, **options):
     """Halfway, a new tracker takes over from the first one's state."""
     scenario, state = SCENARIOS[name], None
     optimizer, clamp = scenario["optimizer"](model.parameters()), scenario.get("clamp")
+    options["tokens"] = name == "tokens"
     for epochs in (range(3), range(3, 6)):
         with lpk.Tracker(model, optimizer, cross_entropy, probes, penalty=clamp and penalty, **options) as tracker:
             if state:

@@ -13,9 +13,11 @@ from tests.models import cross_entropy
 
 def assert_same(run, expected):
     assert run.verify().passed
-    for name in ("contributions", "other", "unattributed", "kernel", "self_influence", "times_seen"):
+    for name in ("contributions", "parts", "other", "unattributed", "kernel", "self_influence", "times_seen"):
         torch.testing.assert_close(getattr(run, name), getattr(expected, name), rtol=1e-8, atol=1e-11)
     torch.testing.assert_close(vars(run.history), vars(expected.history), rtol=1e-8, atol=1e-11)
+    if run.notes:  # about the head's shares, which have no positions
+        torch.testing.assert_close(*([each.tokens(i) for i in range(11)] for each in (run, expected)))
 
 
 class BothRanks(DistributedSampler):
@@ -36,6 +38,7 @@ def test_two_ranks_match_one_process(tmp_path):
     for name in ranks.SCENARIOS:
         run, (model, dataset, probes) = lpk.load(tmp_path / f"{name}-0"), ranks.problem(name)
         assert_same(lpk.load(tmp_path / f"{name}-1"), run)
+        assert name != "tokens" or run.tokens(10).shape == (3, 5) and run.notes
         assert_same(lpk.replay(tmp_path / name, model, cross_entropy, probes), run)
         if name != "batch_norm":  # each rank has statistics of its own, so one process trains differently
             assert_same(run, ranks.train(name, model, DataLoader(dataset, 4, sampler=BothRanks(dataset, 2, 0)), probes))

@@ -14,7 +14,7 @@ import torch
 import lpk
 from lpk import _files
 from lpk._formats import VERSION
-from tests.models import cross_entropy, mlp
+from tests.models import cross_entropy, head, mlp
 from tests.training import Experiment, adam, sgd
 
 DATA = Path(__file__).parents[1] / "data"
@@ -154,6 +154,30 @@ def test_a_tracker_state_and_a_search_of_every_format_open(folder, tmp_path):
     never_built = {"mlp": lambda: pytest.fail("the stored score was not used")}
     ranking = lpk.nas.search(never_built, cross_entropy, loader, optimizer=sgd, checkpoint=checkpoint)
     assert ranking.scores["mlp"].parameters == 51
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_parts_of_every_format_open_and_training_goes_on(folder):
+    run, experiment = lpk.load(folder / "run.safetensors"), Experiment(probes=PROBES)
+    parts = ["rest"] if folder in FORMATS[:2] else ["output", "rest"]
+    loop = experiment.start()
+    loop.optimizer = torch.optim.AdamW(loop.model.parameters())
+    with lpk.Tracker(loop.model, loop.optimizer, experiment.loss_fn, PROBES, quadrature="trapezoid") as tracker:
+        tracker.load_state_dict(torch.load(folder / "state.pt", weights_only=True))
+        loop.step(next(iter(tracker.watch(loop.loader))))
+    assert list(run.parts) == list(tracker.result().parts) == list(tracker.result().since(run).parts) == parts
+
+
+@pytest.mark.parametrize("folder", FORMATS[2:], ids=lambda folder: folder.name)
+def test_tokens_of_every_format_open(folder):
+    model, probes = head(torch.nn.Embedding(11, 2), width=8).double(), (torch.arange(8).view(2, 4), torch.arange(2))
+    replayed = lpk.replay(folder / "tokens", model, cross_entropy, probes)
+    with lpk.Tracker(model, torch.optim.AdamW(model.parameters()), cross_entropy, probes, tokens=True) as tracker:
+        tracker.load_state_dict(torch.load(folder / "tokens" / "state.pt", weights_only=True))
+    run = lpk.load(folder / "tokens" / "run.safetensors")
+    assert run.tokens(1).shape == (2, 4) and run.verify().passed
+    for other in (replayed, tracker.result()):
+        torch.testing.assert_close([other.tokens(i) for i in range(2)], [run.tokens(i) for i in range(2)])
 
 
 def test_a_flipped_bit_is_refused_or_changes_nothing(tmp_path):
