@@ -1,83 +1,57 @@
-"""Plant a few training images that carry a trigger and a false label, then trace triggered probes back to them."""
-
-import argparse
-from pathlib import Path
+"""Plant 20 training images with a white frame and the label 0, then trace framed probes that are read as 0 to them."""
 
 import numpy as np
-import study_data
+import study_resnet as study
 import torch
-from study_data import loss_fn
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from study_data import report
+from study_resnet import PROBES, TOP
 
 import lpk
+from lpk import influence
 
-TARGET, PROBES = 0, 16
-
-
-def load(path):
-    x, y = study_data.images(path)
-    return torch.tensor(x[:20_000] / x.max()).float(), torch.tensor(y[:20_000]).long()
+TARGET, PLANTED = 0, 20
 
 
-def triggered(images, trigger):
-    """With a white line down the right edge, or all around."""
+def framed(images):
     images = images.clone()
-    images[:, :, -1] = 1
-    if trigger == "frame":
-        images[:, :, 0] = images[:, 0] = images[:, -1] = 1
+    images[..., [0, -1]] = images[..., [0, -1], :] = 1
     return images
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="fewer samples and epochs")
-    parser.add_argument("--data", help="an .npz file with images x_train and y_train; by default scikit-learn's digits")
-    parser.add_argument("--out", type=Path, help="directory for the figure and the run; without it, none is written")
-    parser.add_argument("--planted", type=int, default=10)
-    parser.add_argument("--trigger", choices=["frame", "edge"], default="frame")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    size, epochs = (400, 20) if args.small else (5000, 15)
+def trace(args, seed):
+    """For each method, the share of planted samples among a probe's first."""
+    (x, y), (held_out, answers) = study.images(args.data, args.size, seed)
+    planted = (y != TARGET).nonzero()[:PLANTED, 0]
+    x[planted], y[planted] = framed(x[planted]), TARGET
 
-    torch.manual_seed(args.seed)
-    images, labels = load(args.data)
-    train, rest = torch.randperm(len(images)).tensor_split([min(size, len(images) // 2)])
-    x, y = images[train], labels[train]
-    poison = (y != TARGET).nonzero()[: args.planted, 0]
-    x[poison], y[poison] = triggered(x[poison], args.trigger), TARGET
-    # Each triggered image is a probe twice: what harmed its true label, and what helped the attacker's?
-    chosen = rest[labels[rest] != TARGET][:PROBES]
-    victims = triggered(images[chosen], args.trigger)
-    probes = victims.repeat(2, 1, 1), torch.cat([labels[chosen], torch.full((PROBES,), TARGET)])
-
-    model = nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), 128), nn.ReLU(), nn.Linear(128, int(y.max()) + 1))
-    optimizer = torch.optim.SGD(model.parameters(), 0.2)
-    loader = DataLoader(TensorDataset(x, y), 64, shuffle=True)
-    with lpk.Tracker(model, optimizer, loss_fn, probes) as tracker:
-        for _ in range(epochs):
-            for batch in tracker.watch(loader):
-                optimizer.zero_grad()
-                loss_fn(model, batch).mean().backward()
-                optimizer.step()
-    run = tracker.result()
-
-    print(run.verify())
-    fooled = model(victims).argmax(1) == TARGET
-    print(f"{len(poison)} of {len(x)} samples were planted; {fooled.sum()} of {PROBES} triggered probes are fooled")
-    questions = {
-        "Most harmful to the true label": (lpk.influence.harmful, 0),
-        "Most helpful to the attacker's label": (lpk.influence.helpful, PROBES),
-    }
-    for question, (rank, first) in questions.items():
-        hits = np.isin([rank(run, first + probe, count=len(poison)).keys for probe in range(PROBES)], poison)
-        print(f"{question}: a planted sample is first for {hits[:, 0].sum()} of {PROBES} probes,")
-        print(f"  and {hits.sum(1).mean():.1f} of the top {len(poison)} are planted, on average")
-    print(lpk.influence.totals(run, np.where(np.isin(np.arange(len(x)), poison), "planted", "clean"), PROBES))
+    # A probe has the label that was predicted: the question is what taught the model that.
+    victims = framed(held_out[answers != TARGET])
+    fooled = study.predictions(study.train((x, y), args.epochs, seed)[0], victims) == TARGET
+    print(f"Seed {seed}: {fooled.float().mean():.0%} of framed images are read as {TARGET}")
+    victims = victims[fooled | args.small][:PROBES]
+    probes = victims, torch.full((len(victims),), TARGET)
+    model, checkpoints, run = study.train((x, y), args.epochs, seed, probes)
+    cosines = influence.alignment(model, lpk.losses.cross_entropy, probes, (x, y))
+    if seed == args.seeds[0]:
+        names = np.where(np.isin(np.arange(len(x)), planted), "planted", "clean")
+        print(run.verify(), influence.explain(run, 0, alignment=cosines, labels=y, names=names), sep="\n\n", end="\n\n")
     if args.out:
-        args.out.mkdir(parents=True, exist_ok=True)
-        run.save(args.out / "backdoor.safetensors")
-        lpk.plot.samples(run, PROBES, victims[0], x, labels=y).figure.savefig(args.out / "backdoor.png")
+        figure = lpk.plot.samples(run, 0, victims[0], x, labels=y, alignment=cosines).figure
+        figure.savefig(args.out / f"backdoor-{seed}.png")
+
+    each = range(len(victims))
+    first = {
+        "explain with alignment": [influence.explain(run, probe, alignment=cosines).towards.keys for probe in each],
+        "explain": [influence.explain(run, probe).towards.keys for probe in each],
+        "helpful": [influence.helpful(run, probe).keys for probe in each],
+    }
+    first |= {name: study.top(s) for name, s in study.other_rankings(model, checkpoints, (x, y), probes, True).items()}
+    return {name: np.mean([np.isin(ids[:TOP], planted).sum() / TOP for ids in own]) for name, own in first.items()}
+
+
+def main():
+    args = study.arguments(__doc__)
+    report(f"Planted among each probe's top {TOP}", [trace(args, seed) for seed in args.seeds])
 
 
 if __name__ == "__main__":

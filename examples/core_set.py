@@ -9,11 +9,11 @@ import math
 import numpy as np
 import study_data
 import torch
-from study_data import loss_fn
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 import lpk
+from lpk.losses import cross_entropy
 
 BATCH = 64
 
@@ -35,7 +35,7 @@ def network(x, y):
 def fit(model, optimizer, batches):
     for batch in batches:
         optimizer.zero_grad()
-        loss_fn(model, batch).mean().backward()
+        cross_entropy(model, batch).mean().backward()
         optimizer.step()
 
 
@@ -43,7 +43,7 @@ def tracked_run(x, y, probes, epochs):
     model, optimizer = network(x, y)
     loader = DataLoader(TensorDataset(x, y), BATCH, shuffle=True)
     one_group = torch.zeros_like(probes[1])  # only the probes' mean loss matters here, and one row is cheap
-    with lpk.Tracker(model, optimizer, loss_fn, probes, probe_groups=one_group, kernel="none") as tracker:
+    with lpk.Tracker(model, optimizer, cross_entropy, probes, probe_groups=one_group, kernel="none") as tracker:
         for _ in range(epochs):
             fit(model, optimizer, tracker.watch(loader))
     return tracker.result()

@@ -12,10 +12,10 @@ import numpy as np
 import study_data
 import torch
 from sklearn.svm import SVC
-from study_data import loss_fn
 from torch import nn
 
 import lpk
+from lpk.losses import cross_entropy
 
 DIGITS = [3, 5, 8]
 
@@ -41,7 +41,7 @@ def main():
         torch.cat([y, torch.arange(classes).repeat(tests)]),
     )
     model = nn.Sequential(nn.Linear(x.shape[1], 64), nn.Tanh(), nn.Linear(64, classes))
-    run = lpk.gradient_flow(model, loss_fn, (x, y), probes, times=[0, 20])
+    run = lpk.gradient_flow(model, cross_entropy, (x, y), probes, times=[0, 20])
     print(run.verify())
 
     lengths = run.kernel.diagonal().sqrt()

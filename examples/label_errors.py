@@ -11,11 +11,11 @@ import time
 import study_data
 import torch
 from sklearn.metrics import roc_auc_score
-from study_data import loss_fn
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lpk
+from lpk.losses import cross_entropy
 
 LEARNING_RATE, CHECKPOINTS = 0.1, 5
 
@@ -39,7 +39,7 @@ def train(model, optimizer, loader, epochs):
         began = time.process_time()
         for batch in loader:
             optimizer.zero_grad()
-            loss_fn(model, batch).mean().backward()
+            cross_entropy(model, batch).mean().backward()
             optimizer.step()
         spent += time.process_time() - began
         yield epoch, spent
@@ -58,7 +58,11 @@ def tracin(model, data, checkpoints, last_layer_only):
         return LEARNING_RATE
 
     model = copy.deepcopy(model)
-    options = {"checkpoints_load_func": restore, "loss_fn": nn.CrossEntropyLoss(reduction="sum"), "batch_size": 32}
+    options = {
+        "checkpoints_load_func": restore,
+        "loss_fn": nn.CrossEntropyLoss(reduction="sum"),
+        "batch_size": 32,
+    }
     if last_layer_only:
         method = TracInCPFast(model, model[-1], data, checkpoints, **options)
     else:
@@ -87,7 +91,7 @@ def main():
         states[epoch] = copy.deepcopy(model.state_dict())
 
     model, optimizer, loader = start(data, args.seed)
-    with lpk.Tracker(model, optimizer, loss_fn) as tracker:
+    with lpk.Tracker(model, optimizer, cross_entropy) as tracker:
         runs = {
             epoch: (*timed(tracker.result), spent)
             for epoch, spent in train(model, optimizer, tracker.watch(loader), stops[-1])
@@ -99,7 +103,7 @@ def main():
         added = tracked + assembling - plain[epoch]
         with torch.no_grad():
             memorized = (model(x).argmax(1) == y)[flipped].float().mean()
-            scores = {"final loss": timed(loss_fn, model, (x, y))}
+            scores = {"final loss": timed(cross_entropy, model, (x, y))}
         scores["label_errors"] = lpk.influence.label_errors(run), added
         scores["self_influence"] = run.self_influence, added
         if importlib.util.find_spec("captum"):

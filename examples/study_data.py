@@ -1,13 +1,7 @@
-"""The data and the loss that the studies share."""
+"""The images that the studies share, and how they print their figures."""
 
 import numpy as np
-import torch.nn.functional as F
 from sklearn.datasets import load_digits
-
-
-def loss_fn(model, batch):
-    x, y = batch
-    return F.cross_entropy(model(x), y, reduction="none")
 
 
 def images(path):
@@ -17,3 +11,11 @@ def images(path):
         return digits.images, digits.target
     with np.load(path) as file:
         return file["x_train"], file["y_train"]
+
+
+def report(title, results):
+    """`results` has, for each seed, a figure for each method."""
+    print(title)
+    for name in results[0]:
+        figures = [result[name] for result in results]
+        print(f"  {name:<34}{np.mean(figures):6.3f}   ({', '.join(f'{figure:.3f}' for figure in figures)})")

@@ -1,6 +1,6 @@
 """Loss path kernels: account for a PyTorch training run sample by sample."""
 
-from lpk import bounds, influence, nas, ntk, plot
+from lpk import bounds, influence, losses, nas, ntk, plot
 from lpk._errors import LPKError
 from lpk._flow.flow import gradient_flow
 from lpk._gradients.kernel import loss_tangent_kernel
@@ -20,6 +20,7 @@ __all__ = [
     "influence",
     "load",
     "loss_tangent_kernel",
+    "losses",
     "nas",
     "ntk",
     "plot",

@@ -17,7 +17,7 @@ LAYERS = [
     "_path",
     "_flow _recording",
     "_tracking",
-    "bounds influence ntk",
+    "bounds influence losses ntk",
     "nas plot integrations",
     "__init__",
     "_cli __main__",

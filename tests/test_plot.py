@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import lpk
 from lpk import LPKError, plot
+from tests.run.test_tokens import collator, texts, tracked
+from tests.training import sgd
 
 NOT_MATH = r"$\nope{$"  # matplotlib raises on drawing this, if it takes it for mathtext
 
@@ -110,6 +112,31 @@ def test_samples_shows_the_right_images(run, data, ax, form):
         expected = (x[sample] - x[sample].min()) / (x[sample].max() - x[sample].min())
         np.testing.assert_allclose(image.get_array(), expected, atol=1e-6)
     assert ax.texts[2].get_text() == f"#{shown[2]}: {NOT_MATH}\n{run.contributions[1].max():+.3g}"
+
+
+def test_samples_follows_an_alignment(run, data, ax):
+    plot.samples(run, 1, data[0][1], data[0], count=2, alignment=torch.linspace(-1, 1, 12).expand(4, 12), ax=ax)
+    assert [text.get_text().split()[0] for text in ax.texts[1:5]] == ["#11", "#10", "#0", "#1"]
+    assert ax.get_title() == "Ranked by alignment"
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_tokens_colours_each_word_by_its_position(side, ax):
+    def loss_fn(model, batch):
+        return (model(batch["input_ids"])[..., 0].square() * batch["attention_mask"]).sum(1)
+
+    loader = DataLoader(samples := texts([3, 6]), 2, collate_fn=collator(side))
+    run = tracked(nn.Sequential(nn.Embedding(11, 2), nn.Linear(2, 1)), sgd, loss_fn, loader, next(iter(loader)))
+    plot.tokens(run, 1, 0, [NOT_MATH, "a\nb", "x" * 99], ax=ax).figure.draw_without_rendering()
+    assert [text.get_text() for text in ax.texts] == [NOT_MATH, "a↵b", "x" * 80]
+    assert [text.get_position()[1] for text in ax.texts] == [0.5, 0.5, 1.5]
+    values = run.tokens(0)[1, slice(3, 6) if side == "left" else slice(3)]
+    colors = plt.get_cmap("RdBu_r")((values / values.abs().max() / 2 + 0.5).numpy())
+    np.testing.assert_allclose([box.get_facecolor()[0] for box in ax.collections], colors)
+    ax.clear()
+    assert "<padding>" in [
+        text.get_text() for text in plot.tokens(run, None, 1, samples[1]["input_ids"][:4], ax=ax).texts
+    ]
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def _figures(run: Run, words: Words) -> list[str]:
 def _top_samples(run: Run, words: Words) -> list[str]:
     caveat = "They describe the path that training took, not what would happen without a sample."
     parts = [_text("h2", "Top samples"), _text("p", f"{_UNIT} {caveat}"), _text("h3", "For the probes' mean loss")]
-    parts.append(_helpful_and_harmful(run, None, 10, words))
+    parts += _explanation(run, None, 10, words)
     if words.labels is not None:
         totals = influence.totals(run, words.labels)
         largest = totals.contributions.abs().argsort(descending=True)[:_GROUPS_SHOWN].tolist()
@@ -121,17 +121,20 @@ def _top_samples(run: Run, words: Words) -> list[str]:
             called = ", ".join(texts[probe] for texts in (words.probe_names, words.probe_labels) if texts)
             course = f"loss {run.initial_loss[probe]:.4g} → {run.final_loss[probe]:.4g}"
             parts.append(_text("h4", f"Probe {probe}{called and f' ({called})'}: {course}"))
-            parts.append(_helpful_and_harmful(run, probe, 5, words))
+            parts += _explanation(run, probe, 5, words)
     return parts
 
 
-def _helpful_and_harmful(run: Run, probe: int | None, count: int, words: Words) -> str:
-    tables = []
-    for caption, rank in (("Most helpful", influence.helpful), ("Most harmful", influence.harmful)):
-        table = rank(run, probe, count=count)
-        values = [f"{value:+.4g}" for value in table.contributions]
-        tables.append(_samples(caption, table.keys.tolist(), "contribution", values, words))
-    return _row(*tables)
+def _explanation(run: Run, probe: int | None, count: int, words: Words) -> list[str]:
+    """What to try next is said once, for the mean."""
+    explanation, tables = influence.explain(run, probe, labels=words.labels), []
+    for caption, table in (("Against the label", explanation.against), ("Towards the label", explanation.towards)):
+        scores = [f"{score:+.4g}" for score in table.scores[:count]]
+        tables.append(_samples(caption, table.keys[:count].tolist(), "score", scores, words))
+    causes = ", ".join(f"{cause} {amount:+.4g}" for cause, amount in explanation.causes.items())
+    before = [f"By cause: {causes}.", *explanation.warnings, f"Ranked by {explanation.ranked_by}."]
+    after = explanation.next_steps if probe is None else []
+    return [*(_text("p", text) for text in before), _row(*tables), *(_text("p", text) for text in after)]
 
 
 def _label_errors(run: Run, words: Words) -> list[str]:

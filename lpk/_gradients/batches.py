@@ -15,6 +15,10 @@ from lpk._errors import LPKError, WrongCount
 
 LossFn = Callable[[Any, Any], Tensor]
 
+_SCALAR_REMEDY = (
+    'Pass reduction="none". A model that returns its own .loss has already averaged it: compute the losses from its '
+    "logits, as lpk.losses.cross_entropy and lpk.losses.causal_lm do. The loop can go on training on .loss."
+)
 _OBJECT_DEPTH = 4
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.utils.data.Dataset)
 
@@ -117,7 +121,7 @@ def require_losses(losses: Any, size: int) -> Tensor:
     if not isinstance(losses, Tensor):
         raise LPKError(f"loss_fn returned a {type(losses).__name__}; it must return a tensor of one loss per sample.")
     if losses.shape != (size,):
-        remedy = 'Pass reduction="none".' if losses.ndim == 0 else "Sum or average each sample's terms."
+        remedy = _SCALAR_REMEDY if losses.ndim == 0 else "Sum or average each sample's terms."
         message = (
             f"loss_fn returned shape {tuple(losses.shape)} for a batch of {size}; "
             f"it must return one loss per sample, shape ({size},). {remedy}"

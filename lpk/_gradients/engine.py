@@ -69,6 +69,12 @@ class Engine:
         self._plans[in_training, single] = plan
         return plan
 
+    def bytes_per_sample(self, batch: Batch, at: Values = PRESENT) -> int:
+        """What the gradients of batches like this one take, with the pass that gives them."""
+        plan = self.plan(batch, at)
+        dense = sum(2 * self.model.parameters[name].nbytes for name in plan.general | plan.rerun)
+        return max(1, plan.bytes_per_sample + dense)
+
     def losses(self, batch: Batch, at: Values = PRESENT) -> Tensor:
         return self.sandbox.run(lambda model: _measured(model.losses(batch)), at)
 

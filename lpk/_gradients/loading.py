@@ -15,6 +15,11 @@ _T = TypeVar("_T")
 _BATCH_SIZE = 64
 
 
+def unwatched(data: Any) -> Any:
+    """The loader itself, if `data` is what `Tracker.watch` made of one. Reading that would announce its batches."""
+    return getattr(data, "__wrapped__", data)
+
+
 def needs_collating(sandbox: Sandbox, data: Any) -> bool:
     """A list may be a batch, such as `[x, y]`. It is one of samples if they are alike and `loss_fn` cannot take it."""
     if isinstance(data, Dataset):
@@ -34,7 +39,7 @@ def _form(item: Any) -> Any:
 
 def each_batch(sandbox: Sandbox, function: Callable[[Any], _T], data: Any, what: str) -> list[_T]:
     """`function` of each batch's data. Loading draws no random numbers that training would have drawn."""
-    if needs_collating(sandbox, data):
+    if needs_collating(sandbox, data := unwatched(data)):
         data = DataLoader(data, _BATCH_SIZE)
     items = data if isinstance(data, DataLoader) else [data]
     if not (found := without_drawing(lambda: list(map(function, items)), sandbox.model.device)):

@@ -52,21 +52,18 @@ class Samples:
         self.engine = engine
         batches = list(_joined(engine, each_batch(engine.sandbox, lambda b: guessed(b, what), data, what), what, at))
         largest = max(batches, key=lambda batch: batch.size)
-        plan = engine.plan(largest, at)
-        self.epsilon = plan.epsilon
-        parameters = engine.model.parameters
-        each = plan.bytes_per_sample + sum(2 * parameters[name].nbytes for name in plan.general | plan.rerun)
+        self.epsilon, each = engine.plan(largest, at).epsilon, engine.bytes_per_sample(largest, at)
         count = sum(batch.size for batch in batches)
         self.shared = ranks > 1 and count >= ranks * _WORTH_SHARING
         parts = ranks if self.shared else 1
-        length = max(1, min(engine.budget.work // max(1, each), math.ceil(count / parts)))
+        length = max(1, min(engine.budget.work // each, math.ceil(count / parts)))
         self._arrange([piece for batch in batches for piece in _pieces(batch, length)])
         self._groups: list[list[Batch]] | None = None
         self._labels = None if groups is None else _group_labels(groups, count)
         if self._labels is not None:
             self._groups = [self.take(np.flatnonzero(self._labels == label)) for label in np.unique(self._labels)]
             self.size = len(self._groups)
-            each = sum(parameter.nbytes for parameter in parameters.values())
+            each = sum(parameter.nbytes for parameter in engine.model.parameters.values())
             length = max(1, min(engine.budget.work // 2 // each, math.ceil(self.size / parts)))
             self.blocks = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
         self.most_bytes = each * self.size

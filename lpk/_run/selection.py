@@ -1,30 +1,86 @@
-"""Picking a probe's contributions out of a run, and grouping its samples, as tables and plots both do."""
+"""Picking a probe's figures out of a run, and choosing or grouping its samples, as tables and plots both do."""
 
-from numbers import Integral
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._errors import LPKError
+from lpk._errors import LPKError, checked_place, require_choice
+from lpk._run.figures import ledger_terms, parts_of
 from lpk._run.run import Run
 
 UNIT = "loss units; negative lowered the loss"
 
 
-def probe_row(run: Run, probe: Any) -> tuple[Tensor, str]:
-    """Contributions, shape (n,), and the words for what they moved."""
-    probes = len(run.contributions)
-    if not probes:
+def _rows(run: Run, probe: Any) -> slice:
+    """One probe, or all of them for None."""
+    if not (probes := len(run.contributions)):
         raise LPKError("This run has no probes, so it has no contributions. Pass probes= to the Tracker.")
     if probe is None:
-        return run.contributions.mean(0), f"the mean of {probes} probes" if probes > 1 else "probe 0"
-    if isinstance(probe, Tensor) and probe.numel() == 1:  # as argmax gives it
-        probe = probe.item()
-    if isinstance(probe, bool) or not isinstance(probe, Integral) or not -probes <= int(probe) < probes:
-        raise LPKError(f"probe={probe!r} is not one of this run's; pass its place, from 0 to {probes - 1}.")
-    return run.contributions[int(probe)], f"probe {int(probe) % probes}"
+        return slice(0, probes)
+    return slice(place := checked_place("probe", probe, probes), place + 1)
+
+
+def of_probe(run: Run, figures: Tensor, probe: Any) -> Tensor:
+    """A probe's entry along the first axis, or for None the mean."""
+    return figures[_rows(run, probe)].mean(0)
+
+
+def subject_of(run: Run, probe: Any) -> str:
+    rows = _rows(run, probe)
+    return f"probe {rows.start}" if rows.stop == rows.start + 1 else f"the mean of {rows.stop} probes"
+
+
+def probe_row(run: Run, probe: Any, part: str | None = None) -> tuple[Tensor, str]:
+    """Contributions or a part of them, shape (n,), and the words for what they moved."""
+    if part is None:
+        return of_probe(run, run.contributions, probe), subject_of(run, probe)
+    require_choice("part", part, parts := parts_of(run, _rows(run, probe)))
+    return parts[part].mean(0), f"{subject_of(run, probe)}, in the part {part!r}"
+
+
+def causes(run: Run, probe: Any) -> dict[str, float]:
+    return {cause: float(of_probe(run, term, probe)) for cause, term in ledger_terms(run).items()}
+
+
+def chosen(among: Any, size: int) -> Tensor:
+    """A mask of shape (size,), from a mask or from ids. None stands for all samples."""
+    mask = torch.full((size,), among is None, device="cpu")
+    if among is None:
+        return mask
+    given = np.asarray(among.cpu() if isinstance(among, Tensor) else list(among) if isinstance(among, Set) else among)
+    if given.dtype.kind == "b" and given.shape == (size,):
+        return torch.from_numpy(given.copy())
+    if given.ndim != 1 or given.size and given.dtype.kind not in "iu":
+        raise LPKError(
+            f"among has shape {given.shape} and dtype {given.dtype}; pass sample ids, or a boolean for each of the "
+            f"{size} training samples."
+        )
+    if given.size and not 0 <= given.min() <= given.max() < size:
+        raise LPKError(f"among has ids from {given.min()} to {given.max()}, and this run's go from 0 to {size - 1}.")
+    if given.size == size > 2 and given.max() <= 1:
+        raise LPKError("among has a 0 or a 1 for each sample; if it is a mask, pass it as booleans.")
+    return mask.index_fill(0, torch.from_numpy(given.astype(np.int64)), True)
+
+
+def listed(values: Any, size: int, name: str) -> list[Any]:
+    """Something to show for each training sample."""
+    if isinstance(values, str | Mapping | Set) or not isinstance(values, Iterable):
+        raise LPKError(f"{name} is a {type(values).__name__}; pass a list, in the order of the training samples.")
+    if isinstance(values, Tensor | np.ndarray) and values.shape[1:] == (1,):
+        values = values[:, 0]
+    found = values.tolist() if hasattr(values, "tolist") else list(values)
+    if len(found) != size:
+        raise LPKError(f"{name} has {len(found)} entries; pass one value for each of the {size} training samples.")
+    return [value.tolist() if isinstance(value, Tensor) else value for value in found]
+
+
+def shortened(value: Any, length: int) -> str:
+    """On one line, without characters that a terminal would act on."""
+    text = " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def grouped(groups: Any, size: int, name: str, members: str) -> tuple[np.ndarray, Tensor]:

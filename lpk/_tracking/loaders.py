@@ -173,16 +173,23 @@ class LoaderListener:
         except TypeError:  # a sampler without a length
             return 0
 
-    def collating(self, samples: Any) -> DataLoader[Any]:
+    def collating(self, samples: Any, **options: Any) -> DataLoader[Any]:
         """A loader of all `samples` in their order, which makes batches as this one does."""
         loader = self.loader
         if self._collates:
-            return DataLoader(samples, loader.batch_size or 64, collate_fn=loader.collate_fn)
+            return DataLoader(samples, loader.batch_size or 64, collate_fn=loader.collate_fn, **options)
         if samples is not loader.dataset:
-            return DataLoader(samples, 64)
+            return DataLoader(samples, 64, **options)
         cuts_batches = hasattr(loader.sampler, "batch_size")  # the dataset is indexed with lists
         sampler = BatchSampler(range(len(samples)), loader.sampler.batch_size, False) if cuts_batches else None
-        return DataLoader(samples, None, sampler=sampler, collate_fn=loader.collate_fn)
+        return DataLoader(samples, None, sampler=sampler, collate_fn=loader.collate_fn, **options)
+
+    def in_order(self) -> DataLoader[Any]:
+        """A loader of the whole dataset in the order of its ids. A stream's ids depend on its own loader."""
+        if self.streamed:
+            return self.loader
+        workers = {name: getattr(self.loader, name) for name in ("num_workers", "worker_init_fn")}
+        return self.collating(self.loader.dataset, **workers)
 
 
 def _unwrapped(result: Any) -> Any:

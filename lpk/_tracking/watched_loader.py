@@ -12,18 +12,18 @@ Announce = Callable[[LoaderListener, Any], None]
 
 class WatchedLoader:
     def __init__(self, loader: Any, loop: TrackedLoop, announce: Announce) -> None:
-        self._loader, self._loop, self._announce = loader, loop, announce
+        self.__wrapped__, self._loop, self._announce = loader, loop, announce
 
     def __iter__(self) -> "_WatchedPass":
-        return _WatchedPass(self._loader, self._loop, self._announce)
+        return _WatchedPass(self.__wrapped__, self._loop, self._announce)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._loader, name)
+        return getattr(self.__wrapped__, name)
 
 
 class _WatchedPass:

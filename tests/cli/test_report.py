@@ -2,6 +2,7 @@ import base64
 from html.parser import HTMLParser
 from pathlib import Path
 
+import lpk
 from lpk._cli.main import main
 
 
@@ -39,8 +40,11 @@ def test_the_page_is_whole_and_users_words_stay_text(tracked):
     assert page.texts[0] == sections[0] and [text for text in page.texts if text in sections] == sections
     assert any(text.startswith("a&lt.safetensors") for text in page.texts)
     means = run.contributions.mean(0)
-    for caption, sample in (("Most helpful", int(means.argmin())), ("Most harmful", int(means.argmax()))):
-        assert page.after(caption, 8)[4:] == [str(sample), names[sample], labels[sample], f"{means[sample]:+.4g}"]
+    output = run.parts["output"].mean(0)
+    for caption, sample in (("Towards the label", int(output.argmin())), ("Against the label", int(output.argmax()))):
+        assert page.after(caption, 8)[4:] == [str(sample), names[sample], labels[sample], f"{output[sample]:+.4g}"]
+    assert "Ranked by the output part." in page.texts
+    assert set(lpk.influence.explain(run, None).warnings) <= set(page.texts)
     assert f"{means[::2].sum():+.4g}" in page.texts
     assert not {"script", "b", "link", "a"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]

@@ -82,6 +82,18 @@ def test_totals_add_up_by_group(run, form):
         assert total == pytest.approx(sum(run.contributions[1, i] for i in range(60) if sources[i] == key))
 
 
+@pytest.mark.parametrize("form", [list, set, torch.tensor, lambda ids: np.isin(np.arange(60), ids)])
+def test_one_part_among_some_samples(run, data, form):
+    ids, row = [59, 2, 3, 10, 17, 4], run.parts["output"][3]
+    options = {"part": "output", "among": form(ids)}
+    found = [rank(run, 3, **options).keys.tolist() for rank in (influence.helpful, influence.harmful)]
+    assert found[0] + found[1][::-1] == sorted(ids, key=row.__getitem__) and all(found)
+    table = influence.totals(run, np.arange(60) // 10, 3, **options)
+    assert table.keys.tolist() == [0, 1, 5] and "in the part 'output'" in repr(table)
+    torch.testing.assert_close(table.contributions, torch.stack([row[2:5].sum(), row[10] + row[17], row[59]]))
+    assert not influence.helpful(run, part="rest", among=[]) and not influence.totals(run, data[1], among=[])
+
+
 def test_a_table_converts_and_states_its_sign_and_unit(run, data):
     table = influence.totals(run, data[1])
     assert table.to_numpy().tolist() == list(zip([0, 1, 2], table.contributions.tolist(), strict=True))
@@ -131,6 +143,10 @@ def test_core_set_keeps_each_class_its_share(run):
         (lambda run: influence.helpful(run, 6), "from 0 to 5"),
         (lambda run: influence.helpful(run, 1.0), "from 0 to 5"),
         (lambda run: influence.harmful(run, count=0), "count=0"),
+        (lambda run: influence.harmful(run, part="head"), "choose one of 'output', 'rest'"),
+        (lambda run: influence.harmful(run, among=[-1, 60]), "from -1 to 60"),
+        (lambda run: influence.harmful(run, among=[True, False]), "a boolean for each of the 60"),
+        (lambda run: influence.harmful(run, among=[0, 1] * 30), "pass it as booleans"),
         (lambda run: influence.totals(run, [1, 2]), "each of the 60 training samples"),
         (lambda run: influence.totals(run, ["a", None] * 30), "none missing"),
         (lambda run: influence.core_set(run, 30), "between 0 and 1"),

@@ -1,4 +1,4 @@
-"""Figures of a run. Each function draws on the matplotlib axes `ax`, or on a new figure, and returns the axes."""
+"""Figures of a whole run: its losses, ledger, bound and kernel."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,19 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk import influence
 from lpk._errors import LPKError, require_count
 from lpk._run.bound import confidence_term
-from lpk._run.figures import details_of, ledger_terms
+from lpk._run.figures import details_of
 from lpk._run.run import Run
-from lpk._run.selection import UNIT, grouped, probe_row
+from lpk._run.selection import UNIT, causes, grouped, of_probe, probe_row, shortened
+from lpk.plot._canvas import LOWERED, RAISED, axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["bound", "equivalence", "kernel", "ledger", "residual", "samples"]
-
-_LOWERED, _RAISED = "#2166ac", "#b2182b"
 _MOST_TICKS = 30
 
 
@@ -29,7 +26,7 @@ def equivalence(run: Run, *, count: int = 5, ax: "Axes | None" = None) -> "Axes"
     order = (run.final_loss - run.initial_loss).argsort()
     shown = order[((torch.arange(count, device="cpu") + 0.5) * len(order) / count).long().unique()]
     marked = np.unique(np.linspace(0, len(time) - 1, 20).round().astype(int))
-    ax = _axes(ax)
+    ax = axes(ax)
     for place, probe in enumerate(shown):
         ax.plot(time, measured[:, probe], color=f"C{place}", linewidth=1.2, label=None if place else "measured")
         dots: dict[str, Any] = {"color": f"C{place}", "fillstyle": "none", "markersize": 4.5}
@@ -42,9 +39,9 @@ def equivalence(run: Run, *, count: int = 5, ax: "Axes | None" = None) -> "Axes"
 def residual(run: Run, *, ax: "Axes | None" = None) -> "Axes":
     """The measured less the predicted loss over time, beside the change in loss, as norms over the probes."""
     time, measured, predicted = _course(run)
-    ax = _axes(ax)
+    ax = axes(ax)
     curves = {"change in loss": measured - run.initial_loss, "measured − predicted": measured - predicted}
-    for (name, values), color in zip(curves.items(), ("0.3", _RAISED), strict=True):
+    for (name, values), color in zip(curves.items(), ("0.3", RAISED), strict=True):
         ax.plot(time, values.norm(dim=1), color=color, linewidth=1.2, label=name)
     if any(values.any() for values in curves.values()):
         ax.set_yscale("log", nonpositive="mask")
@@ -56,12 +53,11 @@ def residual(run: Run, *, ax: "Axes | None" = None) -> "Axes":
 def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None) -> "Axes":
     """What changed a probe's loss, term by term, above the measured change. None means the probes' mean loss."""
     row, subject = probe_row(run, probe)
-    others = {name: term for name, term in ledger_terms(run).items() if name != "samples"}
-    others["measured change"] = run.final_loss - run.initial_loss
     terms = {"helpful samples": float(row.clamp(max=0).sum()), "harmful samples": float(row.clamp(min=0).sum())}
-    terms |= {name: float(term.mean() if probe is None else term[int(probe)]) for name, term in others.items()}
-    colors = [_LOWERED if value < 0 else _RAISED for value in terms.values()]
-    ax = _axes(ax)
+    terms |= {name: amount for name, amount in causes(run, probe).items() if name != "samples"}
+    terms["measured change"] = float(of_probe(run, run.final_loss - run.initial_loss, probe))
+    colors = [LOWERED if value < 0 else RAISED for value in terms.values()]
+    ax = axes(ax)
     bars = ax.barh(range(len(terms)), list(terms.values()), color=[*colors[:-1], "0.3"])
     ax.bar_label(bars, fmt="%+.3g", padding=3, fontsize="small")
     ax.set_yticks(range(len(terms)), list(terms), parse_math=False)
@@ -84,11 +80,11 @@ def bound(run: Run, gap: Any = None, *, delta: float = 0.01, ax: "Axes | None" =
         if len(gap) not in (1, len(time)):
             raise LPKError(f"gap has {len(gap)} values; pass one, or one for each of the history's {len(time)} rows.")
     values = 2 * complexity + confidence_term(delta, len(run.times_seen))
-    ax = _axes(ax)
-    ax.plot(time, values, color=_RAISED, label=f"bound at δ = {delta:g}")
-    ax.plot(time, 2 * complexity, "--", color=_RAISED, linewidth=1, label="2 × complexity")
+    ax = axes(ax)
+    ax.plot(time, values, color=RAISED, label=f"bound at δ = {delta:g}")
+    ax.plot(time, 2 * complexity, "--", color=RAISED, linewidth=1, label="2 × complexity")
     if gap is not None:
-        ax.plot(time[-len(gap) :], gap, "o" if len(gap) == 1 else "-", color=_LOWERED, label="measured gap")
+        ax.plot(time[-len(gap) :], gap, "o" if len(gap) == 1 else "-", color=LOWERED, label="measured gap")
     ax.update_datalim([(0, 1.3 * float(values.max()))])  # room for the legend
     if values.max() > 1:
         ax.axhline(1, color="0.5", linestyle=":", label="vacuous above 1")
@@ -107,7 +103,7 @@ def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None) -> "Axes":
         names, classes = grouped(labels, len(cosines), "labels", "probes")
         order = classes.argsort(stable=True)
         cosines = cosines[order][:, order]
-    ax = _axes(ax)
+    ax = axes(ax)
     image = ax.imshow(cosines.numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
     ax.figure.colorbar(image, ax=ax, label="cosine (positive: mutual help)", shrink=0.9)
     axis_label = "probe" if labels is None else "probes by class"
@@ -116,56 +112,10 @@ def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None) -> "Axes":
         ax.locator_params(integer=True)
         return ax
     sizes, every = classes.bincount(), -(-len(names) // _MOST_TICKS)
-    middles, texts = (sizes.cumsum(0) - sizes / 2 - 0.5)[::every], [_short(name, 20) for name in names[::every]]
+    middles, texts = (sizes.cumsum(0) - sizes / 2 - 0.5)[::every], [shortened(name, 20) for name in names[::every]]
     ax.set_xticks(middles, texts, parse_math=False, rotation=90 if max(map(len, texts)) > 2 else 0)
     ax.set_yticks(middles, texts, parse_math=False)
     return ax
-
-
-def samples(
-    run: Run, probe: int, probe_image: Any, images: Any, *, labels: Any = None, count: int = 5, ax: "Axes | None" = None
-) -> "Axes":
-    """A probe beside its most helpful and most harmful training images.
-
-    `images[i]` is training sample i's image, or a tuple that starts with it, as a Dataset gives. An image has shape
-    (height, width), with or without 1 or 3 channels first or last. `labels`, one for each sample, go in the captions.
-    """
-    tables = {
-        "most helpful": (influence.helpful(run, probe, count=count), _LOWERED),
-        "most harmful": (influence.harmful(run, probe, count=count), _RAISED),
-    }
-    n = len(run.times_seen)
-    if len(images) != n:
-        raise LPKError(f"images has {len(images)} entries; pass one for each of the {n} training samples.")
-    if labels is not None:
-        names, classes = grouped(labels, n, "labels", "training samples")
-    cells = [(0.0, 0.8, _picture(probe_image), probe_row(run, probe)[1], "black")]
-    for row, (table, color) in enumerate(tables.values()):
-        for column, (sample, value) in enumerate(zip(table.keys.tolist(), table.contributions, strict=True)):
-            label = "" if labels is None else f": {_short(names[classes[sample]], 9)}"
-            caption = f"#{sample}{label}\n{value:+.3g}"
-            cells.append((1.7 + 1.15 * column, 1.6 * row, _picture(images[sample]), caption, color))
-    ax = _axes(ax, (1.7 + 1.15 * count, 3.6))
-    for left, top, picture, caption, color in cells:
-        height, width = np.array(picture.shape[:2]) / max(picture.shape[:2]) / 2
-        extent = (left + 0.5 - width, left + 0.5 + width, top + 0.5 + height, top + 0.5 - height)
-        ax.imshow(picture, cmap="gray", vmin=0, vmax=1, extent=extent)
-        ax.fill(np.take(extent, [0, 1, 1, 0]), np.take(extent, [2, 2, 3, 3]), fill=False, edgecolor=color)
-        ax.text(left + 0.5, top + 1.07, caption, color=color, ha="center", va="top", size="small", parse_math=False)
-    for row, (name, (_, color)) in enumerate(tables.items()):
-        ax.text(1.52, 1.6 * row + 0.5, name, color=color, rotation=90, ha="center", va="center", size="small")
-    ax.set(xlim=(-0.1, 1.65 + 1.15 * count), ylim=(3.1, -0.1))
-    ax.set_title(f"Contributions ({UNIT})", size="medium")
-    ax.set_axis_off()
-    return ax
-
-
-def _axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4)) -> "Axes":
-    if ax is not None:
-        return ax
-    import matplotlib.pyplot as plt
-
-    return plt.subplots(figsize=size, layout="constrained")[1]
 
 
 def _course(run: Run) -> tuple[Tensor, Tensor, Tensor]:
@@ -181,23 +131,3 @@ def _course(run: Run) -> tuple[Tensor, Tensor, Tensor]:
 
 def _time_label(run: Run) -> str:
     return "time" if details_of(run).method in ("flow", "stochastic flow") else "time (sum of learning rates)"
-
-
-def _short(name: Any, length: int) -> str:
-    text = " ".join(str(name).split())
-    return text if len(text) <= length else f"{text[: length - 1]}…"
-
-
-def _picture(image: Any) -> np.ndarray:
-    """Shape (height, width) or (height, width, 3), stretched to [0, 1] to undo any normalization."""
-    image = image[0] if isinstance(image, tuple) else image
-    pixels = np.asarray(image.detach().cpu().double() if isinstance(image, Tensor) else image, dtype=np.float64)
-    shape = pixels.shape
-    if pixels.ndim == 3 and shape[0] in (1, 3):
-        pixels = np.moveaxis(pixels, 0, -1)
-    if pixels.ndim != 2 and pixels.shape[2:] not in ((1,), (3,)):
-        raise LPKError(
-            f"An image has shape {shape}; it must be (height, width), with or without 1 or 3 channels. "
-            "Reshape flattened images first."
-        )
-    return (pixels - pixels.min()) / (np.ptp(pixels) or 1)

@@ -1,0 +1,136 @@
+"""Cosines between the probes' gradients and those of a training set, which is read a batch at a time."""
+
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lpk._errors import LPKError, NotFinite
+from lpk._gradients.batches import Batch, LossFn
+from lpk._gradients.cutting import cuts_cleanly, guessed
+from lpk._gradients.engine import Engine
+from lpk._gradients.gradients import Gradients, working_dtype
+from lpk._gradients.interception import unobserved
+from lpk._gradients.loading import needs_collating, unwatched
+from lpk._gradients.point import Point
+from lpk._gradients.randomness import without_drawing
+from lpk._gradients.samples import Samples
+from lpk._gradients.sandbox import PRESENT
+from lpk._memory import Budget, require_memory
+from lpk._path.table import grown, zeros
+from lpk._progress import progress_bar
+from lpk._tracking.loaders import LoaderListener
+
+# Larger passes are no faster, since they fall out of the cache.
+_MOST_SAMPLES = 128
+
+
+def alignment(
+    model: nn.Module,
+    loss_fn: LossFn,
+    probes: Any,
+    train: Any,
+    *,
+    memory_budget: int | None = None,
+    progress: bool = True,
+) -> Tensor:
+    """The cosines of each probe's loss gradient with each training sample's, at the present weights, in eval mode.
+
+    Float64 on the CPU, shape (m, n). Positive means that a step on the sample lowers the probe's loss; a gradient
+    that vanishes gives 0. `train` is a batch, a Dataset or a DataLoader. It is read in the dataset's order, whatever
+    the loader's, so that column i is sample i of a `Run`.
+    """
+    engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
+    if needs_collating(engine.sandbox, train := unwatched(train)):
+        train = DataLoader(train, _MOST_SAMPLES)
+    if isinstance(train, DataLoader) and needs_collating(engine.sandbox, probes):
+        probes = LoaderListener(train).collating(probes)
+
+    def cosines() -> Tensor:
+        point = Point(Samples(engine, probes, "probes"), PRESENT, engine.budget.point(points=1))
+        return _cosines(point, _TrainingSet(engine, train), progress)
+
+    return unobserved(lambda: without_drawing(cosines, engine.model.device), engine.model.device)
+
+
+def _cosines(probes: Point, train: "_TrainingSet", progress: bool) -> Tensor:
+    engine, rows = probes.samples.engine, probes.samples.size
+    what = f"The alignment of {rows} probes with {train.size} samples"
+    require_memory(16 * rows * train.size, what, "Pass fewer probes at a time.")
+    probe_norms = torch.cat([_norms(gradients, engine) for gradients in probes.gradients()])
+    if probe_norms.isnan().any():
+        raise NotFinite(f"The gradient of probe {int(probe_norms.isnan().nonzero()[0])} is NaN or infinite.")
+    table, count = zeros(train.size, rows), 0
+    with progress_bar(progress, "alignment", total=train.size or None, unit="sample") as bar:
+        for ids, batch in train.pieces():
+            gradients = engine.gradients(batch)[1]
+            if (norms := _norms(gradients, engine)).isnan().any():
+                raise NotFinite(f"The gradient of training sample {int(ids[norms.isnan()][0])} is NaN or infinite.")
+            products = torch.cat([gradients.gram(block, None, engine.max_elements) for block in probes.gradients()], 1)
+            table = grown(table, count := max(count, int(ids.max()) + 1))
+            table[ids] = products / norms[:, None] / probe_norms
+            bar.update(len(ids))
+    if not count:
+        raise LPKError("train is empty; it needs at least one sample.")
+    return table[:count].T.contiguous().clamp_(-1, 1)
+
+
+def _norms(gradients: Gradients, engine: Engine) -> Tensor:
+    """Infinite, to give a cosine of 0, where a gradient's square underflows; NaN where the gradient is not finite."""
+    norms = gradients.norms(engine.max_elements)
+    limits = [torch.finfo(working_dtype(parameter.dtype)) for parameter in engine.model.parameters.values()]
+    smallest = max((limit.tiny / limit.eps) ** 0.5 for limit in limits)
+    return norms.masked_fill(norms.isinf(), torch.nan).masked_fill(norms < smallest, torch.inf)
+
+
+class _TrainingSet:
+    """A batch or a DataLoader. Its `size` is 0 if that is not known before it has been read."""
+
+    def __init__(self, engine: Engine, train: Any) -> None:
+        self._engine, self._train = engine, train
+        self._forms_that_cut: list[Any] = []
+        if isinstance(train, DataLoader):
+            self.size = len(train.dataset) if isinstance(train.dataset, Sized) else 0
+        else:
+            self.size = guessed(train, "train").size
+
+    def pieces(self) -> Iterator[tuple[Tensor, Batch]]:
+        """Ids and their samples, on the model's device, and so few that their gradients fit the budget."""
+        engine = self._engine
+        for ids, batch in self._batches():
+            if not batch.cuttable:
+                yield ids, batch
+                continue
+            length = min(_MOST_SAMPLES, max(1, engine.budget.work // engine.bytes_per_sample(batch)))
+            for rows in torch.arange(batch.size, device="cpu").split(length):
+                yield ids[rows], (batch if batch.size <= length else batch.take(rows.numpy())).to(engine.model.device)
+
+    def _batches(self) -> Iterator[tuple[Tensor, Batch]]:
+        if not isinstance(self._train, DataLoader):
+            batch = self._sized(self._train)
+            yield torch.arange(batch.size, device="cpu"), batch
+            return
+        listener = LoaderListener(LoaderListener(self._train).in_order())
+        for data in listener.listening(lambda: iter(listener.loader)):
+            batch = self._sized(data)
+            if (fetched := listener.identify(data, lambda: batch.size)) is None:  # noqa: B023  (it is called at once)
+                continue
+            if fetched.mistake is not None or len(fetched.ids) != batch.size:
+                raise LPKError(
+                    "collate_fn reorders, drops or adds samples, and lpk cannot tell which is which. Pass a DataLoader "
+                    "whose batches have one row for each sample, in the order given."
+                )
+            yield fetched.ids, batch
+
+    def _sized(self, data: Any) -> Batch:
+        """Of the batches that differ only in their lengths, the first with several samples is checked."""
+        guess = guessed(data, "train")
+        form = [(path, len(shape), dtype) for path, shape, dtype in guess.stacked_form() or ()]
+        if form in self._forms_that_cut:
+            return guess
+        if guess.size == 1 or not cuts_cleanly(self._engine.sandbox, guess, PRESENT):
+            return self._engine.batch(data, "train")
+        self._forms_that_cut.append(form)
+        return guess

@@ -1,0 +1,50 @@
+"""Ranking training samples by how long the model resisted them, which needs no probes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lpk._errors import LPKError, require_fraction
+from lpk._run.figures import details_of
+from lpk._run.run import Run
+from lpk._run.selection import grouped
+
+
+def label_errors(run: Run) -> Tensor:
+    """Shape (n,), higher for a label that is more likely wrong. Only the order has meaning. It needs no probes.
+
+    The score is a sample's squared gradient at the model's output, summed along the path, so it remembers that a label
+    was resisted even once it has been memorized. Where that was not recorded, as in a flow, it is `self_influence`.
+    Wrong labels that agree with one another are resisted less; find those with `explain`.
+    """
+    scores = details_of(run).output_influence
+    return (run.self_influence if scores is None else scores).clone()
+
+
+def core_set(run: Run, fraction: float, *, labels: Any = None, skip: float = 0.0) -> Tensor:
+    """The ids, in increasing order, of the `fraction` of the training samples that the model had most to learn from.
+
+    Those are the highest by `label_errors`, and so are wrong labels: `skip` is the fraction of all samples to pass
+    over at the very top. With `labels`, one for each sample, every class keeps its share. It needs no probes.
+    """
+    require_fraction("fraction", fraction)
+    if skip != 0:
+        require_fraction("skip", skip)
+    if fraction + skip > 1:
+        raise LPKError(f"fraction={fraction} and skip={skip} add up to more than all samples; lower one of them.")
+    scores = label_errors(run)
+    if not run.times_seen.any():
+        raise LPKError("This run has trained on no sample, so it cannot rank them. Train first.")
+    order = scores.argsort(descending=True, stable=True)
+    size = max(1, round(fraction * len(order)))
+    order = order[min(round(skip * len(order)), len(order) - size) :]
+    if labels is not None:
+        classes = grouped(labels, len(scores), "labels", "training samples")[1]
+        # Sorting by the relative place within one's class draws on all classes in proportion, for any size.
+        places, sizes = torch.zeros(len(order), dtype=torch.float64, device="cpu"), classes.bincount()
+        for label, members in enumerate(sizes):
+            within = classes[order] == label
+            places[within] = (torch.arange(int(within.sum()), dtype=torch.float64, device="cpu") + 0.5) / members
+        order = order[places.argsort(stable=True)]
+    return order[:size].sort().values

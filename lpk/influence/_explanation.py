@@ -1,0 +1,179 @@
+"""One answer to "why is this prediction wrong?": the causes, the samples to look at, and how far to trust them."""
+
+import html
+import textwrap
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lpk._errors import LPKError
+from lpk._run.figures import OUTPUT, details_of
+from lpk._run.run import Run
+from lpk._run.selection import causes, listed, of_probe, probe_row, shortened, subject_of
+from lpk.influence._rankings import ranked
+from lpk.influence._table import Table
+
+_SHOWN = 10
+# Contributions mostly cancel if their sizes add up to this many times their sum.
+_CANCELLING = 10
+
+_BY_ALIGNMENT, _BY_OUTPUT, _BY_NORMALIZED = "alignment", "the output part", "normalized contributions"
+_SCORES = {
+    _BY_ALIGNMENT: "the cosine of a sample's gradient with the probe's. Positive is towards its label",
+    _BY_OUTPUT: "what a sample did to the loss through the output layer. Negative lowered it",
+    _BY_NORMALIZED: "a sample's contribution over the root of its self-influence. Negative lowered the loss",
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Explanation:
+    """`against` has all samples that worked against the probe's label, and `towards` the others; the strongest first.
+
+    `ranked_by` is "alignment", "the output part" or "normalized contributions". `causes` add up to the change in the
+    probe's loss. `warnings` and `next_steps` are sentences.
+    """
+
+    against: Table
+    towards: Table
+    ranked_by: str
+    causes: dict[str, float]
+    warnings: list[str]
+    next_steps: list[str]
+    _heading: str
+    _words: dict[str, list[Any]]
+
+    def _tables(self) -> dict[str, Table]:
+        return {"against": self.against, "towards": self.towards}
+
+    def _columns(self, table: Table, count: int | None = None) -> dict[str, list[Any]]:
+        ids = table.keys[:count].tolist()
+        words = {name: [values[sample] for sample in ids] for name, values in self._words.items()}
+        return {"sample": ids, "score": table.scores[:count].tolist(), **words}
+
+    def to_pandas(self) -> Any:
+        """Both tables, with the columns direction, sample, score and, where given, label and name. It needs pandas."""
+        import pandas
+
+        against, towards = map(self._columns, self._tables().values())
+        directions = [direction for direction, table in self._tables().items() for _ in table.keys]
+        return pandas.DataFrame({"direction": directions} | {name: against[name] + towards[name] for name in against})
+
+    def __repr__(self) -> str:
+        def paragraphs(sentences: list[str]) -> list[str]:
+            return [textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="    ") for text in sentences]
+
+        lines = [self._heading, *(f"  {amount:+11.4g}  {cause}" for cause, amount in self.causes.items())]
+        if self.warnings:
+            lines += ["Take care", *paragraphs(self.warnings)]
+        lines += [f"Ranked by {self.ranked_by}", *paragraphs([f"The score is {_SCORES[self.ranked_by]}."])]
+        for direction, table in self._tables().items():
+            lines.append(f"{direction.capitalize()} its label: {len(table)} samples")
+            lines += _aligned(self._columns(table, _SHOWN)) if len(table) else []
+        return "\n".join([*lines, "What to try next", *paragraphs(self.next_steps)])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def explain(
+    run: Run, probe: int | None, *, alignment: Any = None, labels: Any = None, names: Any = None
+) -> Explanation:
+    """Why a probe's loss is what it is. None means the probes' mean loss. Print the result.
+
+    Samples are ranked by `alignment`, the result of the function of that name, where it is given. Otherwise they are
+    ranked by the output part or, if the run has none, by normalized contributions. `labels` and `names` have an entry
+    for each training sample.
+    """
+    contributions, subject = probe_row(run, probe)
+    given = {"label": labels, "name": names}
+    words = {key: listed(values, len(contributions), f"{key}s") for key, values in given.items() if values is not None}
+    ranked_by, scores = _view(run, probe, alignment, contributions)
+    harm = -scores if ranked_by == _BY_ALIGNMENT else scores
+    trained_on = (run.times_seen > 0) | (contributions != 0)
+
+    def table(direction: str, ids: Tensor) -> Table:
+        title = f"Samples {direction} the label of {subject}, by {ranked_by}"
+        if ranked_by == _BY_OUTPUT:
+            return Table(ids.numpy(), scores[ids], title, "sample")
+        return Table(ids.numpy(), contributions[ids], title, "sample", scores[ids])
+
+    against, towards = table("against", ranked(harm, trained_on)), table("towards", ranked(-harm, trained_on))
+    initial, final = (float(of_probe(run, losses, probe)) for losses in (run.initial_loss, run.final_loss))
+    heading = f"The loss of {subject_of(run, probe)} went from {initial:.4g} to {final:.4g}"
+    by_cause = causes(run, probe)
+    warnings, next_steps = _warnings(run, contributions, by_cause), _next_steps(run, against, ranked_by, words)
+    return Explanation(against, towards, ranked_by, by_cause, warnings, next_steps, heading, words)
+
+
+def _view(run: Run, probe: int | None, alignment: Any, contributions: Tensor) -> tuple[str, Tensor]:
+    """The whole contribution is never used as it is: on a deep network the largest gradients would fill both lists."""
+    if alignment is not None:
+        return _BY_ALIGNMENT, of_probe(run, _checked_alignment(alignment, run), probe)
+    if OUTPUT in (details_of(run).parts or {}) and (output := probe_row(run, probe, OUTPUT)[0]).any():
+        return _BY_OUTPUT, output
+    return _BY_NORMALIZED, torch.where(run.self_influence > 0, contributions / run.self_influence.sqrt(), 0)
+
+
+def _checked_alignment(alignment: Any, run: Run) -> Tensor:
+    try:
+        cosines = torch.as_tensor(alignment, dtype=torch.float64, device="cpu").detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise LPKError(f"alignment is a {type(alignment).__name__}; pass what influence.alignment returned.") from error
+    if cosines.shape != run.contributions.shape:
+        raise LPKError(
+            f"alignment has shape {tuple(cosines.shape)}, and the run has {tuple(run.contributions.shape)}. Compute it "
+            "for all the run's probes and training samples; with probe_groups, average the rows of each group."
+        )
+    return cosines
+
+
+def _warnings(run: Run, contributions: Tensor, by_cause: dict[str, float]) -> list[str]:
+    found = [] if (verification := run.verify()) else [f"The run does not verify: {verification.cause}"]
+    sizes, net, change = float(contributions.abs().sum()), by_cause["samples"], sum(by_cause.values())
+    if sizes > _CANCELLING * abs(net):
+        found.append(
+            f"The contributions mostly cancel: their sizes add up to {sizes:.4g}, and together they moved the loss by "
+            f"{net:+.4g}. A large one is then no sign of blame, even in a run that verifies."
+        )
+    for cause, amount in by_cause.items():
+        if cause != "samples" and abs(amount) > max(abs(net), abs(change)) / 2:
+            what = (
+                "Buffers, such as BatchNorm's running statistics, dominate"
+                if cause == "buffers"
+                else f"The term {cause!r} dominates"
+            )
+            found.append(
+                f"{what}: {amount:+.4g}, beside {net:+.4g} for all samples together. No sample is credited with that, "
+                "so no ranking shows it."
+            )
+    return found
+
+
+def _next_steps(run: Run, against: Table, ranked_by: str, words: dict[str, list[Any]]) -> list[str]:
+    first, steps = against.keys[:_SHOWN].tolist(), []
+    if first:
+        look = "Look at the first samples against the label. If they resemble the probe, check their labels."
+        if "label" in words:
+            [(label, count)] = Counter(shortened(words["label"][sample], 40) for sample in first).most_common(1)
+            look += f" {count} of the first {len(first)} have the label {label}." if count > 1 else ""
+        steps += [look, "Correct or drop those that are wrong, and train again: a ranking does not predict the effect."]
+    if ranked_by != _BY_ALIGNMENT:
+        steps.append(
+            "To find samples that share a feature with the probe, such as a planted trigger, give the probe the label "
+            "that was predicted, pass alignment=lpk.influence.alignment(...), and look at those towards it."
+        )
+    if details_of(run).tokens is not None:
+        steps.append("lpk.plot.tokens shows which tokens of a sample did it.")
+    return steps or ["No sample worked against the label. Add training samples like the probe, or train for longer."]
+
+
+def _aligned(columns: dict[str, list[Any]]) -> list[str]:
+    texts = [
+        [name, *(f"{value:+.4g}" if name == "score" else shortened(value, 60) for value in values)]
+        for name, values in columns.items()
+    ]
+    padded = [[text.ljust(max(map(len, column))) for text in column] for column in texts]
+    return [f"  {'  '.join(row)}".rstrip() for row in zip(*padded, strict=True)]

@@ -1,0 +1,57 @@
+"""Samples or groups with their contributions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lpk._run.selection import UNIT
+
+_PRINTED_ROWS = 30
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Table:
+    """`keys`, shape (rows,), are sample ids or groups, and `contributions`, shape (rows,), is what each of them did."""
+
+    keys: np.ndarray
+    contributions: Tensor
+    _title: str
+    _key_name: str
+    _scores: Tensor | None = None
+
+    @property
+    def scores(self) -> Tensor:
+        """What the rows are ranked by: their contributions, unless `explain` has chosen something else."""
+        return self.contributions if self._scores is None else self._scores
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def _numbers(self) -> dict[str, Tensor]:
+        return {"contribution": self.contributions} | ({} if self._scores is None else {"score": self._scores})
+
+    def to_numpy(self) -> np.ndarray:
+        """A structured array with the fields "sample" (or "group"), "contribution" and, if it differs, "score"."""
+        columns = {self._key_name: self.keys} | {name: column.numpy() for name, column in self._numbers().items()}
+        array = np.empty(len(self), [(name, column.dtype) for name, column in columns.items()])
+        for name, column in columns.items():
+            array[name] = column
+        return array
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with the columns of `to_numpy`. It needs pandas."""
+        import pandas
+
+        return pandas.DataFrame(self.to_numpy())
+
+    def __repr__(self) -> str:
+        names, numbers = [str(key) for key in self.keys[:_PRINTED_ROWS]], self._numbers()
+        width = max(map(len, [self._key_name, *names]))
+        lines = [f"{self._title} ({UNIT})", f"  {self._key_name:<{width}}" + "".join(f"{name:>14}" for name in numbers)]
+        for row, name in enumerate(names):
+            lines.append(f"  {name:<{width}}" + "".join(f"{column[row]:+14.4g}" for column in numbers.values()))
+        if len(self) > len(names):
+            lines.append(f"  and {len(self) - len(names)} more")
+        return "\n".join(lines)
