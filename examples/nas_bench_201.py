@@ -101,7 +101,7 @@ def compare(ranking, table):
     """Prints how well each criterion orders the cells, and returns the figure."""
     scores = {name: score for name, score in ranking.scores.items() if score.diverged is None}
     criteria = {
-        "Gene": (-1, [score.gene for score in scores.values()]),
+        "rank by Gene": (-1, list(range(1, len(scores) + 1))),
         "training loss": (-1, [score.loss for score in scores.values()]),
         "parameter count": (1, [score.parameters for score in scores.values()]),
     }
@@ -132,6 +132,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--channels", type=int, default=8, help="of the first stage")
     parser.add_argument("--depth", type=int, default=1, help="cells in each stage")
+    parser.add_argument("--complexity", choices=("path", "chord"), default="path")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--small", action="store_true", help="three cells on a few images")
     parser.add_argument("--out", type=Path, help="directory for the figure and for a checkpoint to resume from")
@@ -152,13 +153,14 @@ def main():
         optimizer=partial(torch.optim.SGD, lr=0.1),
         epochs=args.epochs,
         seed=args.seed,
-        checkpoint=args.out and args.out / f"search_{args.channels}x{args.depth}.safetensors",
+        complexity=args.complexity,
+        checkpoint=args.out and args.out / f"search_{args.channels}x{args.depth}_{args.complexity}.safetensors",
     )
     print(ranking)
     if table:
         figure = compare(ranking, table)
         if args.out:
-            figure.savefig(args.out / "nas_bench_201.png")
+            figure.savefig(args.out / f"nas_bench_201_{args.complexity}.png")
 
 
 if __name__ == "__main__":

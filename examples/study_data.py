@@ -1,4 +1,6 @@
-"""The images that the studies share, and how they print their figures."""
+"""The data that the studies share, and how they print their figures."""
+
+import csv
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -11,6 +13,13 @@ def images(path):
         return digits.images, digits.target
     with np.load(path) as file:
         return file["x_train"], file["y_train"]
+
+
+def sentences(path):
+    """Sentences and labels, from a file of lines "sentence<tab>label"."""
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        rows = [row for row in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row]
+    return [sentence for sentence, _ in rows], [int(label) for _, label in rows]
 
 
 def report(title, results):

@@ -26,7 +26,7 @@ RECORDS = {
     ),
     "Audits": "steps failed_step failed_parameter",
     "Tokens": "credit marks unplaced lengths parameters",
-    "Score": "loss complexity parameters diverged",
+    "Score": "loss complexity parameters diverged baseline",
     # A recording.
     "Witness": "module args kwargs outputs",
     "Step": "summary changes shares factors gradients preconditioner momentum_found samples",
@@ -127,6 +127,11 @@ def _run_2(run: Any) -> Any:
     return run | {"_details": run["_details"] | dict.fromkeys(("parts", "part_of", "tokens", "whole_change"))}
 
 
+def _search_2(search: Any) -> Any:
+    scores = [[name, score | {"baseline": None}] for name, score in search["scores"]]
+    return {"settings": search["settings"] | {"complexity": "path"}, "scores": scores}
+
+
 def _item_2(item: Any) -> Any:
     return item | {"positions": None, "marks": None} if item[TYPE] == "Shares" else item
 
@@ -152,5 +157,11 @@ def _rank_2(rank: Any) -> Any:
 # From each version to the next, by the kind of content. A kind that is left out did not change.
 _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
     1: {"run": _run_1, "step": _step_1, "rank state": _rank_1},
-    2: {"run": _run_2, "recording": lambda start: start | {"tokens": False}, "step": _step_2, "rank state": _rank_2},
+    2: {
+        "run": _run_2,
+        "recording": lambda start: start | {"tokens": False},
+        "step": _step_2,
+        "rank state": _rank_2,
+        "search": _search_2,
+    },
 }

@@ -8,7 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from lpk import LPKError, nas
+from lpk import LPKError, bounds, nas
+from lpk.losses import cross_entropy
 
 SGD = partial(torch.optim.SGD, lr=0.1)
 
@@ -75,6 +76,64 @@ def test_a_diverged_candidate_comes_last(data, gain, tmp_path):
         _ = search(data, wild, checkpoint=path).best
 
 
+def test_the_chords_complexity_is_an_option(data):
+    loader, model = DataLoader(data, 4, shuffle=True), network(4)
+    twin, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    score, usual = (
+        nas.gene(model, loss_fn, loader, optimizer=SGD, complexity="chord"),
+        nas.gene(twin, loss_fn, loader, optimizer=SGD),
+    )
+    assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert score.complexity == bounds.chord(model, start, loss_fn, loader).complexity < usual.complexity
+    assert (score.loss, score.baseline) == (usual.loss, usual.baseline)
+
+
+class Scaled(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return self.factor * x
+
+
+def classifier(before=1.0, after=1.0):
+    return nn.Sequential(nn.Linear(3, 32), Scaled(before), nn.Tanh(), nn.Linear(32, 2), Scaled(after))
+
+
+@pytest.mark.parametrize("complexity", ["path", "chord"])
+@pytest.mark.parametrize(
+    ("threshold", "shuffle"), [(0.0, True), (0.8, True), (0.0, False)], ids=["even", "skewed", "sorted"]
+)
+def test_a_candidate_that_has_not_learned_never_comes_first(complexity, threshold, shuffle):
+    x = torch.randn(48, 3)
+    x = 3 * x[x[:, 0].argsort()]
+    loader = DataLoader(TensorDataset(x, (x[:, 0] + 2 * torch.randn(48) > 4 * threshold).long()), 8, shuffle)
+    idle = {
+        "cut off": partial(classifier, 0),
+        "nearly": partial(classifier, 1e-3),
+        "slow": partial(classifier, 1, 1e-2),
+    }
+    options = {"optimizer": SGD, "epochs": 4, "complexity": complexity}
+    ranking = nas.search(idle | {"learner": classifier}, cross_entropy, loader, **options)
+    assert ranking.best == "learner" and repr(ranking).count("has not learned") == 3
+    assert complexity == "chord" or min(ranking.scores, key=lambda name: ranking.scores[name].gene) in idle
+    with pytest.raises(LPKError, match="No candidate has learned"):
+        _ = nas.search({"cut off": idle["cut off"]}, cross_entropy, loader, **options).best
+
+
+class ReturnsLosses(nn.Linear):
+    def forward(self, x, y):
+        return (super().forward(x)[:, 0] - y).square()
+
+
+@pytest.mark.parametrize("losses", [lambda model, batch: model(*batch), lambda model, batch: model.forward(*batch)])
+def test_where_no_mean_output_can_be_put_in_the_baseline_is_the_first_loss(data, losses):
+    model = ReturnsLosses(3, 1)
+    first = losses(model, data.tensors).mean().item()
+    assert nas.gene(model, losses, DataLoader(data, 4), optimizer=SGD).baseline == pytest.approx(first)
+
+
 def test_an_interrupted_search_resumes(data, tmp_path):
     def interrupt():
         raise KeyboardInterrupt
@@ -84,7 +143,7 @@ def test_an_interrupted_search_resumes(data, tmp_path):
         search(data, CANDIDATES | {"2": interrupt}, checkpoint=path)
     assert search(data, CANDIDATES | {"8": lambda: pytest.fail("trained twice")}, checkpoint=path) == search(data)
 
-    for options in ({"epochs": 2}, {"seed": 1}, {"optimizer": partial(SGD, lr=0.2)}):
+    for options in ({"epochs": 2}, {"seed": 1}, {"complexity": "chord"}, {"optimizer": partial(SGD, lr=0.2)}):
         with pytest.raises(LPKError, match=f"with other .*{next(iter(options))}"):
             search(data, checkpoint=path, **options)
     with pytest.raises(LPKError, match="other data"):
@@ -102,6 +161,7 @@ def test_refusals(data, tmp_path):
         (lambda: search(data, {"built": network(2)}), "function that builds"),
         (lambda: search(data, optimizer=SGD(network(2).parameters())), "makes one from parameters"),
         (lambda: search(data, epochs=0), "epochs"),
+        (lambda: search(data, complexity="rkhs"), "complexity"),
         (lambda: search(data, checkpoint=tmp_path / "missing" / "search"), "Could not write"),
         (lambda: nas.gene(network(2), loss_fn, data, optimizer=SGD), "must be a DataLoader"),
         (lambda: nas.gene(network(2), loss_fn, split, optimizer=SGD), "DistributedSampler"),

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lpk._cli.problem import Problem, size
-from lpk._errors import LPKError
+from lpk._errors import LPKError, NotFinite
 from lpk._flow.flow import gradient_flow
 from lpk._flow.kinked import FINEST_RTOL
 from lpk._gradients.batches import Batch
@@ -21,6 +21,7 @@ from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.verification import Verification
 from lpk._tracking.tracker import Tracker
+from lpk.bounds import ChordBound, chord
 
 _FLOW_ROWS = 21
 _MOST_HALVINGS = 60
@@ -37,6 +38,7 @@ class Check:
     verification: Verification
     note: str | None
     gap: Tensor | None = None
+    chord: ChordBound | None = None
 
 
 def judge(run: Run, rtol: float | None = None) -> tuple[Verification, str | None]:
@@ -58,8 +60,11 @@ def train_and_check(problem: Problem, steps: int | None, rate: float | None, rto
     options: dict[str, Any] = {} if rtol is None else {"rtol": rtol}
     initial = copy.deepcopy(problem.model.state_dict())
 
+    def checked(name: str, title: str, run: Run) -> Check:
+        return Check(name, title, run, *judge(run, rtol), _gap(problem, run), _chord(problem, initial, run))
+
     run = _descend(problem, probes, steps, rate, options)
-    sgd = Check("sgd", f"SGD, {steps} steps at learning rate {rate:g}", run, *judge(run, rtol), _gap(problem, run))
+    sgd = checked("sgd", f"SGD, {steps} steps at learning rate {rate:g}", run)
     if not details_of(run).stopped and not sgd.verification and not run.verify(_HOPELESS):
         note = (
             "Gradient flow was not tried, as it would only fail slowly. Check that the gradient of loss_fn is its true "
@@ -70,7 +75,7 @@ def train_and_check(problem: Problem, steps: int | None, rate: float | None, rto
     problem.model.load_state_dict(initial)
     times = np.linspace(0, steps * rate, _FLOW_ROWS)
     run = gradient_flow(problem.model, problem.loss_fn, _loader(problem.train), probes, times=times, **options)
-    return [Check("flow", f"Gradient flow to time {times[-1]:g}", run, *judge(run, rtol), _gap(problem, run)), sgd]
+    return [checked("flow", f"Gradient flow to time {times[-1]:g}", run), sgd]
 
 
 def _descend(problem: Problem, probes: DataLoader[Any], steps: int, rate: float, options: dict[str, Any]) -> Run:
@@ -119,6 +124,16 @@ def _gap(problem: Problem, run: Run) -> Tensor | None:
     if max(train, held_out) <= problem.probes:
         return run.history.loss[:, train:].mean(1) - run.history.loss[:, :train].mean(1)
     return torch.tensor([_mean_loss(problem, problem.held_out) - _mean_loss(problem, problem.train)])
+
+
+def _chord(problem: Problem, initial: dict[str, Tensor], run: Run) -> ChordBound | None:
+    """None where the loss is not finite, which is for the verdict to report."""
+    if details_of(run).stopped:
+        return None
+    try:
+        return chord(problem.model, initial, problem.loss_fn, _loader(problem.train))
+    except NotFinite:
+        return None
 
 
 def _mean_loss(problem: Problem, batches: list[Batch]) -> float:

@@ -11,6 +11,7 @@ from lpk import plot
 from lpk._cli.checks import Check
 from lpk._files import write_atomically
 from lpk._run.bound import Bound
+from lpk.bounds import ChordBound
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,8 +21,7 @@ def as_text(subject: str, checks: list[Check], written: list[Path]) -> str:
     lines = [subject]
     for check in checks:
         parts = [repr(check.verification), *([f"  {check.note}"] if check.note else [])]
-        if (bound := _bound(check)) is not None:
-            parts.append(repr(bound))
+        parts += [repr(bound) for bound in (_bound(check), check.chord) if bound is not None]
         if check.gap is not None:
             parts.append(f"Measured gap (held-out less training loss): {check.gap[-1]:.4g}")
         lines += ["", check.title, textwrap.indent("\n".join(parts), "  ")]
@@ -84,8 +84,14 @@ def _fields(check: Check) -> dict[str, Any]:
         "note": check.note,
         "bound": bound and _number(bound.value),
         "assumptions_not_met": list(bound.assumptions_not_met) if bound else [],
+        "chord": check.chord and _chord_fields(check.chord),
         "gap": None if check.gap is None else _number(float(check.gap[-1])),
     }
+
+
+def _chord_fields(bound: ChordBound) -> dict[str, Any]:
+    numbers = {name: _number(getattr(bound, name)) for name in ("value", "loss_bound", "sampling_error")}
+    return numbers | {"assumptions_not_met": list(bound.assumptions_not_met)}
 
 
 def _number(value: float) -> float | None:

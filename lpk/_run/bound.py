@@ -8,6 +8,8 @@ from lpk._errors import LPKError, require_choice, require_fraction
 from lpk._run.figures import Figures, details_of
 from lpk._run.notes import ASSUMPTIONS
 
+_ONE_RUN_METHODS = ("path", "rkhs")
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Bound:
@@ -36,6 +38,8 @@ class Bound:
         lines = [f"Bound on the generalization gap ({self.method}): {self.value:.4g}{verdict}"]
         lines += [f"  {part}" for part in self._parts()]
         lines.append("  This is an estimate, not a guarantee.")
+        if self.vacuous and self.method in _ONE_RUN_METHODS:
+            lines.append("  It counts all of training's back and forth; lpk.bounds.chord is usually much tighter.")
         if self.assumptions_not_met:
             lines.append("  Assumptions not met:")
         for assumption in self.assumptions_not_met:
@@ -48,14 +52,15 @@ def confidence_term(delta: float, samples: int) -> float:
     return 3 * math.sqrt(math.log(2 / delta) / (2 * samples))
 
 
+def outside_unit_interval(low: float, high: float) -> list[str]:
+    """The assumption that losses from `low` to `high` break, if they do."""
+    seen = f"above 1, up to {high:.3g}" if high > 1 else f"{low:.3g}"
+    return [f"the loss must lie in [0, 1], and was {seen}"] if low < 0 or high > 1 else []
+
+
 def broken_assumptions(run: Figures) -> list[str]:
     details = details_of(run)
-    low, high = details.loss_range
-    broken = []
-    if low < 0 or high > 1:
-        broken.append(
-            f"the loss must lie in [0, 1], and was {f'above 1, up to {high:.3g}' if high > 1 else f'{low:.3g}'}"
-        )
+    broken = outside_unit_interval(*details.loss_range)
     broken += [text for key, text in ASSUMPTIONS.items() if key in details.notes]
     if details.stopped is not None:
         broken.append(f"the bound covers only part of training: {details.stopped}")
@@ -63,7 +68,7 @@ def broken_assumptions(run: Figures) -> list[str]:
 
 
 def one_run_bound(run: Figures, delta: float, method: str) -> Bound:
-    require_choice("method", method, ("path", "rkhs"))
+    require_choice("method", method, _ONE_RUN_METHODS)
     samples, broken = len(run.times_seen), broken_assumptions(run)
     if not len(run.history.time):
         raise LPKError(f"This run has no steps, so it has no bound. {details_of(run).stopped or 'Train first.'}")

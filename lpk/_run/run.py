@@ -82,7 +82,9 @@ class Run(Figures):
             lines += [f"    {term.mean():+11.4g}  {name}" for name, term in ledger_terms(self).items()]
         if rows:
             bound = self.bound()
-            lines.append(f"  bound(): {bound.value:.4g} (an estimate{'; vacuous' if bound.vacuous else ''})")
+            remarks = ["an estimate", f"assumptions not met: {len(bound.assumptions_not_met)}"]
+            remarks += ["vacuous, so try lpk.bounds.chord"] if bound.vacuous else []
+            lines.append(f"  bound(): {bound.value:.4g} ({'; '.join(remarks)})")
         for sentence in filter(None, (self.stopped, *self.notes)):
             lines.append(textwrap.fill(sentence, 100, initial_indent="  ", subsequent_indent="    "))
         return "\n".join(lines)

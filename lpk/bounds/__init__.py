@@ -1,7 +1,8 @@
-"""Generalization bounds from several runs, the bounds they are compared with, and the measured gap."""
+"""Generalization bounds along the chord and from several runs, those of other authors, and the measured gap."""
 
 from lpk._run.bound import Bound
 from lpk.bounds._baselines import Baseline, arora, cao_gu, infinite_width, spectral, vc
+from lpk.bounds._chord import ChordBound, chord
 from lpk.bounds._gap import Gap, held_out_gap
 from lpk.bounds._rademacher import RademacherBound, rademacher
 from lpk.bounds._resample import resample
@@ -10,10 +11,12 @@ from lpk.bounds._table import table
 __all__ = [
     "Baseline",
     "Bound",
+    "ChordBound",
     "Gap",
     "RademacherBound",
     "arora",
     "cao_gu",
+    "chord",
     "held_out_gap",
     "infinite_width",
     "rademacher",

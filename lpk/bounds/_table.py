@@ -3,6 +3,7 @@
 from lpk._errors import LPKError
 from lpk._run.bound import Bound
 from lpk.bounds._baselines import Baseline
+from lpk.bounds._chord import ChordBound
 from lpk.bounds._gap import Gap
 
 
@@ -19,6 +20,8 @@ def _row(result: object) -> tuple[str, str, str]:
         return "held-out gap", f"{result.value:.4g}", f"measured; {interval}"
     if isinstance(result, Bound):
         remarks = [f"estimate; 2 x {result.complexity:.3g} + {result.confidence:.3g}"]
+        if isinstance(result, ChordBound):
+            remarks.append(f"with the training loss {result.loss_bound:.3g}")
         if result.assumptions_not_met:
             remarks.append(f"assumptions not met: {len(result.assumptions_not_met)}")
     elif isinstance(result, Baseline):

@@ -9,11 +9,12 @@ from torch.utils.data import DataLoader
 
 from lpk._errors import LPKError, NotFinite
 from lpk._gradients.batches import Batch, LossFn
-from lpk._gradients.cutting import cuts_cleanly, guessed
+from lpk._gradients.cutting import guessed
 from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Gradients, working_dtype
 from lpk._gradients.interception import unobserved
 from lpk._gradients.loading import needs_collating, unwatched
+from lpk._gradients.pieces import MOST_SAMPLES, Cutter
 from lpk._gradients.point import Point
 from lpk._gradients.randomness import without_drawing
 from lpk._gradients.samples import Samples
@@ -22,9 +23,6 @@ from lpk._memory import Budget, require_memory
 from lpk._path.table import grown, zeros
 from lpk._progress import progress_bar
 from lpk._tracking.loaders import LoaderListener
-
-# Larger passes are no faster, since they fall out of the cache.
-_MOST_SAMPLES = 128
 
 
 def alignment(
@@ -44,7 +42,7 @@ def alignment(
     """
     engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
     if needs_collating(engine.sandbox, train := unwatched(train)):
-        train = DataLoader(train, _MOST_SAMPLES)
+        train = DataLoader(train, MOST_SAMPLES)
     if isinstance(train, DataLoader) and needs_collating(engine.sandbox, probes):
         probes = LoaderListener(train).collating(probes)
 
@@ -89,8 +87,7 @@ class _TrainingSet:
     """A batch or a DataLoader. Its `size` is 0 if that is not known before it has been read."""
 
     def __init__(self, engine: Engine, train: Any) -> None:
-        self._engine, self._train = engine, train
-        self._forms_that_cut: list[Any] = []
+        self._cutter, self._train = Cutter(engine, "train"), train
         if isinstance(train, DataLoader):
             self.size = len(train.dataset) if isinstance(train.dataset, Sized) else 0
         else:
@@ -98,23 +95,16 @@ class _TrainingSet:
 
     def pieces(self) -> Iterator[tuple[Tensor, Batch]]:
         """Ids and their samples, on the model's device, and so few that their gradients fit the budget."""
-        engine = self._engine
-        for ids, batch in self._batches():
-            if not batch.cuttable:
-                yield ids, batch
-                continue
-            length = min(_MOST_SAMPLES, max(1, engine.budget.work // engine.bytes_per_sample(batch)))
-            for rows in torch.arange(batch.size, device="cpu").split(length):
-                yield ids[rows], (batch if batch.size <= length else batch.take(rows.numpy())).to(engine.model.device)
+        return ((ids[rows], piece) for ids, batch in self._batches() for rows, piece in self._cutter.pieces(batch))
 
     def _batches(self) -> Iterator[tuple[Tensor, Batch]]:
         if not isinstance(self._train, DataLoader):
-            batch = self._sized(self._train)
+            batch = self._cutter.sized(self._train)
             yield torch.arange(batch.size, device="cpu"), batch
             return
         listener = LoaderListener(LoaderListener(self._train).in_order())
         for data in listener.listening(lambda: iter(listener.loader)):
-            batch = self._sized(data)
+            batch = self._cutter.sized(data)
             if (fetched := listener.identify(data, lambda: batch.size)) is None:  # noqa: B023  (it is called at once)
                 continue
             if fetched.mistake is not None or len(fetched.ids) != batch.size:
@@ -123,14 +113,3 @@ class _TrainingSet:
                     "whose batches have one row for each sample, in the order given."
                 )
             yield fetched.ids, batch
-
-    def _sized(self, data: Any) -> Batch:
-        """Of the batches that differ only in their lengths, the first with several samples is checked."""
-        guess = guessed(data, "train")
-        form = [(path, len(shape), dtype) for path, shape, dtype in guess.stacked_form() or ()]
-        if form in self._forms_that_cut:
-            return guess
-        if guess.size == 1 or not cuts_cleanly(self._engine.sandbox, guess, PRESENT):
-            return self._engine.batch(data, "train")
-        self._forms_that_cut.append(form)
-        return guess

@@ -22,7 +22,7 @@ def test_the_built_in_check_agrees_with_the_runs_it_saves(verify):
         error = float((change - run.contributions.sum(1)).norm() / change.norm())
         assert check["relative_error"] == pytest.approx(error) and error <= check["rtol"] == rtol
         assert check["gap"] == pytest.approx(float(run.final_loss[60:].mean() - run.final_loss[:60].mean()))
-        assert check["bound"] == run.bound().value
+        assert check["bound"] == run.bound().value > check["chord"]["value"] > check["gap"]
         assert run.history.time[-1] == pytest.approx(10) and change.mean() < -0.05
     flow, sgd = (lpk.load(path) for path in result["files"][1:])
     assert flow.fingerprints == sgd.fingerprints
@@ -33,7 +33,7 @@ def test_the_built_in_check_agrees_with_the_runs_it_saves(verify):
 def test_the_text_has_the_residuals_and_the_bound_beside_the_gap(capfd):
     assert main(["verify", "--samples", "20", "--steps", "2"]) == 0
     text = capfd.readouterr().out
-    assert [text.count(words) for words in ("Equivalence passed", "Bound on", "Measured gap")] == [2, 2, 2]
+    assert all(text.count(words) == 2 for words in ("Equivalence passed", "gap (path)", "gap (chord)", "Measured gap"))
     assert "20 training and 10 held-out samples, drawn at random from 1797" in text
     assert not list(Path().iterdir())
 

@@ -59,7 +59,9 @@ def test_the_bound_shows_its_parts():
     )
     assert "vacuous" not in str(dataclasses.replace(bound, confidence=0.1, complexity=0.1))
     assert repr(run).startswith("Run: 6 steps of Adam, 10 training samples, 3 probes\n  verify(): passed")
-    assert f"bound(): {run.bound().value:.4g} (an estimate; vacuous)" in run._repr_html_()
+    remarks = "an estimate; assumptions not met: 3; vacuous, so try lpk.bounds.chord"
+    assert f"bound(): {run.bound().value:.4g} ({remarks})" in run._repr_html_()
+    assert len(run.bound().assumptions_not_met) == 3 and "lpk.bounds.chord" in repr(run.bound())
     for options in ({"delta": 1}, {"method": "vc"}):
         with pytest.raises(lpk.LPKError):
             run.bound(**options)

@@ -1,0 +1,153 @@
+"""The bound along the straight line from the first weights to the last, which needs no tracking."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lpk._errors import LPKError, require_count, require_fraction, require_module
+from lpk._gradients.batches import LossFn
+from lpk._gradients.engine import Engine
+from lpk._gradients.interception import unobserved
+from lpk._gradients.model import TrackedModel
+from lpk._gradients.pieces import Cutter
+from lpk._gradients.randomness import without_drawing
+from lpk._gradients.sandbox import Sandbox
+from lpk._memory import Budget
+from lpk._progress import progress_bar
+from lpk._run.bound import Bound, confidence_term, outside_unit_interval
+from lpk.bounds._drawing import drawn
+from lpk.bounds._line import FIRST_NODES, MOST_NODES, Line
+from lpk.bounds._spread import Spread, standard_error
+from lpk.bounds._start import has_changed_buffers, moved_parameters, without_wrapper
+
+_UNMOVED = "start equals the present weights; if the model was trained, start was copied too late"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ChordBound(Bound):
+    """It rests on `samples` of the training samples. `sampling_error` is the standard error of `value` from that.
+
+    `relative_error` is that of the identity, which checks the integration.
+    """
+
+    training_loss: float
+    samples: int
+    sampling_error: float
+    relative_error: float
+    _size: int
+    _loss_error: float
+    _has_changed_buffers: bool
+
+    @property
+    def loss_bound(self) -> float:
+        """The training loss plus the bound: the most that the loss on new data is estimated to be."""
+        return self.training_loss + self.value
+
+    def _parts(self) -> list[str]:
+        errors = f"standard error {self.sampling_error:.2g}, and {self._loss_error:.2g} for the training loss"
+        return [
+            *super()._parts(),
+            f"loss on new data: at most {self.loss_bound:.4g}, the training loss {self.training_loss:.4g} + this bound",
+            f"from all {self._size} samples"
+            if self.samples >= self._size
+            else f"from {self.samples} of {self._size} samples: {errors}",
+            f"the identity holds to a relative error of {self.relative_error:.1e}",
+            *(["buffers are held at their final values; what they learned is not counted"] * self._has_changed_buffers),
+        ]
+
+
+def chord(
+    model: nn.Module,
+    start: Mapping[str, Tensor],
+    loss_fn: LossFn,
+    train: Any,
+    *,
+    delta: float = 0.01,
+    samples: int = 1024,
+    memory_budget: int | None = None,
+    progress: bool = True,
+) -> ChordBound:
+    """Estimate a bound on the gap of a trained `model`, whatever optimizer and loss trained it.
+
+    `start` is a copy of its `state_dict` before training, and `train` a batch, Dataset or DataLoader of the n training
+    samples. With D_l the move of parameter l, and phi(z) the mean gradient of z's loss along the line, in eval mode,
+
+        complexity = sum over l of |D_l| sqrt(trace of the covariance of phi_l(z_i) / n).
+
+    The covariance is taken over at most `samples` of the z_i. Use a `loss_fn` in [0, 1], such as `miss_probability`.
+    """
+    require_fraction("delta", delta)
+    require_count("samples", samples)
+    if samples < 2:
+        raise LPKError("samples=1 shows no spread of the gradients; pass at least 2.")
+    require_module(model)
+    model, start = without_wrapper(model, start)
+    moved = moved_parameters(model, start)
+    initial = moved or {name: parameter.detach() for name, parameter in model.named_parameters()}
+    tracked = TrackedModel.of(model, {name: p for name, p in model.named_parameters() if name in initial})
+    engine = Engine(Sandbox(tracked, loss_fn, fixed=True), Budget.of(memory_budget))
+    line = Line(engine, initial)
+
+    def measure() -> _Measured:
+        return without_drawing(lambda: _measured(engine, line, train, samples, progress), tracked.device)
+
+    found = unobserved(measure, tracked.device)
+    total, error_of_total = found.spread.estimate(found.size)
+    return ChordBound(
+        method="chord",
+        complexity=total / math.sqrt(found.size),
+        confidence=confidence_term(delta, found.size),
+        delta=delta,
+        assumptions_not_met=(*_broken_assumptions(found, line), *([] if moved else [_UNMOVED])),
+        training_loss=float(found.final.mean()),
+        samples=len(found.final),
+        sampling_error=2 * error_of_total / math.sqrt(found.size),
+        relative_error=found.relative_error,
+        _size=found.size,
+        _loss_error=standard_error(found.final, found.size),
+        _has_changed_buffers=has_changed_buffers(model, start),
+    )
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """Of some samples from a training set of `size`: their losses at both ends, and what the identity misses."""
+
+    size: int
+    spread: Spread
+    initial: Tensor
+    final: Tensor
+    residual: Tensor
+
+    @property
+    def relative_error(self) -> float:
+        return float(self.residual.norm() / (self.final - self.initial).norm()) if self.residual.any() else 0.0
+
+
+def _measured(engine: Engine, line: Line, train: Any, samples: int, progress: bool) -> _Measured:
+    cutter, spread, figures = Cutter(engine, "train"), Spread(line.delta, engine.max_elements), []
+    size, batches = drawn(engine, cutter, train, samples)
+    pieces = (piece for batch in batches for _, piece in cutter.pieces(batch, points=FIRST_NODES))
+    with progress_bar(progress, "chord", total=min(size, samples), unit="sample") as bar:
+        for piece in pieces:
+            for found in line.integrated(piece):
+                spread.add(found.mean)
+                figures.append(torch.stack([found.initial, found.final, found.residual]))
+            bar.update(piece.size)
+    initial, final, residual = torch.cat(figures, 1)
+    return _Measured(len(final) if samples >= size else size, spread, initial, final, residual)
+
+
+def _broken_assumptions(found: _Measured, line: Line) -> list[str]:
+    losses = torch.cat([found.initial, found.final])
+    broken = outside_unit_interval(float(losses.min()), float(losses.max()))
+    if found.residual.norm() > line.allowed_error(found.initial, found.final):
+        broken.append(
+            f"the gradients miss the change in loss by {found.relative_error:.0%}, even with {MOST_NODES} nodes: the "
+            "loss jumps along the line, or its gradient is not its derivative, as after detach or rounding"
+        )
+    return broken

@@ -1,0 +1,84 @@
+"""The size of a training set, and some of its samples at random, without holding the set."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from lpk._errors import LPKError
+from lpk._gradients.batches import Batch, concatenate
+from lpk._gradients.engine import Engine
+from lpk._gradients.loading import needs_collating, unwatched
+from lpk._gradients.pieces import MOST_SAMPLES, Cutter
+
+# These draw on the whole dataset, though one pass, or one rank, may see only a part.
+_OF_THE_WHOLE = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
+
+
+def drawn(engine: Engine, cutter: Cutter, train: Any, count: int) -> tuple[int, Iterator[Batch]]:
+    """How many samples `train` has, and `count` of them, or all. They are the same ones in every call."""
+    if needs_collating(engine.sandbox, train := unwatched(train)):
+        train = DataLoader(train, MOST_SAMPLES)
+    loader = getattr(train, "base_dataloader", train)  # accelerate's wrapper
+    if isinstance(loader, DataLoader) and (ids := _ids(loader)) is not None:
+        chosen = [ids[place] for place in _places(len(ids), count).tolist()]
+        return len(ids), _joined(map(cutter.sized, _loader_of(loader, chosen)))
+    source = loader if isinstance(loader, DataLoader) else [train]
+    size = sum(cutter.sized(batch).size for batch in source)
+    return size, _joined(_rows_at(_places(size, count), map(cutter.sized, source)))
+
+
+def _places(size: int, count: int) -> np.ndarray:
+    if not size:
+        raise LPKError("train is empty; it needs at least one sample.")
+    return np.sort(np.random.default_rng(0).choice(size, min(size, count), replace=False))
+
+
+def _ids(loader: DataLoader[Any]) -> Sequence[Any] | None:
+    """The indices that `loader` draws on. None if its samples cannot be fetched one by one."""
+    batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.dataset, Sized):
+        return None
+    if loader.batch_sampler is None and not isinstance(batches, BatchSampler):  # each item is a batch
+        return None
+    samples = batches.sampler if type(batches) is BatchSampler else itertools.chain.from_iterable(batches)
+    if isinstance(samples, _OF_THE_WHOLE):
+        return range(len(getattr(samples, "data_source", loader.dataset)))
+    indices = itertools.islice(samples, len(loader.dataset))  # it may never end
+    return sorted({index.item() if hasattr(index, "item") else index for index in indices})
+
+
+def _loader_of(loader: DataLoader[Any], ids: list[Any]) -> DataLoader[Any]:
+    options = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
+    if loader.batch_sampler is None:
+        return DataLoader(loader.dataset, None, sampler=BatchSampler(ids, MOST_SAMPLES, False), **options)
+    return DataLoader(loader.dataset, loader.batch_size or 32, sampler=ids, **options)
+
+
+def _rows_at(places: np.ndarray, batches: Iterable[Batch]) -> Iterator[Batch]:
+    start = 0
+    for batch in batches:
+        first, last = places.searchsorted([start, start + batch.size])
+        if last > first:
+            yield batch if last - first == batch.size else batch.take(places[first:last] - start)
+        start += batch.size
+    if start <= places[-1]:
+        raise LPKError(
+            f"train gave only {start} samples when it was read a second time. It is read once to count them and once "
+            "to draw some, so pass a stream that starts afresh each time, or a Dataset."
+        )
+
+
+def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Small batches of one form are joined, since every pass has a fixed cost."""
+    for form, alike in itertools.groupby(batches, Batch.stacked_form):
+        waiting: list[Batch] = []
+        for batch in alike:
+            if waiting and (form is None or sum(each.size for each in (*waiting, batch)) > MOST_SAMPLES):
+                yield concatenate(waiting)
+                waiting = []
+            waiting.append(batch)
+        yield concatenate(waiting)

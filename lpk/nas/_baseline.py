@@ -1,0 +1,60 @@
+"""The loss that a model would have if it ignored its input, and gave every sample its mean output."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lpk._gradients.batches import LossFn, map_tensors
+from lpk.bounds._training import measured_losses
+
+
+def loss_and_blind_loss(model: nn.Module, loss_fn: LossFn, loader: DataLoader[Any]) -> tuple[float, float]:
+    """The mean loss as it is, and with the mean output. The second is infinite where that says nothing."""
+    means = _MeanOutputs()
+    losses = measured_losses(model, _with_outputs(loss_fn, means.noted), loader, "loader")
+    blind = measured_losses(model, _with_outputs(loss_fn, means.like), loader, "loader")
+    # A model that takes the labels too, and returns the losses, has the same mean loss either way.
+    returns_losses = blind.min() == blind.max() and losses.min() < losses.max()
+    is_known = means.is_known and not returns_losses and blind.isfinite().all()
+    return float(losses.mean()), float(blind.mean()) if is_known else math.inf
+
+
+def _with_outputs(loss_fn: LossFn, change: Callable[[Tensor, int], Tensor]) -> LossFn:
+    """`change` gets each floating-point tensor that the model returns, and its number among those of the pass."""
+
+    def changed(model: nn.Module, batch: Any) -> Tensor:
+        seen: list[Tensor] = []
+
+        def each(output: Tensor) -> Tensor:
+            seen.append(output)
+            return change(output, len(seen)) if output.is_floating_point() and output.ndim else output
+
+        with model.register_forward_hook(lambda _, __, outputs: map_tensors(each, outputs, objects=False)):
+            return loss_fn(model, batch)
+
+    return changed
+
+
+class _MeanOutputs:
+    """Over the first axis, apart for outputs that differ in their number or their other axes."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, torch.Size], tuple[Tensor, int]] = {}
+
+    @property
+    def is_known(self) -> bool:
+        """It is not if `loss_fn` calls only parts of the model."""
+        return bool(self._sums)
+
+    def noted(self, output: Tensor, number: int) -> Tensor:
+        total, rows = self._sums.get((number, output.shape[1:]), (0, 0))
+        self._sums[number, output.shape[1:]] = total + output.float().sum(0), rows + len(output)
+        return output
+
+    def like(self, output: Tensor, number: int) -> Tensor:
+        total, rows = self._sums.get((number, output.shape[1:])) or (output.float().sum(0), len(output))
+        return (total / rows).to(output).expand_as(output).contiguous()

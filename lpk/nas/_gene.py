@@ -1,0 +1,123 @@
+"""Training one candidate for a short while, and scoring it."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lpk._errors import LPKError, NotFinite, require_choice, require_count
+from lpk._gradients.batches import LossFn, map_tensors
+from lpk._run.figures import details_of
+from lpk._tracking.tracker import Tracker
+from lpk.bounds import chord
+from lpk.bounds._training import measured_losses, require_seed, seeded
+from lpk.nas._baseline import loss_and_blind_loss
+from lpk.nas._ranking import Score
+
+MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
+
+
+def gene(
+    model: nn.Module,
+    loss_fn: LossFn,
+    loader: DataLoader[Any],
+    *,
+    optimizer: MakeOptimizer,
+    epochs: int = 1,
+    seed: int = 0,
+    complexity: str = "path",
+) -> Score:
+    """Train `model` in place on the mean of `loss_fn`, and score it by its training loss + 2 x complexity.
+
+    `optimizer(parameters)` makes the optimizer. `seed` fixes the order of the batches, augmentation and dropout.
+    `complexity` is "path", that of `run.bound()`, or "chord", that of `bounds.chord`. Batches are moved to the model's
+    device.
+    """
+    require_usable(loader, optimizer, epochs, seed, complexity)
+    if not isinstance(model, nn.Module):
+        raise LPKError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise LPKError("The model has no parameter that requires a gradient; unfreeze at least one.")
+    stepper, count = optimizer(parameters), sum(parameter.numel() for parameter in parameters)
+    with repeatable(loader, seed, epochs):
+        initial = float(measured_losses(model, loss_fn, loader, "loader").mean().nan_to_num(math.inf))
+
+    def train(batches: Iterable[Any]) -> None:
+        for epoch in range(epochs):
+            with repeatable(loader, seed, epoch), torch.enable_grad():
+                _train_epoch(model, loss_fn, batches, stepper, epoch)
+
+    try:
+        if complexity == "path":
+            with warnings.catch_warnings(), Tracker(model.train(), stepper, loss_fn) as tracker:
+                warnings.filterwarnings("ignore", "lpk stopped tracking")  # the score says so
+                train(tracker.watch(loader))
+            measured = _path_complexity(tracker)
+        else:
+            start = copy.deepcopy(model.state_dict())
+            train(loader)
+            with repeatable(loader, seed, epochs):
+                measured = chord(model, start, loss_fn, loader, progress=False).complexity
+    except NotFinite as error:
+        return Score(math.inf, math.inf, count, str(error))
+    with repeatable(loader, seed, epochs):
+        loss, blind = loss_and_blind_loss(model, loss_fn, loader)
+    score = Score(loss, measured, count, None, min(initial, blind))
+    return score if math.isfinite(score.gene) else Score(math.inf, math.inf, count, f"the score was {score.gene}")
+
+
+def _train_epoch(model: nn.Module, loss_fn: LossFn, batches: Iterable[Any], optimizer: Optimizer, epoch: int) -> None:
+    device = optimizer.param_groups[0]["params"][0].device
+    model.train()
+    for batch in batches:
+        optimizer.zero_grad()
+        loss = loss_fn(model, map_tensors(lambda tensor: tensor.to(device), batch)).mean()
+        if not loss.isfinite():
+            raise NotFinite(f"the loss became {loss.item()} in epoch {epoch + 1}")
+        loss.backward()
+        optimizer.step()
+
+
+def _path_complexity(tracker: Tracker) -> float:
+    if (stopped := details_of(run := tracker.result()).stopped) is not None:
+        raise NotFinite(stopped)
+    return run.bound().complexity
+
+
+@contextmanager
+def repeatable(loader: DataLoader[Any], seed: int, epoch: int) -> Iterator[None]:
+    """A pass over `loader` that depends on `seed` and `epoch` alone, also where it has generators of its own."""
+    owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    found = (getattr(owner, "generator", None) for owner in owners)
+    states = [(generator, generator.get_state()) for generator in found if isinstance(generator, torch.Generator)]
+    with seeded(seed, epoch):
+        try:
+            for generator, _ in states:
+                generator.manual_seed(torch.initial_seed())
+            yield
+        finally:
+            for generator, state in states:
+                generator.set_state(state)
+
+
+def require_usable(loader: Any, optimizer: Any, epochs: int, seed: int, complexity: str) -> None:
+    require_choice("complexity", complexity, ("path", "chord"))
+    require_count("epochs", epochs)
+    require_seed(seed)
+    if not isinstance(loader, DataLoader):
+        raise LPKError(f"loader is a {type(loader).__name__}; it must be a DataLoader.")
+    if isinstance(loader.sampler, DistributedSampler):
+        raise LPKError("loader has a DistributedSampler, and each candidate needs all the data; use shuffle=True.")
+    if not callable(optimizer):
+        raise LPKError(
+            f"optimizer is a {type(optimizer).__name__}; it must be a function that makes one from parameters, "
+            "such as functools.partial(torch.optim.SGD, lr=0.05)."
+        )
