@@ -1,22 +1,22 @@
-"""Solving a smooth flow panel by panel, with Gauss nodes on the solver's dense output.
+"""Solving a smooth flow panel by panel, with Gauss nodes on the solver's path.
 
 The kernel stays out of the solver's state, where every stage would cost a copy of it. A panel is kept if the
 probes' rates of change, summed over its nodes, give the change in their losses that is measured across it.
 """
 
-import bisect
 import math
-from collections import Counter
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lpk._errors import NotFinite
+from lpk._flow.chebyshev import Chebyshev
+from lpk._flow.dopri import by_dopri
 from lpk._flow.field import Field, Node, Panel
 
-_SOLVER_STEPS = 4  # between two nodes
+_STIFF = 3  # a panel is stiff if its width times the curvature passes this
+_LATER = 1.5  # where the stiff solver was of no use, it is tried again at this multiple of the time
 _NARROW = 0.01  # a panel that fails at this part of the time so far raises the suspicion of kinks
 _MOST_NARROW_ERRORS = 100  # beyond these, narrowing is not working: the gradient may not be the loss's derivative
 _ZOOMS = 5  # a bend that is still sharp at 4**-5 of a narrow panel is a kink
@@ -24,26 +24,6 @@ _ZOOMS = 5  # a bend that is still sharp at 4**-5 of a narrow panel is a kink
 
 class Kinked(Exception):
     """The velocity jumps along the path, or for another reason no panel will be exact."""
-
-
-class _GaveUp(Exception):
-    """The ODE solver cannot cross a panel in a few steps."""
-
-
-class _Equation:
-    """The right-hand side for torchdiffeq, with limits: its own are `assert`s, which `python -O` removes."""
-
-    def __init__(self, velocity: Callable[[Tensor], Tensor], times: Tensor) -> None:
-        self._velocity, self._times, self._steps = velocity, times.tolist(), Counter[int]()
-
-    def __call__(self, time: Tensor, weights: Tensor) -> Tensor:
-        return self._velocity(weights)
-
-    def callback_step(self, time: Tensor, weights: Tensor, width: Tensor) -> None:
-        next_node = bisect.bisect_right(self._times, float(time))
-        self._steps[next_node] += 1
-        if self._steps[next_node] > _SOLVER_STEPS or not time + width > time or not weights.isfinite().all():
-            raise _GaveUp
 
 
 class SmoothSolver:
@@ -56,6 +36,7 @@ class SmoothSolver:
         self._first_speed = float(velocity.norm())
         self.time_scale = min(abs(loss) / self._first_speed**2 if self._first_speed and loss else math.inf, duration)
         self._width, self._narrow_errors, self._rounding = self.time_scale, 0, 0.0
+        self._chebyshev, self._try_stiff_after = Chebyshev(field.velocity, 0.1 * rtol, self._epsilon), 0.0
         nodes, weights = np.polynomial.legendre.leggauss(3 if rtol > 1e-7 else 4)
         self._fractions, self._node_weights = (nodes + 1) / 2, weights / 2
 
@@ -63,7 +44,7 @@ class SmoothSolver:
         """The next panel, which ends at `stop` or before. Raises Kinked or NotFinite."""
         velocity, elapsed = self._field.velocity(last.weights), last.time + self.time_scale
         while velocity.isfinite().all() and self._width > 1e-12 * elapsed:
-            if (panel := self._try(last, stop, float(velocity.norm()))) is not None:
+            if (panel := self._try(last, stop, velocity)) is not None:
                 return panel
             if self._narrow_errors > _MOST_NARROW_ERRORS:
                 raise Kinked
@@ -100,10 +81,10 @@ class SmoothSolver:
         noise = float(losses.diff(2, 0).norm(dim=1).max().nan_to_num(0.0))
         return min(2 * noise, 1000 * epsilon * float(last.losses.norm() + self._start.losses.norm()))
 
-    def _try(self, last: Panel, stop: float, speed: float) -> Panel | None:
+    def _try(self, last: Panel, stop: float, first_velocity: Tensor) -> Panel | None:
         field, panels = self._field, math.ceil((stop - last.time) / self._width)
         width = (stop - last.time) / panels
-        path = self._solve(last.weights, width, speed)
+        path = self._solve(last, width, first_velocity)
         if path is None:
             self._width = width / 2
             return None
@@ -142,18 +123,15 @@ class SmoothSolver:
         rounding = max(self._rounding, self._epsilon * float(losses.norm() + initial.norm()))
         return max(1e-300, share * whole, own, rounding)
 
-    def _solve(self, weights: Tensor, width: float, speed: float) -> Tensor | None:
+    def _solve(self, last: Panel, width: float, velocity: Tensor) -> Tensor | None:
         """The weights at the panel's start, nodes and end; None if the solver gives up."""
-        with torch.device("cpu"):  # it makes its tables on the default device
-            from torchdiffeq import odeint
-
-        times = weights.new_tensor([0.0, *self._fractions, 1.0]) * width
-        reach = float((weights - self._start.weights).norm()) + width * speed
+        weights, times = last.weights, last.weights.new_tensor([0.0, *self._fractions, 1.0]) * width
+        if last.time > self._try_stiff_after:
+            curvature = self._chebyshev.curvature(weights, velocity)
+            path = self._chebyshev.solve(weights, velocity, times, curvature) if width * curvature > _STIFF else None
+            if path is not None:
+                return path
+            self._try_stiff_after = _LATER * last.time
+        reach = float((weights - self._start.weights).norm() + width * velocity.norm())
         tolerance = min(1e-4, max(0.01 * self._rtol, 0.1 * self._epsilon)) * reach + 1e-300
-        options = {"first_step": width, "step_t": times[-1:], "norm": torch.norm}
-        try:
-            return odeint(
-                _Equation(self._field.velocity, times), weights, times, rtol=0, atol=tolerance, options=options
-            )
-        except _GaveUp:
-            return None
+        return by_dopri(self._field.velocity, weights, times, tolerance)

@@ -86,6 +86,27 @@ def test_a_stiff_smooth_flow_is_not_taken_for_a_kinked_one():
     assert reference.relative_error(model.weight[0], best + torch.matrix_exp(-5 * x.T @ x / 8) @ (start - best)) < 1e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_long_stiff_flow_takes_few_passes_and_matches_an_implicit_solver(dtype):
+    def loss_fn(model, batch):
+        passes.append(1)
+        return F.softplus(-batch[1] * model(batch[0])[:, 0])
+
+    def derivative(_, state):
+        gradients = -(y * torch.sigmoid(-y * (x @ torch.tensor(state[:4]))))[:, None] * x
+        return reference.flat([-gradients.mean(0), -gradients @ gradients.T / 12]).numpy()
+
+    x = torch.randn(12, 4, dtype=torch.float64) * torch.tensor([10, 1, 0.1, 0.05])
+    model, y, passes = nn.Linear(4, 1, bias=False), torch.tensor([1.0, -1]).repeat(6), []
+    start = np.concatenate([model.weight[0].detach().numpy(), np.zeros(144)])
+    end = torch.tensor(solve_ivp(derivative, (0, 1000), start, "LSODA", rtol=1e-8, atol=1e-10).y[:, -1])
+    run = lpk.gradient_flow(model.to(dtype), loss_fn, (x.to(dtype), y), times=[0, 1000], rtol=1e-2)
+    assert run.verify().passed and "kinks" not in str(run.bound())
+    assert reference.relative_error(model.weight[0].double(), end[:4]) < 1e-3
+    assert reference.worst_entry(run.contributions, end[4:].view(12, 12)) < 1e-3
+    assert len(passes) < 5000  # at a curvature near 25, stability alone costs dopri5 tens of thousands
+
+
 def test_a_stochastic_flow_credits_each_interval_to_its_batch():
     model, train, probes = mlp().double(), floats(4)(6), floats(4)(3)
     twin = copy.deepcopy(model)
