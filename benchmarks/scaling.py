@@ -11,10 +11,13 @@ from torch.utils.data import TensorDataset
 from workloads import NAMES, adam, interleaved, parser, sgd, training, workload
 
 
-def peak_mib(work, steps, options):
+def training_mib(work, steps, options):
+    return peak_mib(lambda: list(training(work, steps, sgd, options)))
+
+
+def peak_mib(function):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        for _ in training(work, steps, sgd, options):
-            pass
+        function()
     held = peak = 0
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     for event in sorted(events, key=lambda event: event.start_ns()):
@@ -27,10 +30,10 @@ def memory(data):
     for name in NAMES:
         work = workload(name, data)
         work.train = TensorDataset(*work.train[:2000])  # or the result itself would be most of it
-        plain, bound, default = (peak_mib(work, 5, options) for options in (None, {}, {"probes": work.probes}))
+        plain, bound, default = (training_mib(work, 5, options) for options in (None, {}, {"probes": work.probes}))
         print(f"{name}: plain {plain:.0f} MiB; probes=None {bound / plain:.2f}x, default {default / plain:.2f}x")
     work = workload("mlp", data)
-    few, many = (peak_mib(work, steps, {"probes": work.probes, "quadrature": "trapezoid"}) for steps in (20, 200))
+    few, many = (training_mib(work, steps, {"probes": work.probes, "quadrature": "trapezoid"}) for steps in (20, 200))
     print(f"mlp at ten times the steps: {many / few:.2f}x the memory")
 
 

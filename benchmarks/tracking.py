@@ -11,7 +11,12 @@ def settings(work, optimizer):
     ends = {"probes": work.probes, "quadrature": "trapezoid"}
     if optimizer is adam:
         return {"one group": ends | {"probe_groups": [0] * len(work.probes[0])}, "probes apart": ends}
-    return {"probes=None": {}, "trapezoid": ends, "default": {"probes": work.probes}}
+    return {
+        "probes=None": {},
+        "trapezoid": ends,
+        "default": {"probes": work.probes},
+        "parts={}": {"probes": work.probes, "parts": {}},
+    }
 
 
 def measure(work, steps, optimizer):

@@ -9,10 +9,10 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lpk._errors import LPKError
-from lpk._gradients.batches import Batch, concatenate
+from lpk._gradients.batches import Batch
 from lpk._gradients.engine import Engine
 from lpk._gradients.loading import needs_collating, unwatched
-from lpk._gradients.pieces import MOST_SAMPLES, Cutter
+from lpk._gradients.pieces import BATCH_SIZE, Cutter
 
 # These draw on the whole dataset, though one pass, or one rank, may see only a part.
 _OF_THE_WHOLE = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
@@ -21,14 +21,14 @@ _OF_THE_WHOLE = (data.SequentialSampler, data.RandomSampler, data.WeightedRandom
 def drawn(engine: Engine, cutter: Cutter, train: Any, count: int) -> tuple[int, Iterator[Batch]]:
     """How many samples `train` has, and `count` of them, or all. They are the same ones in every call."""
     if needs_collating(engine.sandbox, train := unwatched(train)):
-        train = DataLoader(train, MOST_SAMPLES)
+        train = DataLoader(train, BATCH_SIZE)
     loader = getattr(train, "base_dataloader", train)  # accelerate's wrapper
     if isinstance(loader, DataLoader) and (ids := _ids(loader)) is not None:
         chosen = [ids[place] for place in _places(len(ids), count).tolist()]
-        return len(ids), _joined(map(cutter.sized, _loader_of(loader, chosen)))
+        return len(ids), cutter.joined(map(cutter.sized, _loader_of(loader, chosen)))
     source = loader if isinstance(loader, DataLoader) else [train]
     size = sum(cutter.sized(batch).size for batch in source)
-    return size, _joined(_rows_at(_places(size, count), map(cutter.sized, source)))
+    return size, cutter.joined(_rows_at(_places(size, count), map(cutter.sized, source)))
 
 
 def _places(size: int, count: int) -> np.ndarray:
@@ -54,7 +54,7 @@ def _ids(loader: DataLoader[Any]) -> Sequence[Any] | None:
 def _loader_of(loader: DataLoader[Any], ids: list[Any]) -> DataLoader[Any]:
     options = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
     if loader.batch_sampler is None:
-        return DataLoader(loader.dataset, None, sampler=BatchSampler(ids, MOST_SAMPLES, False), **options)
+        return DataLoader(loader.dataset, None, sampler=BatchSampler(ids, BATCH_SIZE, False), **options)
     return DataLoader(loader.dataset, loader.batch_size or 32, sampler=ids, **options)
 
 
@@ -70,15 +70,3 @@ def _rows_at(places: np.ndarray, batches: Iterable[Batch]) -> Iterator[Batch]:
             f"train gave only {start} samples when it was read a second time. It is read once to count them and once "
             "to draw some, so pass a stream that starts afresh each time, or a Dataset."
         )
-
-
-def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Small batches of one form are joined, since every pass has a fixed cost."""
-    for form, alike in itertools.groupby(batches, Batch.stacked_form):
-        waiting: list[Batch] = []
-        for batch in alike:
-            if waiting and (form is None or sum(each.size for each in (*waiting, batch)) > MOST_SAMPLES):
-                yield concatenate(waiting)
-                waiting = []
-            waiting.append(batch)
-        yield concatenate(waiting)

@@ -14,7 +14,7 @@ from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Gradients, working_dtype
 from lpk._gradients.interception import unobserved
 from lpk._gradients.loading import needs_collating, unwatched
-from lpk._gradients.pieces import MOST_SAMPLES, Cutter
+from lpk._gradients.pieces import BATCH_SIZE, Cutter
 from lpk._gradients.point import Point
 from lpk._gradients.randomness import without_drawing
 from lpk._gradients.samples import Samples
@@ -42,7 +42,7 @@ def alignment(
     """
     engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
     if needs_collating(engine.sandbox, train := unwatched(train)):
-        train = DataLoader(train, MOST_SAMPLES)
+        train = DataLoader(train, BATCH_SIZE)
     if isinstance(train, DataLoader) and needs_collating(engine.sandbox, probes):
         probes = LoaderListener(train).collating(probes)
 
