@@ -1,7 +1,8 @@
 """Ready `loss_fn`s. Each takes `(model, batch)` and returns one loss for each sample.
 
 A batch is a pair `(x, y)`, for `model(x)`, or a Hugging Face dict, for `model(**batch)` without its "labels". Where a
-sample has many labels, its loss is their mean, and the label -100 does not count.
+sample has many labels, its loss is their mean, and the label -100 does not count. A causal language model's labels
+are shifted, as in Hugging Face.
 """
 
 from collections.abc import Callable, Mapping
@@ -49,8 +50,7 @@ def causal_lm(model: nn.Module, batch: Any) -> Tensor:
         ids, labels = _pair(
             (batch, batch) if isinstance(batch, Tensor) else [*batch, *batch] if len(batch) == 1 else batch
         )
-        repeats_the_ids = ids.shape == labels.shape and ((labels == ids) | (labels == _IGNORED)).all()
-        logits, labels = _outputs(model(ids)), _shifted(labels) if repeats_the_ids else labels
+        logits, labels = _outputs(model(ids)), _shifted(labels) if _repeats(ids, labels) else labels
     if logits.ndim != 3 or logits.shape[:2] != labels.shape:
         raise _mismatch(
             logits, labels, "causal_lm needs logits of shape (samples, tokens, words), and a label for each token"
@@ -96,7 +96,17 @@ def _outputs_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     inputs, labels = _without_labels(batch), batch[key]
     if labels.ndim == 2 and _is_encoder_decoder(model):  # it makes the decoder's inputs from them
         inputs["labels"] = labels
+    elif labels.ndim == 2 and _is_causal(model) and _repeats(inputs.get("input_ids"), labels):
+        labels = _shifted(labels)  # as Hugging Face does for such a model
     return _outputs(model(**inputs)), labels
+
+
+def _repeats(ids: Tensor | None, labels: Tensor) -> bool:
+    return ids is not None and ids.shape == labels.shape and bool(((labels == ids) | (labels == _IGNORED)).all())
+
+
+def _is_causal(model: nn.Module) -> bool:
+    return any(getattr(module, "can_generate", bool)() for module in model.modules())
 
 
 def _is_encoder_decoder(model: nn.Module) -> bool:

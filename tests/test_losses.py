@@ -147,3 +147,11 @@ def test_the_error_for_a_models_own_loss_names_these():
 def test_refusals(loss_fn, batch, message):
     with pytest.raises(lpk.LPKError, match=message):
         loss_fn(AS_GIVEN, batch)
+
+
+def test_the_other_losses_shift_a_causal_models_labels_too():
+    model, ids = gpt2().eval(), torch.randint(11, (3, 5))
+    batch = {"input_ids": ids, "labels": ids}
+    next_token = model(ids).logits[:, :-1].softmax(2).gather(2, ids[:, 1:, None])[..., 0]
+    torch.testing.assert_close(losses.miss_probability(model, batch), 1 - next_token.mean(1))
+    torch.testing.assert_close(losses.cross_entropy(model, batch).mean(), model(**batch).loss)

@@ -122,15 +122,39 @@ def test_a_candidate_that_has_not_learned_never_comes_first(complexity, threshol
         _ = nas.search({"cut off": idle["cut off"]}, cross_entropy, loader, **options).best
 
 
-class ReturnsLosses(nn.Linear):
-    def forward(self, x, y):
-        return (super().forward(x)[:, 0] - y).square()
+class ReturnsLosses(nn.Module):
+    def __init__(self, before):
+        super().__init__()
+        self.net = classifier(before)
+
+    def forward(self, batch):
+        return cross_entropy(self.net, batch)
 
 
-@pytest.mark.parametrize("losses", [lambda model, batch: model(*batch), lambda model, batch: model.forward(*batch)])
-def test_where_no_mean_output_can_be_put_in_the_baseline_is_the_first_loss(data, losses):
-    model = ReturnsLosses(3, 1)
-    first = losses(model, data.tensors).mean().item()
+@pytest.mark.parametrize("losses", [lambda model, batch: model(batch), lambda model, batch: model.forward(batch)])
+def test_learning_a_bias_alone_does_not_count_however_the_model_is_called(losses):
+    x = torch.randn(48, 3)
+    candidates = {"cut off": partial(ReturnsLosses, 0), "learner": partial(ReturnsLosses, 3)}
+    ranking = nas.search(candidates, losses, DataLoader(TensorDataset(x, (x[:, 0] > 0.8).long()), 8), optimizer=SGD)
+    cut_off = ranking.scores["cut off"]
+    assert ranking.best == "learner" and cut_off.baseline == pytest.approx(cut_off.loss, rel=1e-5)
+
+
+def test_a_candidate_that_had_learned_already_counts():
+    def pretrained():
+        model = nn.Linear(3, 1)
+        model.weight.data, model.bias.data = torch.tensor([[1.0, 0, 0]]), torch.zeros(1)
+        return model
+
+    x = torch.randn(12, 3)
+    assert search(TensorDataset(x, x[:, 0]), CANDIDATES | {"pretrained": pretrained}).best == "pretrained"
+
+
+def test_where_no_layer_is_called_the_baseline_is_the_first_loss(data):
+    def losses(model, batch):
+        return loss_fn(model.forward, batch)
+
+    first = losses(model := nn.Linear(3, 1), data.tensors).mean().item()
     assert nas.gene(model, losses, DataLoader(data, 4), optimizer=SGD).baseline == pytest.approx(first)
 
 
@@ -159,6 +183,7 @@ def test_refusals(data, tmp_path):
     for call, message in [
         (lambda: search(data, {}), "non-empty dict"),
         (lambda: search(data, {"built": network(2)}), "function that builds"),
+        (lambda: search(data, {"empty": nn.Identity}), "Candidate 'empty' .* no parameter"),
         (lambda: search(data, optimizer=SGD(network(2).parameters())), "makes one from parameters"),
         (lambda: search(data, epochs=0), "epochs"),
         (lambda: search(data, complexity="rkhs"), "complexity"),

@@ -15,11 +15,12 @@ from lpk._gradients.loading import needs_collating, unwatched
 from lpk._gradients.pieces import BATCH_SIZE, Cutter
 
 # These draw on the whole dataset, though one pass, or one rank, may see only a part.
-_OF_THE_WHOLE = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
+_OF_THE_WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+_MOST_REPEATS = 100
 
 
 def drawn(engine: Engine, cutter: Cutter, train: Any, count: int) -> tuple[int, Iterator[Batch]]:
-    """How many samples `train` has, and `count` of them, or all. They are the same ones in every call."""
+    """How many samples `train` has, and `count` of them, or all."""
     if needs_collating(engine.sandbox, train := unwatched(train)):
         train = DataLoader(train, BATCH_SIZE)
     loader = getattr(train, "base_dataloader", train)  # accelerate's wrapper
@@ -47,7 +48,9 @@ def _ids(loader: DataLoader[Any]) -> Sequence[Any] | None:
     samples = batches.sampler if type(batches) is BatchSampler else itertools.chain.from_iterable(batches)
     if isinstance(samples, _OF_THE_WHOLE):
         return range(len(getattr(samples, "data_source", loader.dataset)))
-    indices = itertools.islice(samples, len(loader.dataset))  # it may never end
+    if isinstance(samples, data.WeightedRandomSampler):
+        return samples.weights.nonzero()[:, 0].tolist()
+    indices = itertools.islice(samples, _MOST_REPEATS * len(loader.dataset))  # it may never end
     return sorted({index.item() if hasattr(index, "item") else index for index in indices})
 
 

@@ -35,6 +35,8 @@ def moved_parameters(model: nn.Module, start: Mapping[str, Any]) -> Weights:
             if parameter.requires_grad or not given.keys() & set(map(id, parameters.values())):
                 raise LPKError(f"start has no entry for the parameter {name}. {_REMEDY}")
             continue
+        if nn.parameter.is_lazy(initial):
+            raise LPKError(f"In start, {name} belongs to a lazy module, and has no values. Copy it after a first pass.")
         if not isinstance(initial, Tensor) or initial.shape != parameter.shape:
             seen = f"has shape {tuple(initial.shape)}" if isinstance(initial, Tensor) else "is not a tensor"
             raise LPKError(f"In start, {name} {seen}, and the model's has shape {tuple(parameter.shape)}. {_REMEDY}")
@@ -60,6 +62,7 @@ def _by_tensor(model: nn.Module, start: Mapping[str, Any]) -> dict[int, Any]:
     if unknown := [key for key in start if key not in present]:
         raise LPKError(
             f"start has the entry {unknown[0]!r}, and the model has none of that name; its first is "
-            f"{next(iter(present), None)!r}. {_REMEDY}"
+            f"{next(iter(present), None)!r}. start needs the names of model.state_dict(). If the model was wrapped "
+            "or compiled since, pass the model inside."
         )
     return {id(present[key]): value for key, value in start.items()}

@@ -1,30 +1,31 @@
-"""The loss that a model would have if it ignored its input, and gave every sample its mean output."""
+"""The loss that a model would have if it ignored its input, and each layer gave every sample its mean output."""
 
-import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.data import DataLoader
 
 from lpk._gradients.batches import LossFn, map_tensors
 from lpk.bounds._training import measured_losses
 
 
-def loss_and_blind_loss(model: nn.Module, loss_fn: LossFn, loader: DataLoader[Any]) -> tuple[float, float]:
-    """The mean loss as it is, and with the mean output. The second is infinite where that says nothing."""
+def loss_and_blind_loss(model: nn.Module, loss_fn: LossFn, loader: DataLoader[Any]) -> tuple[float, float | None]:
+    """The mean loss as it is, and with mean outputs. The second is None where that says nothing."""
     means = _MeanOutputs()
     losses = measured_losses(model, _with_outputs(loss_fn, means.noted), loader, "loader")
     blind = measured_losses(model, _with_outputs(loss_fn, means.like), loader, "loader")
-    # A model that takes the labels too, and returns the losses, has the same mean loss either way.
+    # A layer that takes the labels too, and returns the losses, has the same mean loss either way.
     returns_losses = blind.min() == blind.max() and losses.min() < losses.max()
     is_known = means.is_known and not returns_losses and blind.isfinite().all()
-    return float(losses.mean()), float(blind.mean()) if is_known else math.inf
+    return float(losses.mean()), float(blind.mean()) if is_known else None
 
 
 def _with_outputs(loss_fn: LossFn, change: Callable[[Tensor, int], Tensor]) -> LossFn:
-    """`change` gets each floating-point tensor that the model returns, and its number among those of the pass."""
+    """`change` gets each floating-point tensor that a layer returns, and its number among those of the pass."""
 
     def changed(model: nn.Module, batch: Any) -> Tensor:
         seen: list[Tensor] = []
@@ -33,10 +34,16 @@ def _with_outputs(loss_fn: LossFn, change: Callable[[Tensor, int], Tensor]) -> L
             seen.append(output)
             return change(output, len(seen)) if output.is_floating_point() and output.ndim else output
 
-        with model.register_forward_hook(lambda _, __, outputs: map_tensors(each, outputs, objects=False)):
+        with ExitStack() as hooks:
+            for layer in filter(_has_parameters, model.modules()):
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, out: map_tensors(each, out, False)))
             return loss_fn(model, batch)
 
     return changed
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return any(True for _ in module.parameters(recurse=False)) or is_parametrized(module)
 
 
 class _MeanOutputs:
@@ -47,7 +54,7 @@ class _MeanOutputs:
 
     @property
     def is_known(self) -> bool:
-        """It is not if `loss_fn` calls only parts of the model."""
+        """It is not if `loss_fn` uses the parameters without calling their modules."""
         return bool(self._sums)
 
     def noted(self, output: Tensor, number: int) -> Tensor:

@@ -48,7 +48,7 @@ def gene(
         raise LPKError("The model has no parameter that requires a gradient; unfreeze at least one.")
     stepper, count = optimizer(parameters), sum(parameter.numel() for parameter in parameters)
     with repeatable(loader, seed, epochs):
-        initial = float(measured_losses(model, loss_fn, loader, "loader").mean().nan_to_num(math.inf))
+        initial = float(measured_losses(model, loss_fn, loader, "loader").mean())
 
     def train(batches: Iterable[Any]) -> None:
         for epoch in range(epochs):
@@ -70,7 +70,7 @@ def gene(
         return Score(math.inf, math.inf, count, str(error))
     with repeatable(loader, seed, epochs):
         loss, blind = loss_and_blind_loss(model, loss_fn, loader)
-    score = Score(loss, measured, count, None, min(initial, blind))
+    score = Score(loss, measured, count, None, initial if blind is None else blind)
     return score if math.isfinite(score.gene) else Score(math.inf, math.inf, count, f"the score was {score.gene}")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lpk._errors import LPKError
 from lpk._plain import stored_as
 
-# A candidate has learned if it beats its baseline by this part of the most that any candidate does.
+# A candidate must beat its baseline by this part of the way from the lowest baseline to the lowest loss.
 _ENOUGH = 0.1
 _ROUNDING = 1e-4
 
@@ -17,8 +17,8 @@ class Score:
     """`loss` is the mean training loss after training, in eval mode. `parameters` counts the trainable ones.
 
     If training diverged, `diverged` says how, and `loss` and `complexity` are infinite. `baseline` is the loss that
-    needs no learning: the lower of that before training, and that of giving every sample the model's mean output.
-    It is None in a checkpoint of format version 1 or 2.
+    needs no learning: that of each layer giving every sample its mean output or, if no layer can be made to, that
+    before training. It is None in a checkpoint of format version 1 or 2.
     """
 
     loss: float
@@ -46,8 +46,8 @@ class Ranking:
             raise LPKError("Every candidate diverged, so none is best. Lower the learning rate.")
         if name in _not_learned(self.scores):
             raise LPKError(
-                "No candidate has learned, so none is best: none beats its loss before training and that of a constant "
-                "output. Train for more epochs, or change the learning rate."
+                "No candidate has learned, so none is best: none does better than it would by ignoring its input. "
+                "Train for more epochs, or change the learning rate."
             )
         return name
 
@@ -69,6 +69,8 @@ def ranked(scores: Mapping[str, Score]) -> Ranking:
 
 def _not_learned(scores: Mapping[str, Score]) -> set[str]:
     """Gene alone would put these first, since what does not move has no complexity."""
-    gains = {name: score.baseline - score.loss for name, score in scores.items() if score.baseline is not None}
-    enough = _ENOUGH * max(gains.values(), default=0)
-    return {name for name, gain in gains.items() if gain <= max(enough, _ROUNDING * abs(scores[name].loss))}
+    known = [(name, score.baseline, score.loss) for name, score in scores.items() if score.baseline is not None]
+    if not known:
+        return set()
+    enough = _ENOUGH * (min(baseline for _, baseline, _ in known) - min(loss for _, _, loss in known))
+    return {name for name, baseline, loss in known if not baseline - loss > max(enough, _ROUNDING * abs(loss))}

@@ -48,7 +48,18 @@ def search(
     def score(index: int) -> Score:
         with seeded(seed):
             model = candidates[waiting[index]]()
-            return gene(model, loss_fn, loader, optimizer=optimizer, epochs=epochs, seed=seed, complexity=complexity)
+            try:
+                return gene(
+                    model,
+                    loss_fn,
+                    loader,
+                    optimizer=optimizer,
+                    epochs=epochs,
+                    seed=seed,
+                    complexity=complexity,
+                )
+            except LPKError as error:
+                raise LPKError(f"Candidate {waiting[index]!r} cannot be scored. {error}") from error
 
     done = len(candidates) - len(waiting)
     with progress_bar(progress and ranks.rank == 0, "candidates", total=len(candidates), initial=done) as bar:

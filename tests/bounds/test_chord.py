@@ -87,7 +87,8 @@ FORMS = [
     lambda samples: DataLoader(list(DataLoader(samples, 7)), None),
     lambda samples: DataLoader(samples, 7, shuffle=True, drop_last=True),
     lambda samples: DataLoader(samples, None, sampler=data.BatchSampler(data.RandomSampler(samples), 7, True)),
-    lambda samples: DataLoader(samples, 7, sampler=data.WeightedRandomSampler(torch.ones(300), 50)),
+    lambda samples: DataLoader(samples + samples, 7, sampler=data.WeightedRandomSampler([1] * 300 + [0] * 300, 50)),
+    lambda samples: DataLoader(samples, 7, sampler=np.arange(300).repeat(3)),
     lambda samples: DataLoader(samples + samples, 7, sampler=data.SubsetRandomSampler(torch.arange(300))),
     lambda samples: DataLoader(samples + samples, batch_sampler=np.arange(300).reshape(-1, 10)),
 ]
@@ -203,6 +204,7 @@ def test_refusals(problem):
         ({"start": model}, "must be a state_dict"),
         ({"start": {}}, f"no entry for the parameter {name}"),
         ({"start": {"state_dict": start}}, "has the entry 'state_dict'"),
+        ({"start": start | {name: nn.UninitializedParameter()}}, "lazy module"),
         ({"start": start | {name: torch.zeros(2)}}, r"has shape \(2,\)"),
         ({"start": start | {name: start[name] * math.nan}}, "NaN or infinite"),
         ({"train": (x[:0], y[:0])}, "train is empty"),
