@@ -1,7 +1,7 @@
 """Ready `loss_fn`s. Each takes `(model, batch)` and returns one loss for each sample.
 
 A batch is a pair `(x, y)`, for `model(x)`, or a Hugging Face dict, for `model(**batch)` without its "labels". Where a
-sample has many labels, its loss is their mean, and the label -100 does not count. A causal language model's labels
+sample has many labels, its loss is their mean, and the class -100 does not count. A causal language model's labels
 are shifted, as in Hugging Face.
 """
 
@@ -42,20 +42,39 @@ def causal_lm(model: nn.Module, batch: Any) -> Tensor:
     """The mean cross-entropy of each next token.
 
     A dict's "labels" line up with its "input_ids", as in Hugging Face; without them, all tokens that its
-    "attention_mask" leaves count. A batch may also be token ids alone, or `(x, y)` where y holds the next tokens.
+    "attention_mask" leaves count. A batch may also be token ids alone, or `(x, y)` where y holds the next tokens;
+    a y that repeats x is shifted.
     """
     if isinstance(batch, Mapping):
         logits, labels = _outputs(model(**_without_labels(batch))), _shifted(_token_labels(batch))
     else:
-        ids, labels = _pair(
-            (batch, batch) if isinstance(batch, Tensor) else [*batch, *batch] if len(batch) == 1 else batch
-        )
-        logits, labels = _outputs(model(ids)), _shifted(labels) if _repeats(ids, labels) else labels
+        inputs, labels = _token_pair(batch)
+        logits = _outputs(model(**inputs) if isinstance(inputs, Mapping) else model(inputs))
     if logits.ndim != 3 or logits.shape[:2] != labels.shape:
         raise _mismatch(
             logits, labels, "causal_lm needs logits of shape (samples, tokens, words), and a label for each token"
         )
     return _class_losses(logits, labels, torch.neg, classes_last=True)
+
+
+def _token_pair(batch: Any) -> tuple[Any, Tensor]:
+    """The model's inputs, and the next token at each position."""
+    inputs, labels = _pair(
+        (batch, batch) if isinstance(batch, Tensor) else [*batch, *batch] if len(batch) == 1 else batch
+    )
+    ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
+    if _repeats(ids, labels):
+        return inputs, _shifted(labels)
+    if isinstance(ids, Tensor) and not ids.is_floating_point() and ids[:, 1:].gt(1).any() and _is_mask(labels):
+        raise LPKError(
+            "In the pair (x, y), y has only 0s and 1s, like an attention mask; causal_lm takes it for the next tokens. "
+            'Pass a dict with "input_ids" and "attention_mask", or with "labels".'
+        )
+    return inputs, labels
+
+
+def _is_mask(labels: Tensor) -> bool:
+    return bool(((labels == 0) | (labels == 1)).all())
 
 
 def _token_labels(batch: Mapping[str, Any]) -> Tensor:
@@ -128,8 +147,11 @@ def _outputs(returned: Any) -> Tensor:
 def _class_losses(logits: Tensor, labels: Tensor, loss: Callable[[Tensor], Tensor], classes_last: bool) -> Tensor:
     """`loss` is a function of the label's log-probability, and is 0 at 0."""
     if logits.numel() == labels.numel() == len(labels):
-        logits, labels = logits.reshape(-1, 1), labels.reshape(-1, 1).to(logits)
-        logits, labels = F.pad(logits, (1, 0)), torch.cat([1 - labels, labels], 1)
+        counts = labels.flatten() != _IGNORED
+        if ((labels.flatten() < 0) & counts).any() or (labels > 1).any():
+            raise _mismatch(logits, labels, "for a single logit, labels must be from 0 to 1")
+        log_p, chance = F.pad(logits.reshape(-1, 1), (1, 0)).log_softmax(1), labels.flatten().to(logits)
+        return counts * ((1 - chance) * loss(log_p[:, 0]) + chance * loss(log_p[:, 1]))
     if labels.is_floating_point():
         if (
             labels.shape != logits.shape
@@ -137,7 +159,7 @@ def _class_losses(logits: Tensor, labels: Tensor, loss: Callable[[Tensor], Tenso
             or (labels < 0).any()
             or ((labels.sum(1) - 1).abs() > 1e-2).any()
         ):
-            need = "labels must be integers, or each sample's class probabilities, or 0 to 1 for a single logit"
+            need = "labels must be integers, or each sample's class probabilities"
             raise _mismatch(logits, labels, need)
         return (labels * loss(logits.log_softmax(1))).sum(1)
     labels = labels[:, 0] if logits.ndim == 2 and labels.shape[1:] == (1,) else labels

@@ -133,7 +133,7 @@ def test_the_error_for_a_models_own_loss_names_these():
     [
         (losses.cross_entropy, (torch.ones(2, 3), torch.ones(2, 3)), "class probabilities"),
         (losses.cross_entropy, (torch.ones(2, 3), torch.ones(2)), "must be integers"),
-        (losses.cross_entropy, (torch.ones(2, 1), torch.tensor([-1, 1])), "0 to 1 for a single logit"),
+        (losses.cross_entropy, (torch.ones(2, 1), torch.tensor([-1, 1])), "from 0 to 1"),
         (losses.cross_entropy, (torch.ones(2, 3), torch.ones(2, 3).long()), "without the axis of the classes"),
         (losses.cross_entropy, (torch.ones(2, 3, 3), torch.ones(2, 3).long()), "second axis or the last"),
         (losses.cross_entropy, (torch.ones(2, 3),) * 3, "tuple of 3 items"),
@@ -155,3 +155,18 @@ def test_the_other_losses_shift_a_causal_models_labels_too():
     next_token = model(ids).logits[:, :-1].softmax(2).gather(2, ids[:, 1:, None])[..., 0]
     torch.testing.assert_close(losses.miss_probability(model, batch), 1 - next_token.mean(1))
     torch.testing.assert_close(losses.cross_entropy(model, batch).mean(), model(**batch).loss)
+
+
+def test_a_mask_is_not_taken_for_labels_and_a_pair_may_hold_a_dict():
+    model, ids = gpt2().eval(), torch.randint(2, 11, (3, 5))
+    torch.testing.assert_close(losses.causal_lm(model, ({"input_ids": ids}, ids)), losses.causal_lm(model, ids))
+    with pytest.raises(lpk.LPKError, match="like an attention mask"):
+        losses.causal_lm(model, (ids, torch.ones_like(ids)))
+
+
+def test_a_single_logit_skips_ignored_labels_and_refuses_signs():
+    logits = torch.tensor([[0.5], [-1.0], [2.0]])
+    found = losses.cross_entropy(nn.Identity(), (logits, torch.tensor([1, -100, 0])))
+    torch.testing.assert_close(found, F.softplus(torch.tensor([-0.5, -torch.inf, 2.0])))
+    with pytest.raises(lpk.LPKError, match=r"shape \(3, 1\).*int64: for a single logit"):
+        losses.cross_entropy(nn.Identity(), (logits, torch.tensor([1, -1, 1])))

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lpk
 from lpk import LPKError, plot
+from tests.models import gpt2, next_token_loss
 from tests.run.test_tokens import collator, texts, tracked
 from tests.training import sgd
 
@@ -137,6 +138,19 @@ def test_tokens_colours_each_word_by_its_position(side, ax):
     assert "<padding>" in [
         text.get_text() for text in plot.tokens(run, None, 1, samples[1]["input_ids"][:4], ax=ax).texts
     ]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("pads", [0, 1, 3])
+def test_words_meet_their_positions_in_a_causal_model_however_they_are_padded(side, pads, ax):
+    loader = DataLoader(texts([3, 4]), 2, collate_fn=collator(side))
+    run = tracked(gpt2(), sgd, next_token_loss, loader, next(iter(loader)))
+    words = ["pad"] * pads + list("abc") if side == "left" else list("abc") + ["pad"] * pads
+    plot.tokens(run, 0, 0, words, ax=ax)
+    drawn = {text.get_text(): box.get_facecolor()[0] for text, box in zip(ax.texts, ax.collections, strict=True)}
+    values = run.tokens(0)[0]
+    colors = plt.get_cmap("RdBu_r")((values / values.abs().max() / 2 + 0.5).numpy())
+    np.testing.assert_allclose([drawn[word] for word in "abc"], colors[1:] if side == "left" else colors[:3])
 
 
 @pytest.mark.parametrize(

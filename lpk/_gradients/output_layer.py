@@ -32,11 +32,16 @@ def output_parameters(sandbox: Sandbox, batches: Sequence[Batch], at: Values) ->
         return sorted({name for batch in batches for name in _in_last_calls(model, batch.few(_FEW))})
 
     try:
-        return whole.run(found, at)
+        names = whole.run(found, at)
     except Exception as error:  # frozen layers may do what autograd forbids, and then cannot be traced
         if whole is sandbox or is_out_of_memory(error):
             raise
         return []
+    # A temperature after a frozen layer says nothing of which samples are alike, and must not pass for that layer.
+    trained = [sandbox.model.parameters[name] for name in names if name in sandbox.model.parameters]
+    if len(trained) < len(names) and all(parameter.numel() == 1 for parameter in trained):
+        return [name for name in names if name in frozen]
+    return names
 
 
 def _in_last_calls(model: StandIn, batch: Batch) -> set[str]:

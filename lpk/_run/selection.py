@@ -79,6 +79,7 @@ def listed(values: Any, size: int, name: str) -> list[Any]:
 
 def shortened(value: Any, length: int) -> str:
     """On one line, without characters that a terminal would act on."""
+    value = f"{value:.7g}" if isinstance(value, float) else value
     text = " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
     return text if len(text) <= length else f"{text[: length - 1]}…"
 

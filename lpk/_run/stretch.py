@@ -55,7 +55,10 @@ def _require_earlier(run: Figures, earlier: Any) -> None:
     steps = min(len(run.history.time), len(earlier.history.time))
     courses = ((run.history.time, earlier.history.time), (run.history.loss, earlier.history.loss))
     if run.fingerprints != earlier.fingerprints or not all(torch.equal(a[:steps], b[:steps]) for a, b in courses):
-        raise LPKError("These runs are not results of one tracker: their initial weights, probes or steps differ.")
+        raise LPKError(
+            "These runs are not results of one tracker from one start: their initial weights, probes or steps differ. "
+            "A stretch starts later than the tracker did, so take the difference of the tracker's own results."
+        )
     if len(earlier.history.time) > steps or len(earlier.times_seen) > len(run.times_seen):
         raise LPKError("earlier is the later of the two results; call later.since(earlier).")
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lpk._gradients.sequences import PADDING
 from lpk._plain import stored_as
 
 
@@ -25,7 +26,7 @@ class SampleTokens:
         """The shorter goes at the start of the longer, or at its end if that is where its marks agree."""
         longer, shorter = (self, other) if len(self.marks) >= len(other.marks) else (other, self)
         length, padding = len(shorter.marks), len(longer.marks) - len(shorter.marks)
-        at_start, at_end = ((part == shorter.marks).sum() for part in (longer.marks[:length], longer.marks[padding:]))
+        at_start, at_end = (_agreement(part, shorter.marks) for part in (longer.marks[:length], longer.marks[padding:]))
         sides = (padding, 0) if at_end > at_start else (0, padding)
         credit = longer.credit + F.pad(shorter.credit, (0, 0, *sides))
         return SampleTokens(credit, longer.marks, self.unplaced + other.unplaced)
@@ -36,6 +37,15 @@ class SampleTokens:
         used = credit.any(1)
         used = used if used.any() else ~used
         return credit.T + self.unplaced[:, None] * used / used.sum()
+
+
+def _agreement(a: Tensor, b: Tensor) -> tuple[int, int, float]:
+    """First in where the padding is, then in equal marks, and last, as for noisy vectors, in near ones."""
+    return (
+        int(((a == PADDING) == (b == PADDING)).sum()),
+        int((a == b).sum()),
+        -float((a - b).nan_to_num(0, 0, 0).abs().sum()),
+    )
 
 
 @stored_as("Tokens")
@@ -73,6 +83,11 @@ class Tokens:
         lengths = self.lengths.tolist()
         pieces = zip(self.credit.split(lengths), self.marks.split(lengths), self.unplaced, strict=False)
         return {number: SampleTokens(*own) for number, own in enumerate(pieces)} if lengths else {}
+
+    def pads_left(self) -> bool | None:
+        """None if no mask has shown any padding."""
+        firsts = (self.lengths.cumsum(0) - self.lengths)[self.lengths > 0]
+        return bool((self.marks[firsts] == PADDING).any()) if (self.marks == PADDING).any() else None
 
     def negated(self) -> "Tokens":
         return Tokens(-self.credit, self.marks, -self.unplaced, self.lengths, self.parameters)

@@ -160,6 +160,10 @@ def _next_steps(run: Run, against: Table, ranked_by: str, words: dict[str, list[
             [(label, count)] = Counter(shortened(words["label"][sample], 40) for sample in first).most_common(1)
             look += f" {count} of the first {len(first)} have the label {label}." if count > 1 else ""
         steps += [look, "Correct or drop those that are wrong, and train again: a ranking does not predict the effect."]
+    else:
+        steps.append("No sample worked against the label. Add training samples like the probe, or train for longer.")
+    if ranked_by == _BY_NORMALIZED:
+        steps.append("Without an output part, wrong labels can be missed. Check lpk.influence.label_errors as well.")
     if ranked_by != _BY_ALIGNMENT:
         steps.append(
             "To find samples that share a feature with the probe, such as a planted trigger, give the probe the label "
@@ -167,7 +171,7 @@ def _next_steps(run: Run, against: Table, ranked_by: str, words: dict[str, list[
         )
     if details_of(run).tokens is not None:
         steps.append("lpk.plot.tokens shows which tokens of a sample did it.")
-    return steps or ["No sample worked against the label. Add training samples like the probe, or train for longer."]
+    return steps
 
 
 def _aligned(columns: dict[str, list[Any]]) -> list[str]:

@@ -49,7 +49,8 @@ class Table:
     def __repr__(self) -> str:
         names, numbers = [str(key) for key in self.keys[:_PRINTED_ROWS]], self._numbers()
         width = max(map(len, [self._key_name, *names]))
-        lines = [f"{self._title} ({UNIT})", f"  {self._key_name:<{width}}" + "".join(f"{name:>14}" for name in numbers)]
+        unit = UNIT if self._scores is None else f"contributions in {UNIT}"
+        lines = [f"{self._title} ({unit})", f"  {self._key_name:<{width}}" + "".join(f"{name:>14}" for name in numbers)]
         for row, name in enumerate(names):
             lines.append(f"  {name:<{width}}" + "".join(f"{column[row]:+14.4g}" for column in numbers.values()))
         if len(self) > len(names):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lpk._errors import LPKError, require_count
+from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import UNIT, listed, of_probe, shortened, subject_of
 from lpk.influence import explain
@@ -73,7 +74,8 @@ def tokens(run: Run, probe: int | None, sample: int, words: Iterable[Any], *, ax
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import Normalize
 
-    texts, values = _lined_up(words, of_probe(run, run.tokens(sample), probe))
+    values, table = of_probe(run, run.tokens(sample), probe), details_of(run).tokens
+    texts, values = _lined_up(words, values, None if table is None else table.pads_left())
     places, line, column = [], 0, 0
     for text in texts:
         line, column = (line + 1, 0) if column and column + len(text) > _COLUMNS else (line, column)
@@ -93,8 +95,8 @@ def tokens(run: Run, probe: int | None, sample: int, words: Iterable[Any], *, ax
     return ax
 
 
-def _lined_up(words: Iterable[Any], values: Tensor) -> tuple[list[str], Tensor]:
-    """Positions beyond the words are padding, on the side where they hold less; words beyond them get nothing."""
+def _lined_up(words: Iterable[Any], values: Tensor, left: bool | None) -> tuple[list[str], Tensor]:
+    """What one has more than the other is padding. If its side is not known, it is where the values hold less."""
     if isinstance(words, str):
         raise LPKError("words is one string; pass a list with the text of each token.")
     given = words.tolist() if isinstance(words, Tensor) else words
@@ -103,8 +105,9 @@ def _lined_up(words: Iterable[Any], values: Tensor) -> tuple[list[str], Tensor]:
         for word in given
     ]
     if (surplus := len(values) - len(texts)) <= 0:
-        return texts, F.pad(values, (0, -surplus))
-    left = bool(values[:surplus].abs().sum() < values[-surplus:].abs().sum())
+        return texts, F.pad(values, (-surplus, 0) if left else (0, -surplus))
+    if left is None:
+        left = bool(values[:surplus].abs().sum() <= values[-surplus:].abs().sum())
     padding, own = (values[:surplus], values[surplus:]) if left else (values[-surplus:], values[:-surplus])
     if not padding.any():
         return texts, own

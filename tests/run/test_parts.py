@@ -68,6 +68,12 @@ def test_the_output_layer_is_what_comes_last_in_the_pass(forward, output):
     assert_parts(Experiment(model=model, samples=5), {"output": output})
 
 
+def test_a_temperature_is_not_taken_for_a_frozen_output_layer():
+    model = Net(lambda m, x: m.net(x) * m.temperature, net=mlp(), temperature=torch.tensor(1.0)).double()
+    model.net[2].requires_grad_(False)
+    assert_parts(Experiment(model=model), {})
+
+
 def test_a_hidden_layer_is_not_taken_for_a_frozen_output_layer():
     model = mlp().double()
     model[2].requires_grad_(False)

@@ -132,6 +132,33 @@ def test_each_position_gets_what_autograd_gives_it(build, loss_fn, optimizer, si
     )
 
 
+@pytest.mark.parametrize("kind", ["position ids", "redrawn tokens", "noisy vectors"])
+def test_left_padding_is_lined_up_although_the_data_differs_between_passes(kind):
+    def batch(length):
+        mask = (torch.arange(length) >= length - 3).long()[None]
+        ids = F.pad(
+            torch.randint(1, 11, (1, 3)) if kind == "redrawn tokens" else torch.tensor([[4, 9, 2]]), (length - 3, 0)
+        )
+        if kind == "noisy vectors":
+            return {"x": (ids[..., None] + 1e-4 * torch.randn(1, length, 2)) * mask[..., None]}
+        return {"x": ids} | (
+            {"attention_mask": mask} if kind == "redrawn tokens" else {"places": torch.arange(length)[None]}
+        )
+
+    def loss_fn(model, batch):
+        return (model(batch["x"])[..., 0].square() * batch["x"].view(1, batch["x"].shape[1], -1).any(2)).sum(1)
+
+    model = nn.Linear(2, 1) if kind == "noisy vectors" else nn.Sequential(nn.Embedding(11, 2), nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with lpk.Tracker(model, optimizer, loss_fn, batch(3), tokens=True) as tracker:
+        for each in map(batch, (4, 7, 3)):
+            tracker.observe(each, [0])
+            optimizer.zero_grad()
+            loss_fn(model, each).sum().backward()
+            optimizer.step()
+    assert tracker.result().tokens(0)[0].bool().tolist() == [False] * 4 + [True] * 3
+
+
 def test_sequences_packed_end_to_end_are_split_as_padded_ones_are():
     def padded(model, batch):
         ids, mask = batch["input_ids"], batch["attention_mask"]
