@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
-from workloads import NAMES, images, interleaved, parser, sgd, training, workload
+from workloads import NAMES, images, interleaved, run_parts, sgd, training, workload
 
 import lpk
 from lpk._tracking import audit
@@ -89,9 +89,4 @@ def graphs(data):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (audits, graphs)}
-    arguments = parser(__doc__)
-    arguments.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    args = arguments.parse_args()
-    for part in args.parts:
-        parts[part](args.data)
+    run_parts(__doc__, audits, graphs)

@@ -8,7 +8,7 @@ import time
 
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import TensorDataset
-from workloads import NAMES, adam, interleaved, parser, sgd, training, workload
+from workloads import NAMES, adam, interleaved, run_parts, sgd, training, workload
 
 
 def training_mib(work, steps, options):
@@ -64,9 +64,4 @@ def epoch(data):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memory, growth, epoch)}
-    arguments = parser(__doc__)
-    arguments.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    args = arguments.parse_args()
-    for part in args.parts:
-        parts[part](args.data)
+    run_parts(__doc__, memory, growth, epoch)

@@ -6,7 +6,7 @@ import time
 
 from scaling import peak_mib
 from torch.utils.data import TensorDataset
-from workloads import NAMES, adam, parser, sample_losses, sgd, workload
+from workloads import NAMES, adam, run_parts, sample_losses, sgd, workload
 
 import lpk
 from lpk.losses import miss_probability
@@ -52,9 +52,4 @@ def chord(data):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (alignment, chord)}
-    arguments = parser(__doc__)
-    arguments.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    args = arguments.parse_args()
-    for part in args.parts:
-        parts[part](args.data)
+    run_parts(__doc__, alignment, chord)

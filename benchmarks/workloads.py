@@ -25,6 +25,15 @@ def parser(description):
     return result
 
 
+def run_parts(description, *functions):
+    """Call those that --parts names, or all, with --data."""
+    parts, arguments = {function.__name__: function for function in functions}, parser(description)
+    arguments.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    args = arguments.parse_args()
+    for part in args.parts:
+        parts[part](args.data)
+
+
 def images(path):
     if path is None:
         from sklearn.datasets import load_digits
