@@ -115,7 +115,7 @@ class Account:
         step = flat(trainable(self.model)) - self.start
         a, c, p, q, metric = self.coefficients(optimizer)
         factor = (self.gradient / self.shares.sum(0)).nan_to_num(1, 1, 1) if self.clipped else 1
-        shares = self.shares * factor * (-1 if optimizer.defaults["maximize"] else 1)
+        shares = self.shares * factor * (-1 if optimizer.defaults.get("maximize") else 1)
         self.momenta = a * self.momenta + c * shares
         moves = -p * self.momenta - q * shares
         for fraction, weight in self.nodes:
@@ -142,9 +142,12 @@ class Account:
             self.moments[key] = decay * self.moments.get(key, 0) + (1 - decay) * value
             return self.moments[key]
 
-        kind, options, lr = type(optimizer).__name__, optimizer.defaults, setting("lr")
+        kind, options = type(optimizer).__name__, optimizer.defaults
+        if kind == "Adafactor":
+            return self.adafactor(groups, from_torch="d" in options)
+        lr = setting("lr")
         g = self.gradient * (-1 if options["maximize"] else 1)
-        g = g if kind == "AdamW" else g + setting("weight_decay") * self.start
+        g = g if kind == "AdamW" or options.get("decoupled_weight_decay") else g + setting("weight_decay") * self.start
         if kind == "SGD":
             momentum = setting("momentum")
             c = 1 if self.steps == 1 else 1 - setting("dampening")
@@ -156,6 +159,28 @@ class Account:
                 v = self.moments["max"] = torch.maximum(v, self.moments.get("max", v))
             metric = lr / ((v / (1 - beta2**self.steps)).sqrt() + options["eps"])
             return beta1, 1 - beta1, metric / (1 - beta1**self.steps), 0, metric
+        if kind in ("NAdam", "RAdam", "Adamax"):
+            (beta1, beta2), eps, t = options["betas"], options["eps"], self.steps
+            v = average("v", g * g, beta2)
+            if kind == "NAdam":
+                mu = beta1 * (1 - 0.5 * 0.96 ** (torch.arange(1, t + 2).double() * options["momentum_decay"]))
+                metric = lr / ((v / (1 - beta2**t)).sqrt() + eps)
+                now = float(self.moments.setdefault("mu", torch.ones(())).mul_(float(mu[-2])))  # float32, as in torch
+                return beta1, 1 - beta1, metric * mu[-1] / (1 - now * mu[-1]), metric * (1 - mu[-2]) / (1 - now), metric
+            if kind == "Adamax":
+                self.moments["max"] = torch.maximum(beta2 * self.moments.get("max", 0 * g), g.abs() + eps)
+                metric = lr / self.moments["max"]
+            else:
+                limit = 2 / (1 - beta2) - 1
+                rho = limit - 2 * t * beta2**t / (1 - beta2**t)
+                r = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
+                metric = lr * (r * (1 - beta2**t)) ** 0.5 / (v.sqrt() + eps) if rho > 5 else lr
+            return beta1, 1 - beta1, metric / (1 - beta1**t), 0, metric
+        if kind == "Adadelta":
+            v = average("v", g * g, options["rho"])
+            ratio = ((self.moments.get("u", 0) + options["eps"]) / (v + options["eps"])).sqrt()
+            average("u", (ratio * g) ** 2, options["rho"])
+            return 0, 1, lr * ratio, 0, lr * ratio
         if kind == "RMSprop":
             v = average("v", g * g, options["alpha"])
             v = v - average("mean", g, options["alpha"]) ** 2 if options["centered"] else v
@@ -164,3 +189,22 @@ class Account:
         self.moments["sum"] = self.moments.get("sum", 0) + g * g
         p = lr / (1 + (self.steps - 1) * options["lr_decay"]) / (self.moments["sum"].sqrt() + options["eps"])
         return 0, 1, p, 0, p
+
+    def adafactor(self, groups, from_torch):
+        """From the whole table of squared gradients, of which the optimizer keeps only the rows' and columns' means."""
+        parameters, t, rates = trainable(self.model), self.steps, []
+        gradients, weights = (vector.split([p.numel() for p in parameters]) for vector in (self.gradient, self.start))
+        for number, (p, g, w) in enumerate(zip(parameters, gradients, weights, strict=True)):
+            group, g, size = groups[id(p)], g.view(p.shape), float(w.square().mean().sqrt())
+            new = t ** group["beta2_decay" if from_torch else "decay_rate"]
+            squares = g * g + (0 if from_torch else group["eps"][0])
+            v = self.moments[number] = (1 - new) * self.moments.get(number, 0) + new * squares
+            if p.ndim > 1:
+                v = v.sum(-1, keepdim=True) * v.sum(-2, keepdim=True) / v.sum((-1, -2), keepdim=True)
+            clip = max(1, (g * g / v).mean().sqrt() / group["d" if from_torch else "clip_threshold"])
+            lr = min(group["lr"] or 1e-2, t**-0.5) * (
+                max(size, group["eps"][1]) if group.get("scale_parameter", True) else 1
+            )
+            rates.append(lr / clip / v.sqrt())
+        beta1 = group.get("beta1") or 0
+        return beta1, (1 - beta1) * flat(rates), 1, 0, flat(rates)

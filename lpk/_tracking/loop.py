@@ -268,10 +268,9 @@ class TrackedLoop:
             return
 
         def read() -> None:
-            moved = self._reader.moved(before, self._accountant.snapshot.weights, surely_whole)
-            self._step = (
-                replace(step, after=self._reader.after_update(before, moved)) if moved or surely_whole else None
-            )
+            moved = self._reader.moved(before, weights := self._accountant.snapshot.weights, surely_whole)
+            took_place = moved or surely_whole
+            self._step = replace(step, after=self._reader.after_update(before, weights, moved)) if took_place else None
 
         try:
             self._attempt(read)

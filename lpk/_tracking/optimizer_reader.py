@@ -40,8 +40,8 @@ class AfterUpdate:
 
 
 class OptimizerReader:
-    def __init__(self, model: TrackedModel, optimizer: Optimizer, penalty: Penalty | None) -> None:
-        self._model, self.optimizer, self.registration = model, optimizer, registration_for(optimizer)
+    def __init__(self, model: TrackedModel, optimizer: Optimizer, penalty: Penalty | None, needs_rule: bool) -> None:
+        self._model, self.optimizer, self.registration = model, optimizer, registration_for(optimizer, needs_rule)
         self._penalty = None if penalty is None else Sandbox(model, lambda module, _: penalty(module))
         # Each parameter's momentum as the last step left it: the tensor, and its version.
         self._momenta_left: dict[str, tuple[weakref.ref[Tensor], int]] = {}
@@ -110,9 +110,9 @@ class OptimizerReader:
 
         return [name for name in before.gradient if was_stepped(self._model.parameters[name], weights[name])]
 
-    def after_update(self, before: BeforeUpdate, moved: list[str]) -> AfterUpdate:
+    def after_update(self, before: BeforeUpdate, weights: Weights, moved: list[str]) -> AfterUpdate:
         names = {id(parameter): name for name, parameter in self._model.parameters.items()}
-        stepped = {id(self._model.parameters[name]) for name in moved}
+        stepped = {id(self._model.parameters[name]): (before.gradient[name], weights[name]) for name in moved}
         rates, registration = learning_rates(self.optimizer, stepped), self.registration
         time = max(rates.values(), default=0.0)
         if registration is None:

@@ -92,8 +92,8 @@ class Tracker:
         self._model = TrackedModel.of(module, optimized_parameters(module, self._optimizer))
         options = replace(options, parts=checked_patterns(parts, self._model), tokens=bool(tokens))
         self._engine = engine = Engine(Sandbox(self._model, loss_fn), Budget.of(memory_budget))
-        reader, method = OptimizerReader(self._model, self._optimizer, penalty), type(self._optimizer).__name__
-        has_probes_or_will = probes is not None or record is not None
+        has_probes_or_will, method = probes is not None or record is not None, type(self._optimizer).__name__
+        reader = OptimizerReader(self._model, self._optimizer, penalty, needs_rule=has_probes_or_will)
         if tokens:
             _require_tokens(module, has_probes_or_will)
         if reader.registration is None and has_probes_or_will:

@@ -1,32 +1,37 @@
-"""Reading the step that an optimizer has just taken as an `Update` for each parameter."""
+"""Which rule reads the step of which optimizer: lpk's own, and those that users register."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from lpk._errors import LPKError
-from lpk._gradients.gradients import working_dtype
 from lpk._path.preconditioner import Update
+from lpk._tracking import known_optimizers as known
+from lpk._tracking.known_optimizers import Stepped
 
 UpdateRule = Callable[[Any], Mapping[Tensor, Update] | Tensor]
+# By the `id` of each parameter that was stepped: its flattened gradient and its weight before the step.
+Before = Mapping[int, tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class Registration:
-    """`rule(optimizer, stepped)` gets the `id`s of the parameters that were stepped, and gives tensors of its own.
+    """`rule(optimizer, before)` gives tensors of its own.
 
-    With `always_remembers`, a step writes the momentum even if it carries none over.
+    With `always_remembers`, a step writes the momentum even if it carries none over. With `only_if_needed`, a run
+    without probes or a recording does not use the rule: programs rely on its `self_influence` by the plain rates.
     """
 
     optimizer_class: type
-    rule: Callable[[Any, set[int]], Mapping[Tensor, Update] | Tensor]
+    rule: Callable[[Any, Before], Mapping[Tensor, Update] | Tensor]
     momentum_key: str | None
-    always_remembers: bool
+    always_remembers: bool = False
     is_users: bool = False
+    only_if_needed: bool = False
 
 
 _REGISTRY: dict[type, Registration] = {}
@@ -60,77 +65,35 @@ def _copied(found: Any) -> Mapping[Tensor, Update] | Tensor:
     return {p: replace(u, **{field: copy(value) for field, value in vars(u).items()}) for p, u in found.items()}
 
 
-def registration_for(optimizer: Optimizer) -> Registration | None:
-    return next((_REGISTRY[cls] for cls in type(optimizer).__mro__ if cls in _REGISTRY), None)
+def registration_for(optimizer: Optimizer, needed: bool) -> Registration | None:
+    """A rule is `needed` for probes and for a recording."""
+    for cls in type(optimizer).__mro__:
+        if cls not in _REGISTRY and (cls.__module__, cls.__name__) == ("transformers.optimization", "Adafactor"):
+            _add(cls, known.transformers_adafactor, "exp_avg", only_if_needed=True)  # lpk does not import it
+        if (found := _REGISTRY.get(cls)) is not None:
+            return found if needed or not found.only_if_needed else None
+    return None
 
 
-def _each(optimizer: Optimizer, stepped: set[int]) -> Iterator[tuple[Tensor, Any, dict[str, Any], dict[str, Any]]]:
-    """Each parameter that was stepped, its state, its group, and the settings that all optimizers share."""
-    for group in optimizer.param_groups:
-        common = {"weight_decay": float(group.get("weight_decay", 0.0)), "maximize": bool(group.get("maximize"))}
-        group = {**group, "lr": float(group["lr"])}
-        for parameter in group["params"]:
-            if id(parameter) in stepped:
-                yield parameter, optimizer.state.get(parameter, {}), group, common
+def _add(cls: type, rule: Callable[[Stepped], Update], momentum_key: str | None, **options: bool) -> None:
+    def updates(optimizer: Optimizer, before: Before) -> dict[Tensor, Update]:
+        return {stepped.parameter: rule(stepped) for stepped in _each(optimizer, before)}
+
+    _REGISTRY[cls] = Registration(cls, updates, momentum_key, **options)
 
 
-def _counted(optimizer: Optimizer, stepped: set[int]) -> Iterator[tuple[Any, ...]]:
-    """The same with its step count. Fused optimizers count on the device; this reads all counts in one transfer."""
-    found = list(_each(optimizer, stepped))
-    counts = [state["step"] for _, state, _, _ in found]
-    steps = torch.stack([count.to(counts[0]) for count in counts]).tolist() if counts else []
-    return ((*entry, step) for entry, step in zip(found, steps, strict=True))
+def _each(optimizer: Optimizer, before: Before) -> Iterator[Stepped]:
+    found = [(p, group) for group in optimizer.param_groups for p in group["params"] if id(p) in before]
+    states = [optimizer.state.get(parameter, {}) for parameter, _ in found]
+    steps = [state.get("step", 0) for state in states]
+    if steps and all(isinstance(step, Tensor) for step in steps):  # fused optimizers count on the device
+        steps = torch.stack([step.to(steps[0]) for step in steps]).tolist()
+    for (parameter, group), state, step in zip(found, states, steps, strict=True):
+        gradient, weight = before[id(parameter)]
+        yield Stepped(parameter, gradient.view(parameter.shape), weight, state, group, step)
 
 
-def _inverse_root(moment: Tensor, eps: float, numerator: float) -> Tensor:
-    root = moment.to(working_dtype(moment.dtype)).sqrt().add_(eps)
-    return torch.div(torch.tensor(numerator, dtype=root.dtype, device="cpu"), root, out=root)
-
-
-def _sgd(optimizer: Optimizer, stepped: set[int]) -> dict[Tensor, Update]:
-    updates = {}
-    for parameter, _, group, common in _each(optimizer, stepped):
-        momentum = float(group["momentum"])
-        if group["nesterov"] and momentum:
-            common = {**common, "of_momentum": momentum, "of_gradient": 1.0}
-        gain = 1 - float(group["dampening"]) if momentum else 1.0
-        updates[parameter] = Update(lr=group["lr"], carry=momentum, gain=gain, **common)
-    return updates
-
-
-def _adam(optimizer: Optimizer, stepped: set[int]) -> dict[Tensor, Update]:
-    updates = {}
-    for parameter, state, group, common, step in _counted(optimizer, stepped):
-        beta1, beta2 = map(float, group["betas"])
-        if group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)):
-            common = {**common, "weight_decay": 0.0, "shrink": group["lr"] * common["weight_decay"]}
-        correction = (1 - beta2**step) ** 0.5
-        moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
-        lr = _inverse_root(moment, group["eps"] * correction, group["lr"] * correction)
-        updates[parameter] = Update(lr=lr, carry=beta1, gain=1 - beta1, of_momentum=1 / (1 - beta1**step), **common)
-    return updates
-
-
-def _rmsprop(optimizer: Optimizer, stepped: set[int]) -> dict[Tensor, Update]:
-    updates = {}
-    for parameter, state, group, common in _each(optimizer, stepped):
-        moment = state["square_avg"]
-        if group["centered"]:
-            moment = moment.addcmul(state["grad_avg"], state["grad_avg"], value=-1)
-        gain = _inverse_root(moment, group["eps"], 1.0)
-        updates[parameter] = Update(lr=group["lr"], carry=float(group["momentum"]), gain=gain, **common)
-    return updates
-
-
-def _adagrad(optimizer: Optimizer, stepped: set[int]) -> dict[Tensor, Update]:
-    updates = {}
-    for parameter, state, group, common, step in _counted(optimizer, stepped):
-        lr = group["lr"] / (1 + (step - 1) * group["lr_decay"])
-        updates[parameter] = Update(lr=_inverse_root(state["sum"], group["eps"], lr), **common)
-    return updates
-
-
-def learning_rates(optimizer: Optimizer, stepped: set[int]) -> dict[Tensor, float]:
+def learning_rates(optimizer: Optimizer, stepped: Container[int]) -> dict[Tensor, float]:
     """All that is assumed of an optimizer without a rule; 1 if it has no learning rate."""
     return {
         parameter: 1.0 if group.get("lr") is None else float(group["lr"])
@@ -140,13 +103,13 @@ def learning_rates(optimizer: Optimizer, stepped: set[int]) -> dict[Tensor, floa
     }
 
 
-_REGISTRY.update(
-    (registration.optimizer_class, registration)
-    for registration in (
-        Registration(torch.optim.SGD, _sgd, "momentum_buffer", always_remembers=False),
-        Registration(torch.optim.Adam, _adam, "exp_avg", always_remembers=True),
-        Registration(torch.optim.AdamW, _adam, "exp_avg", always_remembers=True),
-        Registration(torch.optim.RMSprop, _rmsprop, "momentum_buffer", always_remembers=False),
-        Registration(torch.optim.Adagrad, _adagrad, None, always_remembers=False),
-    )
-)
+_add(optim.SGD, known.sgd, "momentum_buffer")
+_add(optim.Adam, known.adam, "exp_avg", always_remembers=True)
+_add(optim.AdamW, known.adamw, "exp_avg", always_remembers=True)
+_add(optim.RMSprop, known.rmsprop, "momentum_buffer")
+_add(optim.Adagrad, known.adagrad, None)
+_add(optim.NAdam, known.nadam, "exp_avg", always_remembers=True, only_if_needed=True)
+_add(optim.RAdam, known.radam, "exp_avg", always_remembers=True, only_if_needed=True)
+_add(optim.Adamax, known.adamax, "exp_avg", always_remembers=True, only_if_needed=True)
+_add(optim.Adadelta, known.adadelta, None, only_if_needed=True)
+_add(optim.Adafactor, known.adafactor, None, only_if_needed=True)

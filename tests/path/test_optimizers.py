@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
+from torch.optim import SGD, Adadelta, Adafactor, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop
 
 import lpk
 from tests import reference
@@ -19,12 +19,18 @@ OPTIMIZERS = {
     "rmsprop": partial(RMSprop, lr=0.002),
     "centered": partial(RMSprop, lr=0.0005, momentum=0.8, centered=True),
     "adagrad": partial(Adagrad, lr=0.03, lr_decay=0.001),
+    "nadam": partial(NAdam, lr=0.003),
+    "nadamw": partial(NAdam, lr=0.003, decoupled_weight_decay=True),
+    "radam": partial(RAdam, lr=0.03, betas=(0.9, 0.99)),  # its sixth step is the first to use the second moment
+    "adamax": partial(Adamax, lr=0.005),
+    "adadelta": partial(Adadelta, lr=1.0),
+    "adafactor": partial(Adafactor, lr=0.02, d=1.1),
 }
 FORMS = [
     (name, form)
     for name, make in OPTIMIZERS.items()
     for form in ({"foreach": False}, {"foreach": True}, {"fused": True})
-    if "fused" not in form or make.func is not RMSprop
+    if "fused" not in form or make.func in (SGD, Adam, AdamW, Adagrad)
 ]
 
 
@@ -43,7 +49,21 @@ def test_each_rule_is_torchs_update_and_credits_as_the_reference(name, form, max
     assert (run.verify().residual - run._details.quadrature_error).norm() < 1e-12
 
 
-@pytest.mark.parametrize("name", ["nesterov", "adamw", "centered", "adagrad"])  # one of each rule
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"beta1": 0.8, "weight_decay": 0.1}, {"lr": 0.01, "relative_step": False, "scale_parameter": False}],
+)
+@pytest.mark.parametrize("case", ["mlp", "conv2d"])
+def test_the_adafactor_of_transformers(options, case):
+    from transformers.optimization import Adafactor
+
+    experiment = Experiment(case, optimizer=partial(Adafactor, **options))
+    run = experiment.tracked(quadrature="trapezoid")
+    assert_matches(run, experiment.reference())
+    assert (run.verify().residual - run._details.quadrature_error).norm() < 1e-12
+
+
+@pytest.mark.parametrize("name", ["nesterov", "adamw", "centered", "adagrad"])
 def test_a_relu_cnn_verifies_over_300_steps(name):
     experiment = digits_cnn(OPTIMIZERS[name])
     for rtol in (1e-2, 1e-3):

@@ -133,8 +133,8 @@ def test_bad_arguments_are_refused_at_construction(parts, options, message):
 
 def test_an_optimizer_without_a_rule_takes_no_probes(parts):
     model, _, batch = parts
-    with pytest.raises(lpk.LPKError, match="no update rule for Adadelta.*register_update_rule"):
-        lpk.Tracker(model, torch.optim.Adadelta(model.parameters()), cross_entropy, batch)
+    with pytest.raises(lpk.LPKError, match="no update rule for Rprop.*register_update_rule"):
+        lpk.Tracker(model, torch.optim.Rprop(model.parameters()), cross_entropy, batch)
 
 
 def test_a_result_beyond_memory_is_refused_at_watch(parts):
