@@ -173,9 +173,16 @@ class Accountant:
             figures |= {"residual": residual, "relative_error": residual / (change or math.inf)}
         return figures
 
-    def state(self) -> dict[str, Any]:
+    def waiting_bytes(self) -> int:
+        """What only an exact `state` has: the steps that wait for the sweep."""
+        return 0 if (probes := self._accounts.probes) is None else probes.window.nbytes
+
+    def state(self, exact: bool) -> dict[str, Any]:
         """Call `settle` first."""
         accounts = self._accounts
+        if not exact and accounts.probes is not None:
+            probes = accounts.probes.without_window(accounts.totals.samples, self._options)
+            accounts = replace(accounts, probes=probes, momenta=accounts.momenta.disowned())
         return {
             "totals": accounts.totals,
             "fingerprint": accounts.origin.fingerprint,

@@ -73,6 +73,14 @@ class Momenta:
             moves = {cause: preconditioner.matrix.apply_to_vector(move) for cause, move in moves.items()}
         return Momenta(by_cause), moves
 
+    def disowned(self) -> "Momenta":
+        """For when the steps behind the samples' momentum are let go: it becomes "earlier_momentum"."""
+        by_cause = self._copy()
+        for cause in SAMPLE_CAUSES:
+            for name, momentum in by_cause.pop(cause, {}).items():
+                _add(by_cause, "earlier_momentum", name, momentum)
+        return Momenta(by_cause)
+
     def aged(self) -> "Momenta":
         """What is left of the older samples' momentum becomes unattributed, and the newer samples become the older."""
         by_cause = self._copy()

@@ -133,6 +133,10 @@ class ProbeAccounts:
         self.window.credit(self.probes.blocks, self._max_elements, credits, newer_too=True)
         return credits
 
+    def without_window(self, samples: int, options: Options) -> "ProbeAccounts":
+        """Its steps are credited for their effect so far, and will get no more."""
+        return replace(self._with_credits(self.credits_so_far(samples)), window=_empty_window(self.probes, options))
+
     def state(self) -> dict[str, Any]:
         """The kernel must be settled."""
         return {

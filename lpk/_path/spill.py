@@ -97,6 +97,11 @@ class SpillList(Sequence[_T]):
     def empty(memory_bytes: int, folder: Path | None, device: torch.device) -> "SpillList[Any]":
         return SpillList(memory_bytes, _File(folder, device))
 
+    @property
+    def nbytes(self) -> int:
+        """In memory and on disk."""
+        return self._bytes_used + self._end
+
     def emptied(self) -> "SpillList[_T]":
         """Adding to it writes over this list's file, which is much faster than growing a new one."""
         return SpillList(self._memory_bytes, self._file)

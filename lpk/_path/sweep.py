@@ -117,6 +117,10 @@ class Window:
         older, newer = (_Half(SpillList.empty(memory_bytes // 2, folder, device)) for _ in range(2))
         return Window(cutoff, memory_bytes, folder, older, newer, {})
 
+    @property
+    def nbytes(self) -> int:
+        return self.older.items.nbytes + self.newer.items.nbytes
+
     def plus(self, step: SweptStep) -> "Window":
         def parts() -> Iterator[Any]:
             return itertools.chain(

@@ -1,5 +1,6 @@
 """The tracker that users wrap their loop in."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from lpk._gradients.interception import unobserved
 from lpk._gradients.loading import needs_collating
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.sandbox import Sandbox
-from lpk._memory import Budget, require_memory
+from lpk._memory import Budget, format_bytes, require_memory
 from lpk._path.accountant import Accountant
 from lpk._path.options import Options
 from lpk._path.result import Origin
@@ -38,6 +39,11 @@ from lpk._tracking.unwrapping import optimized_parameters, unwrap
 from lpk._tracking.watched_loader import WatchedLoader
 
 _T = TypeVar("_T")
+_LARGE_STATE_BYTES = 64 * 2**20
+_LARGE_STATE = (
+    "lpk's state has about {} of steps that wait for the momentum sweep. To leave those out, use "
+    "state_dict(exact=False), or exact_checkpoints=False with a trainer."
+)
 
 
 class Tracker:
@@ -114,6 +120,7 @@ class Tracker:
             "tokens": options.tokens,
         }
         self._num_samples, self._probe_groups, self._dataset = num_samples, probe_groups, None
+        self._warned_of_size = False
         self._state_for_later: Mapping[str, Any] | None = None
         # Samples wait for a watched loader, whose collate_fn makes batches of them.
         self._probe_samples = probes if needs_collating(engine.sandbox, probes) else None
@@ -167,13 +174,24 @@ class Tracker:
         """How each tracked parameter's shares have been got: "fast", "general", or "unused" if it has had none."""
         return {name: self._loop.paths.get(name, "unused") for name in self._model.parameters}
 
-    def state_dict(self) -> dict[str, Any]:
-        """The completed steps, as plain values and tensors. Under DistributedDataParallel every rank must call it."""
+    def state_dict(self, exact: bool = True) -> dict[str, Any]:
+        """The completed steps, as plain values and tensors. Under DistributedDataParallel every rank must call it.
+
+        With `exact=False` it leaves out the steps that wait for the momentum sweep. They are credited for their effect
+        so far, and a run that resumes from it books their later effect as "earlier_momentum". This run loses nothing.
+        """
         if self._state_for_later is not None:
             return dict(self._state_for_later)
         self._loop.settle()
-        own = {"accounts": self._accountant.state(), "recording": self._recording and self._recording.token}
-        return self._unobserved(lambda: tracker_state.packed(self._settings, self._ranks.gather(own)))
+        if exact and not self._warned_of_size and (size := self._accountant.waiting_bytes()) > _LARGE_STATE_BYTES:
+            self._warned_of_size = True
+            warnings.warn(_LARGE_STATE.format(format_bytes(size * self._ranks.size)), stacklevel=2)
+
+        def packed() -> dict[str, Any]:
+            own = {"accounts": self._accountant.state(exact), "recording": self._recording and self._recording.token}
+            return tracker_state.packed(self._settings, self._ranks.gather(own))
+
+        return self._unobserved(packed)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. Restore the model and the optimizer too, before or after."""

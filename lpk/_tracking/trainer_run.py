@@ -58,11 +58,12 @@ class AdaptedTracker(Tracker):
 class TrainerRun:
     """The framework's loader is listened to in place, and its batches are named as they reach the model."""
 
-    def __init__(self, loss_fn: LossFn, probes: Any, options: dict[str, Any]) -> None:
+    def __init__(self, loss_fn: LossFn, probes: Any, options: dict[str, Any], exact_checkpoints: bool) -> None:
         known = [p.name for p in inspect.signature(Tracker).parameters.values() if p.kind is p.KEYWORD_ONLY]
         if unknown := sorted(options.keys() - known):
             raise LPKError(f"{unknown[0]} is not an option of Tracker; the options are {', '.join(known)}.")
         self._loss_fn, self._probes, self._options = loss_fn, probes, options
+        self._exact_checkpoints = exact_checkpoints
         self.tracker: AdaptedTracker | None = None
         self._listeners: list[LoaderListener] = []
         self._fetched: deque[Fetched | None] = deque()
@@ -137,7 +138,7 @@ class TrainerRun:
     def state(self) -> dict[str, Any]:
         """For the framework's checkpoint, which is better saved without it than not at all."""
         try:
-            return {} if self.tracker is None else self.tracker.state_dict()
+            return {} if self.tracker is None else self.tracker.state_dict(self._exact_checkpoints)
         except Exception as error:
             warn_not_saved(error)
             return {}

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lpk._errors import LPKError, require_fraction
@@ -42,9 +41,9 @@ def core_set(run: Run, fraction: float, *, labels: Any = None, skip: float = 0.0
     if labels is not None:
         classes = grouped(labels, len(scores), "labels", "training samples")[1]
         # Sorting by the relative place within one's class draws on all classes in proportion, for any size.
-        places, sizes = torch.zeros(len(order), dtype=torch.float64, device="cpu"), classes.bincount()
-        for label, members in enumerate(sizes):
-            within = classes[order] == label
-            places[within] = (torch.arange(int(within.sum()), dtype=torch.float64, device="cpu") + 0.5) / members
+        own = classes[order]
+        counts = own.bincount()
+        within = own.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[own]
+        places = (within.double() + 0.5) / classes.bincount()[own]
         order = order[places.argsort(stable=True)]
     return order[:size].sort().values

@@ -24,10 +24,13 @@ __all__ = ["track"]
 _STATE_FILE = "lpk_state.safetensors"
 
 
-def track(trainer: Any, loss_fn: LossFn, probes: Any = None, **options: Any) -> "_Tracking":
+def track(
+    trainer: Any, loss_fn: LossFn, probes: Any = None, *, exact_checkpoints: bool = True, **options: Any
+) -> "_Tracking":
     """Track each later `trainer.train()`. Returns an object whose `result()` is the latest one's `Run`.
 
-    `loss_fn` gets the model and a batch as the Trainer's collator makes it. The options are `Tracker`'s.
+    `loss_fn` gets the model and a batch as the Trainer's collator makes it. The options are `Tracker`'s, and
+    `exact_checkpoints` is the `exact` of its `state_dict`.
     """
     if not isinstance(trainer, Trainer):
         raise LPKError(f"trainer is a {type(trainer).__name__}; it must be a transformers.Trainer.")
@@ -35,7 +38,7 @@ def track(trainer: Any, loss_fn: LossFn, probes: Any = None, **options: Any) -> 
         raise refuse_sharding("FSDP" if trainer.is_fsdp_enabled else "DeepSpeed")
     if trainer.args.world_size > 1 and trainer.accelerator.dispatch_batches:
         raise LPKError("With dispatch_batches, a rank cannot know its samples' ids; turn it off.")
-    return _Tracking(trainer, TrainerRun(loss_fn, probes, options))
+    return _Tracking(trainer, TrainerRun(loss_fn, probes, options, exact_checkpoints))
 
 
 class _Tracking(TrainerCallback):

@@ -32,12 +32,12 @@ class LPKCallback(_Callback):
     """Add it to `Trainer(callbacks=[...])`. `loss_fn` gets the LightningModule, and the options are `Tracker`'s.
 
     It logs "lpk/bound" and, with probes, "lpk/residual" and "lpk/relative_error". Its state is in the Trainer's
-    checkpoints.
+    checkpoints, as `Tracker.state_dict(exact=exact_checkpoints)` gives it.
     """
 
-    def __init__(self, loss_fn: LossFn, probes: Any = None, **options: Any) -> None:
+    def __init__(self, loss_fn: LossFn, probes: Any = None, *, exact_checkpoints: bool = True, **options: Any) -> None:
         super().__init__()
-        self._fit = TrainerRun(loss_fn, probes, options)
+        self._fit = TrainerRun(loss_fn, probes, options, exact_checkpoints)
         self._state: dict[str, Any] | None = None
 
     def result(self) -> Run:

@@ -73,6 +73,15 @@ def test_it_resumes_between_epochs_and_within_one(step, tmp_path):
     classifier.assert_agree(runs[1], runs[0])
 
 
+def test_inexact_checkpoints_leave_out_the_waiting_steps(tmp_path):
+    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+        trainer, probes, _ = classifier_trainer(tmp_path, save_strategy="steps", save_steps=2)
+        tracking = huggingface.track(trainer, loss_fn, probes, exact_checkpoints=False)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        assert tracking.result().verify().passed
+        assert bool(tracking.result().other["earlier_momentum"].any()) == (checkpoint is not None)
+
+
 def pad(samples):
     ids = nn.utils.rnn.pad_sequence([sample["input_ids"] for sample in samples], batch_first=True)
     labels = torch.stack([s["labels"] for s in samples]) if "labels" in samples[0] else ids.masked_fill(ids == 0, -100)

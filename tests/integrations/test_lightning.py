@@ -105,6 +105,14 @@ def test_it_resumes_from_the_trainers_checkpoint(tmp_path):
     classifier.assert_agree(replayed, unbroken.result())
 
 
+def test_inexact_checkpoints_leave_out_the_waiting_steps(tmp_path):
+    _, Module, data, trainer = program(shuffle=False)
+    (first := trainer(callback(exact_checkpoints=False), max_epochs=1)).fit(Module(), data)
+    first.save_checkpoint(tmp_path / "last.ckpt")
+    trainer(resumed := callback()).fit(Module(), data, ckpt_path=tmp_path / "last.ckpt", weights_only=True)
+    assert resumed.result().other["earlier_momentum"].all() and not resumed.result().unattributed.any()
+
+
 def test_what_it_cannot_follow_is_refused_before_the_first_step():
     pl, Module, data, trainer = program()
 

@@ -116,6 +116,43 @@ def test_momentum_from_before_tracking_is_its_own_term():
     assert run.verify().passed and run.other["earlier_momentum"].norm() > 0.1 * run.contributions.sum(1).norm()
 
 
+@pytest.mark.parametrize("name", ["nesterov", "adamw"])
+def test_an_inexact_state_credits_what_has_happened_and_books_the_rest_as_earlier_momentum(name):
+    def tracker():
+        return lpk.Tracker(loop.model, loop.optimizer, loop.loss_fn, experiment.probes, quadrature="trapezoid")
+
+    def train(*trackers):
+        for batch in batches:
+            for each in trackers:
+                each.observe(batch, batch[-1])
+            loop.step(batch)
+
+    experiment = Experiment(optimizer=OPTIMIZERS[name])
+    batches = list((loop := experiment.start()).loader)
+    with tracker() as live, tracker() as undisturbed:
+        train(live, undisturbed)
+        first, state = live.result(), live.state_dict(exact=False)
+        assert not any(half["items"] for half in state["ranks"][0]["accounts"]["probes"]["window"]["halves"])
+        with tracker() as resumed, tracker() as late:
+            resumed.load_state_dict(state)
+            train(live, undisturbed, resumed, late)
+    assert torch.equal(live.result().contributions, undisturbed.result().contributions)
+    run, second = resumed.result(), late.result()
+    torch.testing.assert_close(run.parts, {part: first.parts[part] + second.parts[part] for part in run.parts})
+    lost = (live.result().contributions - run.contributions).sum(1)
+    torch.testing.assert_close(run.other["earlier_momentum"], lost)
+    assert lost.norm() > 1e-3 and not run.notes and not run.unattributed.any()
+
+
+def test_a_large_exact_state_warns_once(monkeypatch):
+    monkeypatch.setattr("lpk._tracking.tracker._LARGE_STATE_BYTES", 1000)
+    (experiment := Experiment(optimizer=adam)).tracked()
+    with pytest.warns(UserWarning, match=r"about .* KiB .*exact_checkpoints=False") as warned:
+        for exact in (False, True, True):
+            experiment.last.tracker.state_dict(exact)
+            assert len(warned) == exact
+
+
 def test_a_parameter_without_a_gradient_keeps_its_momentum():
     def loop(loop):
         for number, batch in enumerate(batch for _ in range(3) for batch in loop.loader):
