@@ -162,7 +162,8 @@ class Batch:
             if self.size not in shape:
                 return leaf
             if isinstance(leaf, Tensor) and leaf.layout not in (torch.strided, torch.sparse_coo):
-                return take_leaf(leaf.to_sparse_coo()).to_sparse(layout=leaf.layout)
+                taken = leaf.to_sparse_coo().index_select(shape.index(self.size), index.to(leaf.device))
+                return taken.to_sparse(layout=leaf.layout)
             if isinstance(leaf, Tensor):
                 return leaf.index_select(shape.index(self.size), index.to(leaf.device))
             if isinstance(leaf, np.ndarray):

@@ -8,7 +8,7 @@ import functools
 import random
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from lpk import _torch
+from lpk._restoring import Setting
 
 _IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
@@ -162,6 +163,17 @@ class _Absent(dict[str, Any]):
         raise Missed
 
     __contains__ = __getitem__ = __setitem__ = __iter__ = __len__ = get = items = keys = values = _missed
+
+
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Setting:
+    """If it stayed, it would close a cycle of references, and keep the pass's tensors until garbage is collected."""
+
+    def write(value: Any) -> None:
+        vars(module)["forward"] = value
+        if value is None:
+            del vars(module)["forward"]
+
+    return Setting(write, vars(module).get("forward"), forward)
 
 
 def hollow_twin(model: nn.Module) -> nn.Module | None:

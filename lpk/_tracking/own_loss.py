@@ -19,6 +19,8 @@ from lpk._gradients.ownership import Ownership
 from lpk._gradients.randomness import set_random_state
 from lpk._gradients.rows import Blocks, Rows
 from lpk._gradients.sandbox import Sandbox, StandIn
+from lpk._gradients.twin import replaced_forward
+from lpk._restoring import Setting, with_settings
 from lpk._tracking.batch_matcher import TrainingBatch
 from lpk._tracking.tags import ModuleCall
 
@@ -51,11 +53,12 @@ def _own_loss(model: StandIn, batch: TrainingBatch, outputs: Mapping[Output, Mod
     calls = sorted({call for call in outputs.values() if call.unchanged}, key=lambda call: call.number)
     results = {call: map_tensors(_differentiable, call.result, objects=False) for call in calls}
     asked: list[tuple[ModuleCall, Any, Any]] = []
+    forwards = []
     for name in {call.module for call in calls}:
         own = deque((call, results[call]) for call in calls if call.module == name)
-        _answer(model.module.get_submodule(name), own, asked, model.device)
+        forwards.append(_answering(model.module.get_submodule(name), own, asked, model.device))
     set_random_state(batch.random_state, model.device)
-    losses = model.losses(batch.batch.to(model.device))
+    losses = with_settings(forwards, lambda: model.losses(batch.batch.to(model.device)))
     if not losses.requires_grad:
         return OwnLoss()
     stand_ins = {
@@ -82,8 +85,10 @@ def _differentiable(tensor: Tensor) -> Tensor:
     return tensor.detach().to(working_dtype(tensor.dtype)).requires_grad_().view_as(tensor)  # a view has a node
 
 
-def _answer(module: nn.Module, answers: deque[tuple[ModuleCall, Any]], asked: list[Any], device: torch.device) -> None:
-    """Make a stand-in's module return `answers` in turn, without running. `asked` gets each call and its arguments."""
+def _answering(
+    module: nn.Module, answers: deque[tuple[ModuleCall, Any]], asked: list[Any], device: torch.device
+) -> Setting:
+    """Has a stand-in's module return `answers` in turn, without running. `asked` gets each call and its arguments."""
     forward = module.forward
 
     def answer(*args: Any, **kwargs: Any) -> Any:
@@ -94,4 +99,4 @@ def _answer(module: nn.Module, answers: deque[tuple[ModuleCall, Any]], asked: li
         set_random_state(call.random_after, device)
         return map_tensors(torch.clone, result, objects=False)  # loss_fn may edit it
 
-    vars(module)["forward"] = answer
+    return replaced_forward(module, answer)

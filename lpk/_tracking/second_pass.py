@@ -21,7 +21,8 @@ from lpk._gradients.randomness import set_random_state
 from lpk._gradients.rows import Labelled, Rows
 from lpk._gradients.sandbox import StandIn
 from lpk._gradients.tracer import CallTracer
-from lpk._restoring import with_settings
+from lpk._gradients.twin import replaced_forward
+from lpk._restoring import Setting, with_settings
 from lpk._tracking.batch_matcher import TrainingBatch
 from lpk._tracking.tags import ModuleCall, same_values
 
@@ -48,10 +49,12 @@ class SecondPass:
     ) -> None:
         calls, tracer = sorted(set(module_calls), key=lambda call: call.number), _Tracer(model, batch)
         self._took_another_course = False
+        settings = list(autocast_settings(model.device, autocast))
         for name in {call.module for call in calls}:
-            self._repeat(model.module.get_submodule(name), deque(c for c in calls if c.module == name), model.device)
+            own = deque(call for call in calls if call.module == name)
+            settings.append(self._repeating(model.module.get_submodule(name), own, model.device))
         set_random_state(batch.random_state, model.device)
-        on_device, settings = batch.batch.to(model.device), autocast_settings(model.device, autocast)
+        on_device = batch.batch.to(model.device)
         traced = with_settings(settings, lambda: TracedPass(tracer, model, on_device))
         self.losses = traced.losses
         self._values = {output: call.data() for output, call in traced.calls.items()}
@@ -66,8 +69,8 @@ class SecondPass:
         self._rows: dict[Output, Rows | None] = {}
         self._unmatched = set(self.ownership.outputs)
 
-    def _repeat(self, module: nn.Module, calls: deque[ModuleCall], device: torch.device) -> None:
-        """Make a stand-in's module take the data and the random states of `calls` in turn."""
+    def _repeating(self, module: nn.Module, calls: deque[ModuleCall], device: torch.device) -> Setting:
+        """Has a stand-in's module take the data and the random states of `calls` in turn."""
         forward = module.forward
 
         def repeated(*args: Any, **kwargs: Any) -> Any:
@@ -79,7 +82,7 @@ class SecondPass:
                 set_random_state(call.random_before, device)
             return forward(*args, **kwargs)
 
-        vars(module)["forward"] = repeated
+        return replaced_forward(module, repeated)
 
     def label(self) -> "SecondPass":
         """Call it while still inside the sandbox, if `rows` are wanted."""

@@ -246,3 +246,24 @@ def test_a_loss_that_the_loop_keeps_does_not_keep_its_batch():
     Experiment(loop=loop, samples=40).tracked()
     gc.collect()
     assert sum(storage() is not None for storage in inputs) <= 1
+
+
+@pytest.mark.parametrize("case", ["conv2d", "experts", "gpt2"])
+def test_audits_and_labelling_leave_no_tensor_for_the_garbage_collector(case):
+    """It runs seldom, so the activations of many steps would pile up."""
+
+    def loop(loop):
+        batches = iter(loop.loader)
+        loop.step(next(batches))
+        gc.collect()
+        try:
+            gc.set_debug(gc.DEBUG_SAVEALL)
+            for batch in batches:
+                loop.step(batch)
+            gc.collect()
+            assert not [found.shape for found in gc.garbage if type(found) is torch.Tensor]
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+
+    Experiment(case, loop=loop).tracked()
