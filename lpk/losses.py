@@ -46,10 +46,10 @@ def causal_lm(model: nn.Module, batch: Any) -> Tensor:
     a y that repeats x is shifted.
     """
     if isinstance(batch, Mapping):
-        logits, labels = _outputs(model(**_without_labels(batch))), _shifted(_token_labels(batch))
+        inputs, labels = _without_labels(batch), _shifted(_token_labels(batch))
     else:
         inputs, labels = _token_pair(batch)
-        logits = _outputs(model(**inputs) if isinstance(inputs, Mapping) else model(inputs))
+    logits = _outputs(model, inputs)
     if logits.ndim != 3 or logits.shape[:2] != labels.shape:
         raise _mismatch(
             logits, labels, "causal_lm needs logits of shape (samples, tokens, words), and a label for each token"
@@ -109,15 +109,15 @@ def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
 def _outputs_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     if not isinstance(batch, Mapping):
         inputs, labels = _pair(batch)
-        return _outputs(model(**inputs) if isinstance(inputs, Mapping) else model(inputs)), labels
+        return _outputs(model, inputs), labels
     if (key := next((key for key in _LABEL_KEYS if key in batch), None)) is None:
         raise LPKError(f'The batch has no "labels"; its keys are {", ".join(map(str, batch))}.')
     inputs, labels = _without_labels(batch), batch[key]
     if labels.ndim == 2 and _is_encoder_decoder(model):  # it makes the decoder's inputs from them
         inputs["labels"] = labels
-    elif labels.ndim == 2 and _is_causal(model) and _repeats(inputs.get("input_ids"), labels):
+    elif labels.ndim == 2 and _repeats(inputs.get("input_ids"), labels) and _is_causal(model):
         labels = _shifted(labels)  # as Hugging Face does for such a model
-    return _outputs(model(**inputs)), labels
+    return _outputs(model, inputs), labels
 
 
 def _repeats(ids: Tensor | None, labels: Tensor) -> bool:
@@ -133,8 +133,9 @@ def _is_encoder_decoder(model: nn.Module) -> bool:
     return getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
 
 
-def _outputs(returned: Any) -> Tensor:
+def _outputs(model: nn.Module, inputs: Any) -> Tensor:
     """In at least single precision."""
+    returned = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
     outputs = returned.get("logits") if isinstance(returned, Mapping) else getattr(returned, "logits", returned)
     if not isinstance(outputs, Tensor):
         raise LPKError(

@@ -161,11 +161,11 @@ class Batch:
             shape = _shape(leaf)
             if self.size not in shape:
                 return leaf
-            if isinstance(leaf, Tensor) and leaf.layout not in (torch.strided, torch.sparse_coo):
-                taken = leaf.to_sparse_coo().index_select(shape.index(self.size), index.to(leaf.device))
-                return taken.to_sparse(layout=leaf.layout)
             if isinstance(leaf, Tensor):
-                return leaf.index_select(shape.index(self.size), index.to(leaf.device))
+                compressed = leaf.layout not in (torch.strided, torch.sparse_coo)
+                source = leaf.to_sparse_coo() if compressed else leaf
+                taken = source.index_select(shape.index(self.size), index.to(leaf.device))
+                return taken.to_sparse(layout=leaf.layout) if compressed else taken
             if isinstance(leaf, np.ndarray):
                 return leaf.take(index.numpy(), shape.index(self.size))
             return type(leaf)(leaf[row] for row in rows)

@@ -15,9 +15,10 @@ _T = TypeVar("_T")
 _BATCH_SIZE = 64
 
 
-def unwatched(data: Any) -> Any:
-    """The loader itself, if `data` is what `Tracker.watch` made of one. Reading that would announce its batches."""
-    return getattr(data, "__wrapped__", data)
+def batch_or_loader(sandbox: Sandbox, data: Any, batch_size: int = _BATCH_SIZE) -> Any:
+    """Samples get a loader. A watched loader is unwrapped, since reading it would announce its batches."""
+    data = getattr(data, "__wrapped__", data)
+    return DataLoader(data, batch_size) if needs_collating(sandbox, data) else data
 
 
 def needs_collating(sandbox: Sandbox, data: Any) -> bool:
@@ -39,8 +40,7 @@ def _form(item: Any) -> Any:
 
 def each_batch(sandbox: Sandbox, function: Callable[[Any], _T], data: Any, what: str) -> list[_T]:
     """`function` of each batch's data. Loading draws no random numbers that training would have drawn."""
-    if needs_collating(sandbox, data := unwatched(data)):
-        data = DataLoader(data, _BATCH_SIZE)
+    data = batch_or_loader(sandbox, data)
     items = data if isinstance(data, DataLoader) else [data]
     if not (found := without_drawing(lambda: list(map(function, items)), sandbox.model.device)):
         raise LPKError(f"{what} is empty; it needs at least one sample.")

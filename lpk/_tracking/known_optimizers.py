@@ -67,13 +67,18 @@ def _adams_rate(p: Stepped) -> Tensor:
     return _inverse_root(moment, p.group["eps"] * correction, p.lr * correction)
 
 
-def adam(p: Stepped, decoupled: bool = False) -> Update:
+def _on_first_moment(p: Stepped, lr: float | Tensor, decoupled: bool = False) -> Update:
+    """A step along the bias-corrected mean of the gradients."""
     beta1 = p.betas[0]
-    return p.update(decoupled, lr=_adams_rate(p), carry=beta1, gain=1 - beta1, of_momentum=1 / (1 - beta1**p.step))
+    return p.update(decoupled, lr=lr, carry=beta1, gain=1 - beta1, of_momentum=1 / (1 - beta1**p.step))
+
+
+def adam(p: Stepped) -> Update:
+    return _on_first_moment(p, _adams_rate(p))
 
 
 def adamw(p: Stepped) -> Update:
-    return adam(p, decoupled=True)
+    return _on_first_moment(p, _adams_rate(p), decoupled=True)
 
 
 def nadam(p: Stepped) -> Update:
@@ -85,19 +90,18 @@ def nadam(p: Stepped) -> Update:
 
 def radam(p: Stepped) -> Update:
     """Until the second moment rests on enough steps, it is not used."""
-    beta1, beta2 = p.betas
+    beta2 = p.betas[1]
     correction, longest = 1 - beta2**p.step, 2 / (1 - beta2) - 1
     length = longest - 2 * p.step * beta2**p.step / correction
     lr: float | Tensor = p.lr
     if length > 5:
         rectifier = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
         lr = _inverse_root(p.moment("exp_avg_sq"), p.group["eps"], p.lr * math.sqrt(rectifier * correction))
-    return p.update(lr=lr, carry=beta1, gain=1 - beta1, of_momentum=1 / (1 - beta1**p.step))
+    return _on_first_moment(p, lr)
 
 
 def adamax(p: Stepped) -> Update:
-    beta1 = p.betas[0]
-    return p.update(lr=p.lr / p.moment("exp_inf"), carry=beta1, gain=1 - beta1, of_momentum=1 / (1 - beta1**p.step))
+    return _on_first_moment(p, p.lr / p.moment("exp_inf"))
 
 
 def rmsprop(p: Stepped) -> Update:

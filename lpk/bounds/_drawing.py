@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from lpk._errors import LPKError
 from lpk._gradients.batches import Batch
 from lpk._gradients.engine import Engine
-from lpk._gradients.loading import needs_collating, unwatched
+from lpk._gradients.loading import batch_or_loader
 from lpk._gradients.pieces import BATCH_SIZE, Cutter
 
 # These draw on the whole dataset, though one pass, or one rank, may see only a part.
@@ -21,8 +21,7 @@ _MOST_REPEATS = 100
 
 def drawn(engine: Engine, cutter: Cutter, train: Any, count: int) -> tuple[int, Iterator[Batch]]:
     """How many samples `train` has, and `count` of them, or all."""
-    if needs_collating(engine.sandbox, train := unwatched(train)):
-        train = DataLoader(train, BATCH_SIZE)
+    train = batch_or_loader(engine.sandbox, train, BATCH_SIZE)
     loader = getattr(train, "base_dataloader", train)  # accelerate's wrapper
     if isinstance(loader, DataLoader) and (ids := _ids(loader)) is not None:
         chosen = [ids[place] for place in _places(len(ids), count).tolist()]

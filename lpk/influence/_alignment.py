@@ -13,7 +13,7 @@ from lpk._gradients.cutting import guessed
 from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Gradients, working_dtype
 from lpk._gradients.interception import unobserved
-from lpk._gradients.loading import needs_collating, unwatched
+from lpk._gradients.loading import batch_or_loader, needs_collating
 from lpk._gradients.pieces import BATCH_SIZE, Cutter
 from lpk._gradients.point import Point
 from lpk._gradients.randomness import without_drawing
@@ -41,8 +41,7 @@ def alignment(
     the loader's, so that column i is sample i of a `Run`.
     """
     engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
-    if needs_collating(engine.sandbox, train := unwatched(train)):
-        train = DataLoader(train, BATCH_SIZE)
+    train = batch_or_loader(engine.sandbox, train, BATCH_SIZE)
     if isinstance(train, DataLoader) and needs_collating(engine.sandbox, probes):
         probes = LoaderListener(train).collating(probes)
 

@@ -1,5 +1,6 @@
 """The loss that a model would have if it ignored its input, and each layer gave every sample its mean output."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -28,11 +29,11 @@ def _with_outputs(loss_fn: LossFn, change: Callable[[Tensor, int], Tensor]) -> L
     """`change` gets each floating-point tensor that a layer returns, and its number among those of the pass."""
 
     def changed(model: nn.Module, batch: Any) -> Tensor:
-        seen: list[Tensor] = []
+        numbers = itertools.count()
 
         def each(output: Tensor) -> Tensor:
-            seen.append(output)
-            return change(output, len(seen)) if output.is_floating_point() and output.ndim else output
+            number = next(numbers)
+            return change(output, number) if output.is_floating_point() and output.ndim else output
 
         with ExitStack() as hooks:
             for layer in filter(_has_parameters, model.modules()):
