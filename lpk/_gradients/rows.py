@@ -14,6 +14,12 @@ from lpk._gradients.terms import Dense, Term
 NO_OWNER = -1
 
 
+def places_within(groups: Tensor) -> Tensor:
+    """For each entry of `groups`, how many before it are of the same group."""
+    counts = groups.bincount()
+    return groups.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[groups]
+
+
 class Rows(ABC):
     """The parts of a tensor that belong to each of `size` samples."""
 

@@ -12,7 +12,7 @@ from lpk._gradients.calls import Call
 from lpk._gradients.gradients import Gradients
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.row_gradients import row_gradients
-from lpk._gradients.rows import NO_OWNER, Rows
+from lpk._gradients.rows import NO_OWNER, Rows, places_within
 from lpk._gradients.sequences import marks_of
 from lpk._gradients.terms import Term, merge
 from lpk._path.step import Shares
@@ -118,7 +118,7 @@ def _completed(owners: Tensor, size: int) -> Tensor:
 def _placed(layout: _Layout, batch: TrainingBatch) -> Shares:
     """A row's position is the number of its sample's rows before it."""
     owners, counts = layout.owners, layout.owners.bincount()
-    positions = owners.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[owners]
+    positions = places_within(owners)
     marks = marks_of(batch.batch)
     marks = F.pad(marks, (0, max(0, int(counts.max()) - marks.shape[1])))
     terms = _by_name([named for call in layout.calls for named in call.by_row])

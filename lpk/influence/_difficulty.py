@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from lpk._errors import LPKError, require_fraction
+from lpk._gradients.rows import places_within
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import grouped
@@ -42,8 +43,6 @@ def core_set(run: Run, fraction: float, *, labels: Any = None, skip: float = 0.0
         classes = grouped(labels, len(scores), "labels", "training samples")[1]
         # Sorting by the relative place within one's class draws on all classes in proportion, for any size.
         own = classes[order]
-        counts = own.bincount()
-        within = own.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[own]
-        places = (within.double() + 0.5) / classes.bincount()[own]
+        places = (places_within(own).double() + 0.5) / classes.bincount()[own]
         order = order[places.argsort(stable=True)]
     return order[:size].sort().values
