@@ -1,6 +1,7 @@
 """What each of two ranks runs for test_ranks.py. It saves its runs in the folder given."""
 
 import io
+import os
 import sys
 from pathlib import Path
 
@@ -112,3 +113,4 @@ if __name__ == "__main__":
     import torch.distributed.fsdp
 
     main(Path(sys.argv[1]))
+    os._exit(0)  # the wrappers keep gloo's threads alive, and one that frees a tensor while Python exits aborts it
