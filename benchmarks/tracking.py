@@ -4,13 +4,18 @@ import warnings
 
 import peers
 import torch
-from workloads import NAMES, adam, interleaved, parser, sgd, training, workload
+from workloads import NAMES, adam, cosine_momentum, interleaved, parser, sgd, training, workload
+
+
+RESNET_STEPS = 6 * 47  # six epochs
 
 
 def settings(work, optimizer):
     ends = {"probes": work.probes, "quadrature": "trapezoid"}
     if optimizer is adam:
         return {"one group": ends | {"probe_groups": [0] * len(work.probes[0])}, "probes apart": ends}
+    if optimizer is not sgd:
+        return {"probes=None": {}, "default": {"probes": work.probes}}
     return {
         "probes=None": {},
         "trapezoid": ends,
@@ -44,7 +49,7 @@ def measure_peers(work, steps):
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    arguments.add_argument("--workloads", nargs="+", choices=(*NAMES, "resnet"), default=(*NAMES, "resnet"))
     arguments.add_argument("--parts", nargs="+", choices=("sgd", "peers", "adam"), default=("sgd", "peers", "adam"))
     arguments.add_argument("--steps", type=int, default=100, help="twice as many for mlp")
     args = arguments.parse_args()
@@ -52,6 +57,9 @@ def main():
     for name in args.workloads:
         print(name)
         work, steps = workload(name, args.data, args.device), args.steps * (2 if name == "mlp" else 1)
+        if name == "resnet":
+            measure(work, RESNET_STEPS, cosine_momentum(RESNET_STEPS))
+            continue
         if "sgd" in args.parts:
             measure(work, steps, sgd)
         if "peers" in args.parts:

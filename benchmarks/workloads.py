@@ -1,4 +1,4 @@
-"""The three workloads that the benchmarks share, on real images or text."""
+"""The workloads that the benchmarks share, on real images or text."""
 
 import argparse
 import copy
@@ -63,6 +63,20 @@ def sample_losses(model, batch):
     return losses if y.ndim == 1 else losses.view(y.shape).mean(1)
 
 
+def convolution(before, after, stride=1):
+    return nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return (x + super().forward(x)).relu()
+
+
+def stage(before, width):
+    block = Residual(*convolution(width, width), nn.ReLU(), *convolution(width, width))
+    return *convolution(before, width, 2), nn.ReLU(), block
+
+
 @dataclass
 class Workload:
     model: nn.Module
@@ -89,6 +103,10 @@ def workload(name, data=None, device="cpu", probes=None):
         second = nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)
         head = nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, 10)
         model, batch_size, count = nn.Sequential(*first, *second, *head), 128, 16
+    elif name == "resnet":
+        x, y = F.adaptive_avg_pool2d(x[:3016], 14), y[:3016]
+        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
+        model, batch_size, count = nn.Sequential(*stage(1, 16), *stage(16, 32), *head), 64, 16
     else:
         from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -104,6 +122,18 @@ def sgd(parameters):
 
 def adam(parameters):
     return torch.optim.Adam(parameters, lr=1e-3)
+
+
+def cosine_momentum(steps):
+    """The resnet's optimizer, which steps its own schedule."""
+
+    def momentum(parameters):
+        optimizer = torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=5e-4)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        optimizer.register_step_post_hook(lambda *_: schedule.step())
+        return optimizer
+
+    return momentum
 
 
 def training(work: Workload, steps: int, make_optimizer: Callable = sgd, options: dict | None = None):
