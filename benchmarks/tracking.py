@@ -6,7 +6,6 @@ import peers
 import torch
 from workloads import NAMES, adam, cosine_momentum, interleaved, parser, sgd, training, workload
 
-
 RESNET_STEPS = 6 * 47  # six epochs
 
 

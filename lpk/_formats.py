@@ -36,6 +36,8 @@ RECORDS = {
     "Gradients": "size terms",
     "Dense": "values",
     "Factors": "left right height",
+    "RowScaled": "scales matrix",
+    "Stack": "slices",
     "Preconditioner": "updates carries matrix",
     "Update": "lr carry gain of_momentum of_gradient weight_decay shrink maximize",
     "Matrix": "values sizes",
@@ -50,7 +52,7 @@ RECORDS = {
     "WaitingStep": "preconditioner factors blocks",
     # Only sent between ranks, and so free to change.
     "Evaluation": "losses gradients",
-    "Integral": "mean movement nodes",
+    "Integral": "mean movement nodes mismatched",
     "SampledRun": (
         "method fingerprints samples time losses loss_range approximations by_interval kernels energies without_u1"
     ),

@@ -78,6 +78,11 @@ def norms(tensors: list[Tensor], order: int = 2) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order))
 
 
+# Functions that torch's own modules and transformers call, and that have no public name for a mode to see.
+GROUPED_PRODUCTS = [torch._grouped_mm] if hasattr(torch, "_grouped_mm") else []
+weight_norm = torch._weight_norm
+
+
 def edge_shape(edge: Sequence[Any]) -> Sequence[int]:
     """`edge` begins with a node and the number of one of its outputs."""
     return edge[0]._input_metadata[edge[1]].shape

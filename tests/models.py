@@ -148,6 +148,31 @@ def experts():
     return Net(forward, one=nn.Linear(4, 5), two=nn.Linear(4, 5), out=nn.Linear(5, 3))
 
 
+def normed(norm):
+    """Wide enough for the shares to stay factored."""
+    return head(norm(nn.Linear(40, 30)), width=30)
+
+
+def bags():
+    def forward(m, x):
+        lengths = (x > 3).sum(1)
+        return m.out(m.bag(x[x > 3], lengths.cumsum(0) - lengths))
+
+    return Net(forward, bag=nn.EmbeddingBag(11, 30), out=nn.Linear(30, 3))
+
+
+def fused_experts():
+    def forward(m, x):
+        rows = x.flatten(0, 1)
+        hidden = rows.new_zeros(len(rows), 14)
+        for number in range(3):
+            chosen = rows[:, :3].argmax(1) == number
+            hidden[chosen] = F.linear(rows[chosen], m.up[number]).tanh() @ m.down[number]
+        return m.out(hidden.view(len(x), -1))
+
+    return Net(forward, up=torch.randn(3, 16, 12) / 3, down=torch.randn(3, 16, 14) / 4, out=nn.Linear(42, 3))
+
+
 def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -226,14 +251,15 @@ CASES = {
     "encoder": Case(lambda: encoder(True), floats(5, 4)),
     "sequence_first": Case(lambda: encoder(False), floats(5, 4)),
     "cross_attention": Case(cross_attention, floats(4, 16)),
-    "lstm": Case(lambda: recurrent(nn.LSTM), floats(3, 4), general=("rnn",)),
-    "gru": Case(lambda: recurrent(nn.GRU), floats(3, 4), general=("rnn",)),
-    "packed": Case(packed, tokens(5), general=("rnn",)),
+    "lstm": Case(lambda: recurrent(nn.LSTM), floats(3, 4)),
+    "gru": Case(lambda: recurrent(nn.GRU), floats(3, 4)),
+    "packed": Case(packed, tokens(5)),
     "checkpoint": Case(lambda: checkpointed(False), floats(4)),
     "reentrant_checkpoint": Case(lambda: checkpointed(True), floats(4)),
-    "weight_norm": Case(
-        lambda: head(nn.utils.parametrizations.weight_norm(nn.Linear(4, 5)), width=5), floats(4), general=("0.param",)
-    ),
+    "weight_norm": Case(lambda: normed(nn.utils.parametrizations.weight_norm), floats(40)),
+    "spectral_norm": Case(lambda: normed(nn.utils.parametrizations.spectral_norm), floats(40)),
+    "bags": Case(bags, tokens(6)),
+    "fused_experts": Case(fused_experts, floats(3, 12)),
     "prelu": Case(lambda: mlp(nn.PReLU), floats(4), general=("1.",)),
     "einsum": Case(
         lambda: Net(lambda m, x: torch.einsum("bi,ijk,bj->bk", x, m.w, x), w=torch.randn(4, 4, 3) / 4),

@@ -99,7 +99,7 @@ class Account:
         for i, loss, weight in zip(ids, losses, torch.as_tensor(weights, dtype=losses.dtype).expand(len(ids))):  # noqa: B905
             grads = torch.autograd.grad(loss, trainable(self.model), retain_graph=True, materialize_grads=True)
             self.shares[i] += weight * flat(grads)
-            self.own.append((i, flat(grads), weight))
+            self.own.append((i, flat(grads).double(), weight))
 
     def before(self, *_):
         self.start = flat(trainable(self.model))
@@ -119,7 +119,7 @@ class Account:
         self.momenta = a * self.momenta + c * shares
         moves = -p * self.momenta - q * shares
         for fraction, weight in self.nodes:
-            gradients = self.probe_gradients(self.start + fraction * step)
+            gradients = self.probe_gradients(self.start + fraction * step).double()
             self.contributions += weight * (gradients * self.counted) @ moves.T
             self.kernel += weight * (gradients * metric) @ gradients.T
         for i, gradient, weight in self.own:

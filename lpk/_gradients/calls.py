@@ -1,8 +1,8 @@
 """One call in which parameters met samples, and each sample's share of its parameter gradients."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +15,14 @@ from lpk._gradients.gradients import working_dtype
 from lpk._gradients.interception import autocast_settings
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.randomness import set_random_state, without_drawing
+from lpk._gradients.recurrent import RECURRENT, draws_in_cudnn, recurrent_weights
 from lpk._gradients.rows import Rows
 from lpk._gradients.rules import RULES
-from lpk._gradients.sources import Source, closed_form, pull_back
+from lpk._gradients.sources import Source, parameter_terms
 from lpk._gradients.terms import Term
 from lpk._restoring import with_settings
+
+_T = TypeVar("_T")
 
 
 class OutputKey(NamedTuple):
@@ -85,15 +88,24 @@ class Call:
             return
         wanted = {key: source for key, source in self.sources.items() if not all(n in skip for n in source.names)}
         ruled = [key for key, source in wanted.items() if not any(name in rerun for name in source.names)]
-        terms = self.by_rules(ruled, grad, rows)
-        general = self._by_rerun([key for key in wanted if key not in terms], place, grad, rows, model.device)
+        if self.function in RECURRENT and ruled and not self.kwargs:
+            unrolled = self._again(lambda: recurrent_weights(self.function, self.args, place, grad, rows), None, model)
+            terms = {key: term for key, term in unrolled.items() if key in ruled}
+        else:
+            terms = self.by_rules(ruled, grad, rows)
+        general = self._by_rerun([key for key in wanted if key not in terms], place, grad, rows, model)
         for key, term in (terms | general).items():
-            source = wanted[key]
-            if (direct := closed_form(source, term, model)) is not None:
-                yield source.names[0], direct.map(rows.spread), key in terms
-            else:
-                pulled_back = pull_back(source, term, model).items()
-                yield from ((name, t.map(rows.spread), False) for name, t in pulled_back if name not in skip)
+            for name, own, is_closed_form in parameter_terms(wanted[key], term, model):
+                if name not in skip:
+                    yield name, own.map(rows.spread), is_closed_form and key in terms
+
+    @property
+    def has_rules(self) -> bool:
+        return self.function in RULES or self.function in RECURRENT
+
+    @property
+    def can_run_again(self) -> bool:
+        return not draws_in_cudnn(self.function, self.args)
 
     def data(self) -> list[Tensor]:
         """The arguments that are not sources, without a norm's running statistics."""
@@ -124,7 +136,7 @@ class Call:
                 terms[id(value)] = term
         return terms
 
-    def _by_rerun(self, keys: list[int], place: int, grad: Tensor, rows: Rows, device: torch.device) -> dict[int, Term]:
+    def _by_rerun(self, keys: list[int], place: int, grad: Tensor, rows: Rows, model: TrackedModel) -> dict[int, Term]:
         """Run the call again as it was, and pull back each sample's rows of the gradient."""
         if not keys:
             return {}
@@ -135,12 +147,19 @@ class Call:
                 tensor = inputs.setdefault(id(tensor), tensor.detach().requires_grad_())
             return tensor.clone()  # the function may write to its arguments
 
-        def run_again() -> Tensor:
-            if self.random_state is not None:
-                set_random_state(self.random_state, device)
+        def run() -> Tensor:
             with torch.enable_grad():
                 args, kwargs = map_tensors(copy, (self.args, self.kwargs))
                 return tensors(self.function(*args, **kwargs))[place]
 
-        result = without_drawing(lambda: with_settings(autocast_settings(device, self.autocast), run_again), device)
+        result = self._again(run, self.autocast, model)
         return dict(one_by_one(inputs, lambda sample: (result, rows.only(grad, sample)), rows.size))
+
+    def _again(self, work: Callable[[], _T], autocast: torch.dtype | None, model: TrackedModel) -> _T:
+        """With the random numbers that the call had."""
+
+        def from_its_state() -> _T:
+            set_random_state(self.random_state or [], model.device)
+            return with_settings(autocast_settings(model.device, autocast), work)
+
+        return without_drawing(from_its_state, model.device)

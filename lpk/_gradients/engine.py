@@ -92,8 +92,8 @@ class Engine:
         losses, keys = traced.losses, {output.key for output in traced.ownership.gradients}
         if not keys <= plan.examined:
             return keys
-        drawn = {output.key for output, call in traced.calls.items() if call.random_state} & keys
-        general = plan.general | plan.rerun | {name for key in traced.mixed() | drawn for name in key.parameters}
+        unruled = {o.key for o, call in traced.calls.items() if not call.has_rules} & keys
+        general = plan.general | plan.rerun | {name for key in traced.mixed() | unruled for name in key.parameters}
         with torch.no_grad():
             terms = plan.shares(traced.arrived(), batch.size, model, general).terms
         if general:

@@ -34,6 +34,16 @@ def one_by_one(
     return {key: Dense(found[key]) for key in inputs if key in found}
 
 
+def all_at_once(inputs: Mapping[_Key, Tensor], output: Tensor, grads: Tensor) -> dict[_Key, Dense]:
+    """`one_by_one` in a single batched pass. `grads` has each sample's gradient at `output`."""
+    found = torch.autograd.grad(output, [*inputs.values()], grads, True, allow_unused=True, is_grads_batched=True)
+    return {
+        key: Dense(gradient.reshape(len(grads), -1).to(working_dtype(gradient.dtype), copy=True))
+        for key, gradient in zip(inputs, found, strict=True)
+        if gradient is not None
+    }
+
+
 def by_loop(model: StandIn, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
     """Each sample's gradient from a pass of its own or, if the batch cannot be cut, from one that they share."""
     losses = None if batch.cuttable else model.losses(batch)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lpk._gradients.terms import Dense, Factors, Term, gram, merge, squared_norms, stacked
+from lpk._gradients.products import gram, squared_norms
+from lpk._gradients.terms import Dense, Factors, Term, merge, stacked
 from lpk._plain import stored_as
 
 Weights = dict[str, Tensor]
@@ -49,7 +50,7 @@ class Gradients:
     def _on_device(self, tensor: Tensor) -> Tensor:
         """One transfer in place of one for each parameter."""
         for terms in self.terms.values():
-            like = terms[0].values if isinstance(terms[0], Dense) else terms[0].right
+            like = terms[0].like
             return tensor.to(like if tensor.is_floating_point() else like.device)
         return tensor
 
@@ -126,7 +127,8 @@ def add_gradients(summands: Sequence[Gradients]) -> Gradients:
 def dot_both(a: Gradients, b: Gradients, direction: Weights, max_elements: int) -> tuple[Tensor, Tensor]:
     """`dot` of each. Where the gradients are small beside `direction`, they are joined so that it is read only once."""
     small = a.nbytes + b.nbytes < sum(vector.nbytes for vector in direction.values())
-    if not small or _form(a) != _form(b):
+    plain = all(isinstance(t, Dense | Factors) for side in (a, b) for terms in side.terms.values() for t in terms)
+    if not small or not plain or _form(a) != _form(b):
         return a.dot(direction, max_elements), b.dot(direction, max_elements)
     joined = {name: list(map(stacked, terms, b.terms[name])) for name, terms in a.terms.items()}
     products = Gradients(a.size + b.size, joined).dot(direction, max_elements)

@@ -128,6 +128,11 @@ def _attention(node: Any, axis: int, shape: Shape, input_shape: Shape, number: i
     return 0 if axis == 0 and len(shape) == len(input_shape) == 4 else None
 
 
+def _recurrent(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    """Its inputs are the data, four weights, and two parts of the state."""
+    return len(input_shape) - 2 if axis == len(shape) - 2 and number in (0, 5, 6) else None
+
+
 def _image_wise(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
     return _first_axis(node, axis, shape, input_shape, number) if len(shape) > _image_axes(node.__class__) else None
 
@@ -159,6 +164,7 @@ _RULES: dict[str, AxisRule] = {
     r".*(Pool|Upsample\w+?|(Reflection|Replication)Pad)\dD.*": _image_wise,
     "NativeLayerNorm|FusedRmsNorm": _layer_norm,
     "ScaledDotProduct.*": _attention,
+    "MkldnnRnnLayer": _recurrent,
     "Mm|Bmm|Mv": _product(left=0),
     "Addmm|Baddbmm": _product(left=1),
 }

@@ -18,10 +18,11 @@ from lpk._gradients.graph import Graph
 from lpk._gradients.interception import Interceptor
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.ownership import Ownership
+from lpk._gradients.products import squared_norms
 from lpk._gradients.row_taking import rows_taken
 from lpk._gradients.rows import Rows
 from lpk._gradients.sandbox import StandIn
-from lpk._gradients.terms import Term, merge, squared_norms, with_term
+from lpk._gradients.terms import Term, merge, with_term
 from lpk._gradients.tracer import CallTracer
 
 _CHECK_SAMPLES = 13

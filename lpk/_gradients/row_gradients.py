@@ -46,7 +46,7 @@ def row_gradients(call: Call, grad: Tensor, model: TrackedModel, names: Collecti
 
 def _of_parameter(source: Source, term: Term, model: TrackedModel) -> Term | None:
     """`closed_form`, except that a matrix stays factored: there are too many rows to form one for each."""
-    if source.is_parameter or isinstance(term, Dense):
+    if source.is_parameter or not isinstance(term, Factors):
         return closed_form(source, term, model)
     if not term.one_hot:
         return factored_form(source, term, model)

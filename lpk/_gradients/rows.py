@@ -45,6 +45,10 @@ class Rows(ABC):
     def owners(self, shape: Sequence[int]) -> Tensor:
         """Each entry's sample in the batch, or NO_OWNER, for leading axes of `shape` that tell the samples apart."""
 
+    def places(self, shape: Sequence[int]) -> Tensor:
+        """`owners`, counted among these `size` samples."""
+        return self.owners(shape)
+
     def leaves_out(self, tensor: Tensor) -> bool:
         """Whether anything but zeros lies in rows that have no owner."""
         return False
@@ -163,7 +167,13 @@ class Labelled(Rows):
         return Dense(sums[: self.size * slots].view(self.size, -1))
 
     def owners(self, shape: Sequence[int]) -> Tensor:
-        return self._owners.view(self._owners.shape + (1,) * (len(shape) - self._axes)).expand(*shape)
+        return self._expanded(self._owners, shape)
+
+    def places(self, shape: Sequence[int]) -> Tensor:
+        return self._expanded(self._places.masked_fill(self._places == self.size, NO_OWNER), shape)
+
+    def _expanded(self, labels: Tensor, shape: Sequence[int]) -> Tensor:
+        return labels.view(labels.shape + (1,) * (len(shape) - self._axes)).expand(*shape)
 
     def leaves_out(self, tensor: Tensor) -> bool:
         return not self.is_complete and bool(tensor[self._places == self.size].any())
@@ -172,3 +182,12 @@ class Labelled(Rows):
         if self.size == self._batch_size:
             return tensor
         return tensor.new_zeros(self._batch_size, *tensor.shape[1:]).index_copy_(0, self._samples, tensor)
+
+
+def by_sample(places: Tensor, size: int, *tensors: Tensor) -> list[Tensor]:
+    """Each of `tensors` in the shape (size, positions, width). `places` has the samples along their first axis."""
+    if torch.equal(places, torch.arange(size, device=places.device)):
+        return [tensor.reshape(size, -1, tensor.shape[-1]) for tensor in tensors]
+    if not (rows := Labelled(places.to(tensors[0].device), size)).size:
+        return [tensor.new_zeros(size, 1, tensor.shape[-1]) for tensor in tensors]
+    return [rows.spread(rows.positions(tensor, tensor.shape[-1])) for tensor in tensors]

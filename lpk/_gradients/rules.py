@@ -4,6 +4,7 @@ A rule takes the call's arguments, the gradient of its output and the samples' p
 None for a call outside its reach, which then takes the general path.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,9 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lpk import _torch
 from lpk._gradients.convolution import convolution_weight, transposed_convolution_weight
-from lpk._gradients.rows import Rows
-from lpk._gradients.terms import Factors, Term
+from lpk._gradients.lookups import bag_weight, embedding_weight, indexed_table
+from lpk._gradients.rows import Rows, by_sample
+from lpk._gradients.terms import Factors, Stack, Term
 
 Arguments = Mapping[str, Any]
 Rule = Callable[[Arguments, Tensor, Rows], Term | None]
@@ -38,9 +41,30 @@ def _right_matrix(data: str, matrix: str) -> Rule:
             return _outer(arguments[data], grad[..., None], rows)
         if arguments[matrix].ndim == 2:
             return _outer(arguments[data], grad if "alpha" not in arguments else grad * arguments["alpha"], rows)
-        return None
+        if not arguments[data].shape[:-2] == arguments[matrix].shape[:-2] == grad.shape[:1]:
+            return None
+        ends = [grad.shape[1] * (number + 1) for number in range(len(grad))]
+        return _stacked_outer(arguments[data], grad, rows, ends)
 
     return rule
+
+
+def _stacked_outer(left: Tensor, right: Tensor, rows: Rows, ends: list[int]) -> Term | None:
+    """For a stack of matrices, each of which got the rows up to its entry of `ends`."""
+    if not rows.before(right.ndim - 1) or not ends[-1]:
+        return None
+    places, left, right = rows.places(right.shape[:-1]).flatten(), left.flatten(0, -2), right.flatten(0, -2)
+    slices: list[list[Term]] = []
+    for own in itertools.starmap(slice, itertools.pairwise([0, *ends])):
+        factors = by_sample(places[own], rows.size, left[own], right[own]) if own.stop > own.start else None
+        slices.append([] if factors is None else [Factors(factors[0], factors[1], left.shape[1])])
+    return Stack(slices)
+
+
+def _grouped_matrices(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+    if (arguments["input"].ndim, arguments["mat2"].ndim) != (2, 3) or arguments.get("offs") is None:
+        return None
+    return _stacked_outer(arguments["input"], grad, rows, arguments["offs"].tolist())
 
 
 def _reduce(grad: Tensor, shape: tuple[int, ...], rows: Rows) -> Term | None:
@@ -64,17 +88,6 @@ def _per_channel(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
     if grad.shape[1:2] != (arguments["bias"] if arguments.get("bias") is not None else arguments["weight"]).shape:
         return None
     return _reduce(grad, (grad.shape[1],) + (1,) * (grad.ndim - 2), rows)
-
-
-def _embedding_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
-    if arguments.get("scale_grad_by_freq") or not rows.before(grad.ndim - 1):
-        return None
-    height = arguments["weight"].shape[0]
-    index = rows.positions(arguments["input"].long(), 1)[..., 0]
-    values = rows.positions(grad, grad.shape[-1])
-    if arguments.get("padding_idx") is not None:
-        values = values * (index != arguments["padding_idx"] % height)[..., None]
-    return Factors(index, values, height)
 
 
 def _layer_norm_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
@@ -133,6 +146,8 @@ BROADCASTS = _spellings("expand", "expand_as", "broadcast_to", "repeat", "tile")
 _register([F.linear], "input weight bias", weight=_linear_weight, bias=_added("bias"))
 _register(_spellings("addmm"), "input mat1 mat2", mat2=_right_matrix("mat1", "mat2"), input=_added("input", "beta"))
 _register(_spellings("matmul", "__matmul__", "mm", "mv"), "input other", other=_right_matrix("input", "other"))
+_register(_spellings("bmm"), "input mat2", mat2=_right_matrix("input", "mat2"))
+_register(_torch.GROUPED_PRODUCTS, "input mat2 offs", mat2=_grouped_matrices)
 _register(
     [F.conv1d, F.conv2d, F.conv3d],
     "input weight bias stride padding dilation groups",
@@ -145,7 +160,14 @@ _register(
     weight=transposed_convolution_weight,
     bias=_per_channel,
 )
-_register([F.embedding], "input weight padding_idx max_norm norm_type scale_grad_by_freq", weight=_embedding_weight)
+_register([F.embedding], "input weight padding_idx max_norm norm_type scale_grad_by_freq", weight=embedding_weight)
+_register(
+    [F.embedding_bag],
+    "input weight offsets max_norm norm_type scale_grad_by_freq mode sparse per_sample_weights include_last_offset "
+    "padding_idx",
+    weight=bag_weight,
+)
+_register([Tensor.__getitem__], "input index", input=indexed_table)
 _register([F.layer_norm], "input normalized_shape weight bias eps", weight=_layer_norm_weight, bias=_added("bias"))
 _register([F.rms_norm], "input normalized_shape weight eps", weight=_rms_norm_weight)
 _register([F.group_norm], "input num_groups weight bias eps", weight=_group_norm_weight, bias=_per_channel)

@@ -1,11 +1,13 @@
-"""The two forms of one parameter's per-sample gradients, and the products between them.
+"""The forms that one parameter's per-sample gradients take, and their sums.
 
 A parameter is taken as a matrix of its first axis by all the others. `max_elements` is the number of elements
 that a temporary may have.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +41,11 @@ class Dense:
     @property
     def nbytes(self) -> int:
         return self.values.nbytes
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor of the gradients' dtype, on their device."""
+        return self.values
 
     def take(self, rows: slice | Tensor) -> "Dense":
         return Dense(self.values[rows])
@@ -106,6 +113,10 @@ class Factors:
     def nbytes(self) -> int:
         return self.left.nbytes + self.right.nbytes
 
+    @property
+    def like(self) -> Tensor:
+        return self.right
+
     def take(self, rows: slice | Tensor) -> "Factors":
         return Factors(self.left[rows], self.right[rows], self.height)
 
@@ -134,6 +145,10 @@ class Factors:
             values.view(-1, self.columns).index_add_(0, rows, self.right.flatten(0, 1), alpha=weight)
         else:
             values.view(len(self), self.height, -1).baddbmm_(self.left.mT, self.right, alpha=weight)
+
+    def transposed(self) -> "Factors":
+        """Not for one-hot rows."""
+        return Factors(self.right, self.left, self.columns)
 
     def as_one_sample(self) -> "Factors":
         left = self.left.reshape(1, -1) if self.one_hot else self.left.reshape(1, -1, self.height)
@@ -174,59 +189,122 @@ class Factors:
         return (mapped.view(len(self), self.positions, -1, self.height) * self.left[:, :, None]).sum((1, 3))
 
 
-Term = Dense | Factors
+@stored_as("RowScaled")
+@dataclass(frozen=True)
+class RowScaled:
+    """Sample i's gradient is `matrix`, with row r times scales[i, r]. It is what a weight's norm adds.
+
+    `matrix` has the parameter's rows, or all of its elements in one row.
+    """
+
+    scales: Tensor
+    matrix: Tensor
+
+    def __len__(self) -> int:
+        return self.scales.shape[0]
+
+    @property
+    def elements(self) -> int:
+        return self.matrix.numel()
+
+    @property
+    def nbytes(self) -> int:
+        return self.scales.nbytes + self.matrix.nbytes
+
+    @property
+    def like(self) -> Tensor:
+        return self.scales
+
+    def take(self, rows: slice | Tensor) -> "RowScaled":
+        return RowScaled(self.scales[rows], self.matrix)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "RowScaled":
+        return RowScaled(function(self.scales), self.matrix)
+
+    def scaled(self, weights: Tensor) -> "RowScaled":
+        return RowScaled(self.scales * weights.to(self.scales)[:, None], self.matrix)
+
+    def dense(self) -> Tensor:
+        return (self.scales[:, :, None] * self.matrix).flatten(1)
+
+    def add_to(self, values: Tensor, weight: float) -> None:
+        values.view(len(self), *self.matrix.shape).addcmul_(self.scales[:, :, None], self.matrix, value=weight)
+
+    def total(self) -> Tensor:
+        return (self.scales.sum(0)[:, None] * self.matrix).flatten()
+
+    def sketch(self, signs: Tensor) -> Tensor:
+        projected = (self.matrix.view(-1, len(signs)) @ signs).view(len(self.matrix), -1)
+        return (self.scales.sum(0)[:, None] * projected).flatten()
+
+    def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
+        return self.scales @ torch.einsum("krc,rc->rk", vectors.view(-1, *self.matrix.shape), self.matrix)
 
 
-def _left_products(a: Factors, b: Factors) -> Tensor:
-    """Inner products of the left factors of sample i in `a` and in `b`, shape (samples, a's positions, b's)."""
-    if a.one_hot and b.one_hot:
-        return a.left[:, :, None] == b.left[:, None, :]
-    if a.one_hot:
-        return _left_products(b, a).mT
-    if b.one_hot:
-        return a.left.gather(2, b.left[:, None, :].expand(-1, a.positions, -1))
-    return a.left @ b.left.mT
+@stored_as("Stack")
+@dataclass(frozen=True)
+class Stack:
+    """For a stack of matrices, such as fused experts: the terms of each matrix. At least one has some."""
+
+    slices: "list[list[Term]]"
+
+    @property
+    def _first(self) -> "Term":
+        return next(terms[0] for terms in self.slices if terms)
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    @property
+    def elements(self) -> int:
+        return len(self.slices) * self._first.elements
+
+    @property
+    def nbytes(self) -> int:
+        return sum(term.nbytes for terms in self.slices for term in terms)
+
+    @property
+    def like(self) -> Tensor:
+        return self._first.like
+
+    def each(self, function: Callable[[Any], "Term"]) -> "Stack":
+        return Stack([list(map(function, terms)) for terms in self.slices])
+
+    def take(self, rows: slice | Tensor) -> "Stack":
+        return self.each(lambda term: term.take(rows))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Stack":
+        return self.each(lambda term: term.map(function))
+
+    def scaled(self, weights: Tensor) -> "Stack":
+        return self.each(lambda term: term.scaled(weights))
+
+    def _beside(self, tensor: Tensor) -> "Iterator[tuple[Term, Tensor]]":
+        """Each term with its part of `tensor`, whose last axis runs over the elements."""
+        parts = tensor.chunk(len(self.slices), -1)
+        return ((term, part) for terms, part in zip(self.slices, parts, strict=True) for term in terms)
+
+    def dense(self) -> Tensor:
+        self.add_to(values := self.like.new_zeros(len(self), self.elements), 1.0)
+        return values
+
+    def add_to(self, values: Tensor, weight: float) -> None:
+        for term, part in self._beside(values):
+            part.add_(term.dense(), alpha=weight)
+
+    def total(self) -> Tensor:
+        for term, part in self._beside(total := self.like.new_zeros(self.elements)):
+            part += term.total()
+        return total
+
+    def sketch(self, signs: Tensor) -> Tensor:
+        return self.total().view(-1, len(signs)) @ signs
+
+    def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
+        return torch.stack([term.dot(part.contiguous(), max_elements) for term, part in self._beside(vectors)]).sum(0)
 
 
-def _position_products(a: Factors, b: Factors) -> Tensor:
-    """Uses <d a^T, d' a'^T> = <d, d'> <a, a'>, so no gradient is ever formed."""
-    return (a.right @ b.right.mT).mul_(_left_products(a, b))
-
-
-def _factored_gram(a: Factors, b: Factors, max_elements: int) -> Tensor:
-    def block(a: Factors, b: Factors) -> Tensor:
-        products = _position_products(a.as_one_sample(), b.as_one_sample())
-        return products[0] if pair == 1 else products.view(len(a), a.positions, len(b), -1).sum(1).sum(2)
-
-    pair, max_elements = a.positions * b.positions, min(max_elements, CACHE_ELEMENTS)
-    if len(a) * len(b) * pair <= max_elements:
-        return block(a, b)
-    result = a.right.new_empty(len(a), len(b))
-    for columns in spans(len(b), b.positions, int(max_elements**0.5) * 2):
-        for rows in spans(len(a), pair * (columns.stop - columns.start), max_elements):
-            result[rows, columns] = block(a.take(rows), b.take(columns))
-    return result
-
-
-def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
-    """Inner products of all pairs under an optional diagonal metric, shape (len(a), len(b)), by the cheapest route."""
-    if metric is None and isinstance(a, Dense) and isinstance(b, Dense):
-        return a.dot(b.values, max_elements)
-    if metric is None and isinstance(a, Factors) and isinstance(b, Factors) and a.height == b.height:
-        forming = sum(len(term) * (8 if term.one_hot else term.positions) for term in (a, b)) * a.elements
-        pairs = len(a) * len(b)
-        factored_cost = pairs * a.positions * b.positions * min(a.width, b.width)
-        if factored_cost < forming + pairs * a.elements:
-            return _factored_gram(a, b, max_elements)
-    # One side has to be dense: the side that already is, or else the shorter one.
-    a_must_be_formed, b_must_be_formed = (isinstance(term, Factors) or metric is not None for term in (a, b))
-    if (b_must_be_formed, len(b)) > (a_must_be_formed, len(a)):
-        return gram(b, a, metric, max_elements).T
-    blocks = []
-    for part in spans(len(b), b.elements, max_elements):
-        vectors = b.take(part).dense()
-        blocks.append(a.dot(vectors if metric is None else vectors * metric, max_elements))
-    return torch.cat(blocks, 1)
+Term = Dense | Factors | RowScaled | Stack
 
 
 def stacked(a: Term, b: Term) -> Term:
@@ -237,44 +315,12 @@ def stacked(a: Term, b: Term) -> Term:
 
 
 def dense_sum(terms: Sequence[Term]) -> Tensor:
-    return sum((term.dense() for term in terms[1:]), terms[0].dense())
-
-
-def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
-    """Squared norms of the sum of `terms`, each of shape (samples,): plain, and under a diagonal metric if given."""
-    first = terms[0]
-    max_elements = min(max_elements, CACHE_ELEMENTS)
-    factors = [term for term in terms if isinstance(term, Factors)]
-    if len(terms) == 1 and isinstance(first, Dense) and metric is None:
-        return (torch.linalg.vector_norm(first.values, dim=1).square_(),) * 2
-    if len(factors) == len(terms):
-        positions = sum(term.positions for term in factors)
-        if positions == 1 and not factors[0].one_hot:
-            left, right = factors[0].left[:, 0], factors[0].right[:, 0]
-            plain = (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square()
-            if metric is None:
-                return plain, plain
-            return plain, ((right.square() @ metric.view(left.shape[1], -1).T) * left.square()).sum(1)
-        if all(term.one_hot for term in factors) or (
-            metric is None and positions * max(term.width for term in factors) < first.elements
-        ):
-            each = positions * max(positions, factors[0].columns)
-            parts = [[term.take(rows) for term in factors] for rows in spans(len(first), each, max_elements)]
-            plain = torch.cat([_factored_norms(part, None) for part in parts])
-            return plain, plain if metric is None else torch.cat([_factored_norms(part, metric) for part in parts])
-    plains, weighted = [], []
-    for rows in spans(len(first), first.elements, max_elements):
-        values = dense_sum([term.take(rows) for term in terms])
-        plains.append(torch.linalg.vector_norm(values, dim=1).square())
-        weighted.append(plains[-1] if metric is None else values.square() @ metric)
-    return torch.cat(plains), torch.cat(weighted)
-
-
-def _factored_norms(terms: Sequence[Factors], metric: Tensor | None) -> Tensor:
-    weighted = terms
-    if metric is not None:  # one-hot rows each meet a single row of the metric
-        weighted = [Factors(t.left, t.right * metric.view(t.height, -1)[t.left], t.height) for t in terms]
-    return torch.stack([_position_products(a, b).sum((1, 2)) for a in weighted for b in terms]).sum(0).clamp_(min=0)
+    if len(terms) == 1:
+        return terms[0].dense()
+    values = terms[0].dense() + terms[1].dense()
+    for term in terms[2:]:
+        term.add_to(values, 1.0)
+    return values
 
 
 def with_term(terms: Sequence[Term], term: Term) -> list[Term]:
@@ -283,16 +329,23 @@ def with_term(terms: Sequence[Term], term: Term) -> list[Term]:
 
 
 def merge(terms: Sequence[Term]) -> list[Term]:
-    """The sum of `terms` as one Dense, or at most one Factors of each kind.
+    """The sum of `terms` in as few as can hold it, and as one Dense where that is smaller.
 
-    The smaller form is kept. For a few samples Dense may be twice the size: it saves forming them for each product.
+    For a few samples Dense may be twice the size: it saves forming them for each product.
     """
+    if len(terms) == 1 and isinstance(terms[0], Dense):
+        return list(terms)
+    if len(stacks := [term for term in terms if isinstance(term, Stack)]) == len(terms):
+        slices = zip(*(stack.slices for stack in stacks), strict=True)
+        return [Stack([merge(own) if (own := [*itertools.chain(*found)]) else [] for found in slices])]
     factors = [term for term in terms if isinstance(term, Factors)]
-    elements, kept = terms[0].elements, sum(term.positions * term.width for term in factors)
-    few = len(terms[0]) * elements <= CACHE_ELEMENTS // 4
-    if len(factors) < len(terms) or kept * (2 if few else 1) > elements:
-        return list(terms) if len(terms) == 1 and not factors else [Dense(dense_sum(terms))]
-    merged: list[Term] = []
+    merged: list[Term] = [term for term in terms if isinstance(term, RowScaled)]
+    samples, elements = len(terms[0]), terms[0].elements
+    kept = sum(term.positions * term.width for term in factors)  # for each sample
+    kept += sum(term.nbytes // term.like.itemsize for term in merged) // samples
+    few = samples * elements <= CACHE_ELEMENTS // 4
+    if len(factors) + len(merged) < len(terms) or kept * (2 if few else 1) > elements:
+        return [Dense(dense_sum(terms))]
     for one_hot in (False, True):
         kind = [term for term in factors if term.one_hot == one_hot]
         if len(kind) > 1:

@@ -1,6 +1,7 @@
 """Following parameters through a forward pass, up to the calls where they meet samples."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lpk._gradients.interception import Listener
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.randomness import random_state
 from lpk._gradients.rules import BROADCASTS, RULES
+from lpk._gradients.scaling import Scaling
 from lpk._gradients.sources import Source
 
 _COPIES = frozenset(
@@ -85,11 +87,13 @@ class CallTracer(Listener):
                 outputs.append(Output.of(tensor, key, self.sources))
             elif function in _COPIES:
                 if (copied := self.sources.get(id(args[0]))) is not None:
-                    self.sources[id(tensor)] = Source(tensor, copied.names, copied.is_parameter, copied.index)
+                    self.sources[id(tensor)] = replace(copied, tensor=tensor)
             else:
                 plain = kwargs.get("padding_idx") is None and not kwargs.get("scale_grad_by_freq")
                 lookup = function is F.embedding and plain and sources[0].is_parameter
-                self.sources[id(tensor)] = Source(tensor, names, index=args[0].clone() if lookup else None)
+                index, scaling = args[0].clone() if lookup else None, Scaling.of(function, args, kwargs, tensor)
+                scaled = None if scaling is None else self.sources.get(id(scaling.scaled))
+                self.sources[id(tensor)] = Source(tensor, names, False, index, scaling, scaled)
         return outputs
 
     def _detached_call(self, function: Any, args: Any, kwargs: Any, state: list[Tensor] | None) -> Call:

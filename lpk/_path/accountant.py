@@ -126,6 +126,7 @@ class Accountant:
                 probes = probes.after(
                     replace(step, preconditioner=step.preconditioner.restarted(replaced)), delta, moves
                 )
+                notes += ["mismatch"] * probes.mismatched
                 if step.preconditioner.carries and probes.window.is_due(momenta.by_cause.get("older_samples", ())):
                     probes, momenta = probes.with_window_turned(), momenta.aged()
         totals = before.totals.after(step.summary).noting(*notes)
@@ -197,11 +198,12 @@ class Accountant:
         def build(plain: Any, device: Any = self._engine.model.device) -> Any:
             return from_plain(plain, lambda tensor: tensor.to(device, copy=True))
 
-        snapshot, probes = build(state["snapshot"]), self._accounts.probes
+        snapshot, totals, probes = build(state["snapshot"]), build(state["totals"], "cpu"), self._accounts.probes
         if probes is not None:
             probes = probes.restored(state["probes"], self._values(snapshot), self._options, build)
+            probes = replace(probes, mismatched="mismatch" in totals.notes)
         origin = replace(self._accounts.origin, fingerprint=state["fingerprint"])
-        return Accounts(origin, snapshot, build(state["totals"], "cpu"), Momenta(build(state["momenta"])), probes)
+        return Accounts(origin, snapshot, totals, Momenta(build(state["momenta"])), probes)
 
     def restore(self, accounts: Accounts, parameters: Mapping[str, Tensor]) -> None:
         """`parameters` are those that the accounts track."""

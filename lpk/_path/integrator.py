@@ -1,7 +1,7 @@
 """Following the probes along one step: their losses at its end, and their mean gradients on the way."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ class StepIntegral:
 
     `movement` is the change from there to `end` by quadrature, and `error` is the measured change less that. `means`
     has the mean gradients of each block. `nodes` are the points and weights that all probes share, for the kernel.
+    `mismatched` says that the gradient has been seen not to be the loss's derivative.
     """
 
     end: Point
@@ -35,6 +36,7 @@ class StepIntegral:
     means: SpillList[Gradients]
     nodes: list[tuple[Point, float]]
     nodes_left: list[int]
+    mismatched: bool
 
 
 class Integrator:
@@ -46,7 +48,9 @@ class Integrator:
     def point(self, values: Values | Callable[[], Values]) -> Point:
         return Point(self.probes, values, self._budget.point())
 
-    def integrate(self, start: Point, changes: Changes, delta: Weights, ledger: Ledger) -> StepIntegral:
+    def integrate(
+        self, start: Point, changes: Changes, delta: Weights, ledger: Ledger, mismatched: bool
+    ) -> StepIntegral:
         """`delta` is the move of the weights. Raises NotFinite."""
         before, jumps = ledger.current, dict[str, Tensor]()
         for cause, weights, buffers in (
@@ -72,14 +76,16 @@ class Integrator:
                 return middle.evaluate(block).take(rows)  # the kernel needs this node for all probes
 
             ends, tolerance = (start.evaluate(block), end.evaluate(block)), self._tolerance(ledger, after, block)
-            return adaptive_rule(*ends, inside, delta, tolerance, self._budget.max_elements)
+            return adaptive_rule(
+                *ends, inside, delta, replace(tolerance, mismatched=mismatched), self._budget.max_elements
+            )
 
-        means, movements, nodes_left, refined = self._no_means, [], [], False
+        means, movements, nodes_left, refined, seen = self._no_means, [], [], False, mismatched
         for block, integral in enumerate(self._ranks.map(of_block, len(self.probes.blocks), self._device)):
             means = means.plus(integral.mean, in_memory=not means)
             movements.append(integral.movement.cpu())
             nodes_left.append(nodes_after(ledger.nodes_left[block], integral))
-            refined |= integral.nodes > 0
+            refined, seen = refined or integral.nodes > 0, seen or integral.mismatched
         movement = torch.cat(movements)
         if not (after + movement).isfinite().all():
             raise NotFinite
@@ -87,7 +93,7 @@ class Integrator:
             nodes = [(start, 1 / 6), (middle, 2 / 3), (end, 1 / 6)]
         else:
             nodes = [(start, 1.0)] if self._options.quadrature == "left" else [(start, 1 / 2), (end, 1 / 2)]
-        return StepIntegral(end, jumps, movement, after - before - movement, means, nodes, nodes_left)
+        return StepIntegral(end, jumps, movement, after - before - movement, means, nodes, nodes_left, seen)
 
     def _tolerance(self, ledger: Ledger, losses: Tensor, block: int) -> Tolerance:
         drift, rtol = ledger.terms["quadrature"][self.probes.blocks[block]], self._options.rtol

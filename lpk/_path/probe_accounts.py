@@ -36,7 +36,7 @@ def _empty_window(probes: Samples, options: Options) -> Window:
 
 @dataclass(frozen=True)
 class ProbeAccounts:
-    """`point` is where the last step ended."""
+    """`point` is where the last step ended. `mismatched` is as in a `StepIntegral`."""
 
     probes: Samples
     fingerprint: str
@@ -45,6 +45,7 @@ class ProbeAccounts:
     ledger: Ledger
     kernel: PathKernel | None
     window: Window
+    mismatched: bool = False
 
     @staticmethod
     def opened(probes: Samples, start: Values, options: Options, ranks: Ranks) -> "ProbeAccounts":
@@ -84,10 +85,8 @@ class ProbeAccounts:
 
     def after(self, step: StepRecord, delta: Weights, moves: ByCause) -> "ProbeAccounts":
         """`delta` is the move of the weights, and `moves` its parts by cause. Raises NotFinite."""
-        integral, max_elements = (
-            self.integrator.integrate(self.point, step.changes, delta, self.ledger),
-            self._max_elements,
-        )
+        integral = self.integrator.integrate(self.point, step.changes, delta, self.ledger, self.mismatched)
+        max_elements = self._max_elements
         amounts = {
             cause: torch.cat([mean.dot(move, max_elements) for mean in integral.means])
             for cause, move in moves.items()
@@ -97,11 +96,8 @@ class ProbeAccounts:
         amounts |= {cause: jump + amounts.get(cause, 0.0) for cause, jump in integral.jumps.items()}
         ledger = self.ledger.after(integral.end.losses(), explained, amounts | {"quadrature": integral.error})
 
-        swept, window, credits = (
-            SweptStep(step.preconditioner, step.factors, integral.means, step.shares),
-            self.window,
-            ledger.credits,
-        )
+        swept = SweptStep(step.preconditioner, step.factors, integral.means, step.shares)
+        window, credits = self.window, ledger.credits
         if step.preconditioner.carries:
             window = window.plus(swept)
         else:  # all that the step will ever do, it has done
@@ -113,6 +109,7 @@ class ProbeAccounts:
             ledger=replace(ledger, credits=credits, nodes_left=integral.nodes_left),
             kernel=self.kernel and self.kernel.after(integral.nodes, step.preconditioner),
             window=window,
+            mismatched=integral.mismatched,
         )
 
     @property

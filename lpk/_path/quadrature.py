@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,16 +20,23 @@ _NARROWEST_PANEL = 2.0**-11
 NODE_RESERVE, _NODES_EARNED = 4096, 64
 # The part of rtol that quadrature may use up; the rest is for rounding, and for losses that turn back.
 _SHARE_OF_RTOL = 0.5
+# A panel is unexplained if its error is this many times what the bend in its slopes accounts for. So many of one width,
+# whose errors add up to this many times the loss's rounding, show that the gradient is not the loss's derivative.
+_BEYOND_BEND, _UNEXPLAINED_PANELS, _BEYOND_ROUNDING = 50, 4, 30
 
 
 @stored_as("Integral")
 @dataclass(frozen=True)
 class Integral:
-    """`movement` is the inner product of `mean` with the step, and `nodes` counts the passes inside the step."""
+    """`movement` is the inner product of `mean` with the step, and `nodes` counts the passes inside the step.
+
+    `mismatched` is as in `Tolerance`, after the step.
+    """
 
     mean: Gradients
     movement: Tensor
     nodes: int
+    mismatched: bool = False
 
 
 def nodes_after(nodes_left: int, integral: Integral) -> int:
@@ -43,6 +50,9 @@ class Tolerance:
     `drift` is each probe's error so far, which has to stay within `allowance`. An error that would take it further
     out must be small enough for all later steps to repeat; any other may be a few times as large as
     if errors had random signs, which keeps single entries well within rtol.
+
+    `mismatched` says that the gradient has been seen not to be the loss's derivative. No refinement removes the error
+    that comes of that, so a panel is then also good enough once its slopes have settled.
     """
 
     drift: np.ndarray
@@ -51,6 +61,9 @@ class Tolerance:
     epsilon: float
     typical_loss: float
     nodes_left: int
+    mismatched: bool = False
+    # By width: for each row, the number of unexplained panels and the sum of their errors.
+    _unexplained: dict[float, np.ndarray] = field(default_factory=dict)
 
     @staticmethod
     def for_step(
@@ -60,17 +73,30 @@ class Tolerance:
         allowance = _SHARE_OF_RTOL * rtol * float((losses - initial).square().mean().sqrt())
         return Tolerance(drift.numpy().copy(), allowance, step, epsilon, float(initial.abs().mean()), nodes_left)
 
-    def accept(self, rows: np.ndarray, errors: np.ndarray, losses: np.ndarray, width: float, final: bool) -> np.ndarray:
+    def accept(
+        self, rows: np.ndarray, errors: np.ndarray, losses: np.ndarray, width: float, bend: np.ndarray | None
+    ) -> np.ndarray:
+        """`bend` is how far Simpson's rule is from the trapezoid rule, and None while only that has been tried."""
         size, drift = np.abs(errors), self.drift[rows]
         harmless = np.abs(drift + errors) <= np.maximum(self.allowance, np.abs(drift))
         random_signs, repeatable = 3 * math.sqrt(width / self.step), 0.1 * width / self.step
         limit = np.where(harmless, random_signs, repeatable) * self.allowance
         rounding = self.epsilon * (2 * np.abs(losses) + self.typical_loss)
         accepted = ~(size > np.maximum(limit, rounding))  # a NaN is accepted, to be reported later
-        if final and (width <= _NARROWEST_PANEL or self.nodes_left <= 0):
-            accepted[:] = True
+        if bend is not None:
+            self._look_for_mismatch(rows, np.where(~accepted & (size > _BEYOND_BEND * bend), size, 0), width, rounding)
+            accepted |= self.mismatched & (bend <= np.maximum(random_signs * self.allowance, rounding))
+            accepted |= width <= _NARROWEST_PANEL or self.nodes_left <= 0
         self.drift[rows[accepted]] += errors[accepted]
         return accepted
+
+    def _look_for_mismatch(self, rows: np.ndarray, errors: np.ndarray, width: float, rounding: np.ndarray) -> None:
+        """One unexplained panel may hide a steep place between its nodes, unless it is of the narrowest: a jump."""
+        panels, total = self._unexplained.setdefault(width, np.zeros((2, len(self.drift))))
+        panels[rows] += errors > 0
+        total[rows] += errors
+        enough = 1 if width <= _NARROWEST_PANEL else _UNEXPLAINED_PANELS
+        self.mismatched |= bool(((panels[rows] >= enough) & (total[rows] > _BEYOND_ROUNDING * rounding)).any())
 
 
 class _Node:
@@ -109,7 +135,9 @@ class _Refinement:
         before, after = rule[0][0].losses[rows], rule[-1][0].losses[rows]
         with np.errstate(invalid="ignore"):  # an infinite loss is reported by whoever asked for the integral
             errors = after - before - width * sum(weight * node.slopes[rows] for node, weight in rule)
-        accepted = self.tolerance.accept(rows, errors, after, width, final=len(rule) == 3)
+            slopes = [node.slopes[rows] for node, _ in rule]
+            bend = None if len(rule) == 2 else width / 3 * np.abs(slopes[0] - 2 * slopes[1] + slopes[2])
+        accepted = self.tolerance.accept(rows, errors, after, width, bend)
         for node, weight in rule:
             node.weights[rows[accepted]] += width * weight
         return rows[~accepted]
@@ -155,4 +183,5 @@ def adaptive_rule(
     refinement.retire(first)
     refinement.retire(last)
     movement = torch.from_numpy(refinement.movement)
-    return Integral(add_gradients(refinement.summands), movement, nodes_before - tolerance.nodes_left)
+    nodes = nodes_before - tolerance.nodes_left
+    return Integral(add_gradients(refinement.summands), movement, nodes, tolerance.mismatched)

@@ -25,6 +25,12 @@ CAUSES = {
         "the weights moved by something other than the optimizer's update rule. Likely causes are weights edited "
         "between steps, a second optimizer, or an optimizer subclass with a rule of its own (see register_update_rule)"
     ),
+    "mismatch": (
+        "the probes' loss changed in a way that its gradient does not show, even over short stretches of a step, so "
+        "lpk stopped refining for it. Either the gradient is not the loss's derivative (a detach(), as of DoRA's "
+        "norm, or a straight-through estimator, as in fake quantization), or the loss jumps (routed experts, coarse "
+        "rounding). Credit follows the gradient; a larger rtol accepts the difference"
+    ),
     "precision": "the weights are in half precision, which rounds each update. Use float32 weights and autocast",
 }
 

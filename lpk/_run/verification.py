@@ -97,7 +97,8 @@ def _cause(run: Figures, residual: Tensor, rtol: float) -> str:
     if unattributed > quadrature or "precision" in details.notes:
         seen = seen or ["It is momentum that outlasted the sweep's window; track with a smaller rtol to lengthen it."]
         return f"a change of norm {unattributed:.3g} is unattributed. {' '.join(seen)}"
-    return " ".join([f"quadrature error of norm {quadrature:.3g}. {_quadrature_remedy(run, rtol)}", *seen])
+    remedies = seen if "mismatch" in details.notes else [_quadrature_remedy(run, rtol), *seen]
+    return " ".join([f"quadrature error of norm {quadrature:.3g}.", *remedies])
 
 
 def _quadrature_remedy(run: Figures, rtol: float) -> str:

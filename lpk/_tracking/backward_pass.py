@@ -67,7 +67,7 @@ class BatchGradients:
     def hooks(self, origins: Origins) -> Iterator[Hook]:
         calls = {output: call for output, call in origins.items() if isinstance(call, Call) and output.shape.numel()}
         for output, rows in self.finder.rows(calls).items():
-            if rows is not None:
+            if rows is not None and calls[output].can_run_again:
                 yield output, partial(self._add_call, output, calls[output], rows)
             elif self.finder.leads_to_outputs(output):
                 self.general.update(output.key.parameters)
@@ -146,8 +146,10 @@ class BatchGradients:
         if not (used := self.used):
             return None
         # Where a parameter reached its call through other operations, those have now been freed with the graph.
-        derived = {n for _, call, _ in used for s in call.sources.values() if not s.is_parameter for n in s.names}
-        skip = self.general | {name for name in derived if self.paths.get(name) != "fast"}
+        derived = [source for _, call, _ in used for source in call.sources.values() if not source.is_parameter]
+        skip = self.general | {name for source in derived for name in source.names if self.paths.get(name) != "fast"}
+        # A second pass may scale a weight by another factor: spectral norm refines its own at each pass.
+        skip |= {name for source in derived if source.scaling for name in source.names}
         try:
             return self.finder.in_second_pass(
                 lambda twin, second: audit(twin, second, self.model, used, self.batch.plan, skip)

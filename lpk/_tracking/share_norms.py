@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lpk._gradients.gradients import Metric, Weights
-from lpk._gradients.terms import squared_norms
+from lpk._gradients.products import squared_norms
 from lpk._path.step import Shares
 
 

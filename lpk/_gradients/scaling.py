@@ -1,0 +1,117 @@
+"""Weights that are another tensor times a factor for each row, as under weight norm and spectral norm.
+
+With W = diag(f) V and a sample's gradient G with respect to W, the part that reaches V directly is diag(f) G, which
+stays factored. The part that goes through f is ⟨G, V⟩ row by row, times f's derivative, which all samples share.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lpk import _torch
+from lpk._gradients.gradients import Weights, rounding_tolerance, working_dtype
+from lpk._gradients.model import TrackedModel
+from lpk._gradients.products import row_products
+from lpk._gradients.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Term
+
+
+def _normalizing(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None) -> Tensor:
+    return 1 / input.norm(p, dim, keepdim=True).clamp_min(eps)
+
+
+def _spellings(names: str, factor: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
+    return {getattr(owner, name): factor for name in names.split() for owner in (torch, Tensor) if hasattr(owner, name)}
+
+
+_PRODUCTS = _spellings("mul __mul__ __rmul__", lambda input, other: other)
+# For each function that multiplies its first argument by something, that factor from its arguments.
+_FACTORS: dict[Any, Callable[..., Any]] = {
+    **_PRODUCTS,
+    **_spellings("div true_divide __truediv__", lambda input, other: 1 / other),
+    _torch.weight_norm: lambda v, g, dim=0: g / torch.norm_except_dim(v, 2, dim),
+    F.normalize: _normalizing,
+}
+
+
+@dataclass(frozen=True)
+class _Linearized:
+    """`factor` has an entry for each row, or one for all. `derivatives` has as many rows, for each parameter."""
+
+    factor: Tensor
+    derivatives: Weights
+
+
+class Scaling:
+    """A call that gave `scaled` times a factor."""
+
+    def __init__(self, scaled: Tensor, factor: Callable[[], Any]) -> None:
+        self.scaled, self._factor = scaled, factor
+        self._linearized: list[_Linearized | None] = []  # once it is known; the graph behind it is soon freed
+
+    @staticmethod
+    def of(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> "Scaling | None":
+        if function not in _FACTORS or result.ndim < 2 or not args or kwargs.keys() - {"p", "dim", "eps", "out"}:
+            return None
+        if function in _PRODUCTS and getattr(args[0], "shape", None) != result.shape:
+            args = args[::-1]
+        if getattr(args[0], "shape", None) != result.shape or kwargs.get("out") is not None:
+            return None
+        kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+        return Scaling(args[0], functools.partial(_FACTORS[function], *args, **kwargs))
+
+    def split(self, term: Term, names: Sequence[str], model: TrackedModel) -> tuple[Term, dict[str, Term]] | None:
+        """`term` as it reaches `scaled`, and as it reaches the parameters `names` through the factor.
+
+        None unless each row's factor depends on that row of the parameters alone.
+        """
+        if not self._linearized:
+            self._linearized.append(model.undoing(lambda: self._linearize({n: model.parameters[n] for n in names})))
+        if (found := self._linearized[0]) is None:
+            return None
+        factor, through = found.factor.to(term.like), dict[str, Term]()
+        if found.derivatives:
+            matrix = self.scaled.detach().to(factor).reshape(len(factor), -1)
+            scales = row_products(term, matrix, CACHE_ELEMENTS)
+            through = {name: RowScaled(scales, rows.to(scales)) for name, rows in found.derivatives.items()}
+        return _rows_scaled(term, factor), through
+
+    def _linearize(self, parameters: Weights) -> _Linearized | None:
+        with torch.enable_grad():
+            factor = torch.as_tensor(self._factor(), dtype=working_dtype(self.scaled.dtype), device=self.scaled.device)
+        height = factor.numel()
+        if height > 1 and factor.shape != (len(self.scaled),) + (1,) * (self.scaled.ndim - 1):
+            return None
+        if not factor.requires_grad:
+            return _Linearized(factor.flatten().clone(), {})
+
+        def derivatives(weights: Tensor) -> Weights:
+            weights = weights.view_as(factor)
+            grads = torch.autograd.grad(factor, [*parameters.values()], weights, retain_graph=True, allow_unused=True)
+            return {name: grad for name, grad in zip(parameters, grads, strict=True) if grad is not None}
+
+        plain = derivatives(torch.ones_like(factor))
+        if height > 1 and any(grad.shape[:1] != (height,) for grad in plain.values()):
+            return None
+        plain = {name: grad.reshape(height, -1).contiguous() for name, grad in plain.items()}
+        if height > 1:  # with a distinct weight on each factor, each row must be scaled by its own
+            weights = torch.linspace(0.5, 1.5, height).to(factor)
+            for name, grad in derivatives(weights).items():
+                misfit = torch.addcmul(grad.reshape(height, -1), plain[name], weights[:, None], value=-1)
+                if misfit.norm() > rounding_tolerance(torch.finfo(grad.dtype).eps) * plain[name].norm():
+                    return None
+        return _Linearized(factor.detach().flatten().clone(), plain)
+
+
+def _rows_scaled(term: Term, factor: Tensor) -> Term:
+    if len(factor) == 1:
+        return term.scaled(factor.expand(len(term)))
+    if isinstance(term, Factors) and term.height == len(factor):
+        if term.one_hot:
+            return Factors(term.left, term.right * factor[term.left][..., None], term.height)
+        return Factors(term.left * factor, term.right, term.height)
+    return Dense((term.dense().view(len(term), len(factor), -1) * factor[:, None]).flatten(1))
