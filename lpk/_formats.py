@@ -41,6 +41,8 @@ RECORDS = {
     "Preconditioner": "updates carries matrix",
     "Update": "lr carry gain of_momentum of_gradient weight_decay shrink maximize",
     "Matrix": "values sizes",
+    "Sides": "by_name",
+    "Side": "values on_left rounding",
     # A tracker's state.
     "Snapshot": "weights buffers joined",
     "Totals": "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped audits",

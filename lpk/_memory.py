@@ -52,10 +52,12 @@ class Budget:
     def point(self, points: int = 4) -> int:
         return self.total // 2 // points
 
+    def probes(self, probe_bytes: int) -> int:
+        """What a step holds of the probes. `probe_bytes` is the most that their gradients at one point can take."""
+        return min(probe_bytes, self.means) + 4 * min(probe_bytes, self.point())
+
     def window(self, probe_bytes: int) -> int:
-        """`probe_bytes` is the most that all probes' gradients at one point can take."""
-        probes = min(probe_bytes, self.means) + 4 * min(probe_bytes, self.point())
-        return self.total - self.work - self.shares - probes
+        return self.total - self.work - self.shares - self.probes(probe_bytes)
 
 
 def format_bytes(size: float) -> str:

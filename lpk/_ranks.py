@@ -52,7 +52,8 @@ class Ranks:
         return self._all_reduced(tensor)
 
     def _all_reduced(self, tensor: Tensor) -> Tensor:
-        device = "cuda" if dist.get_backend(self.group) == "nccl" else tensor.device
+        kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(self.group).split(",")]  # "cuda:nccl"
+        device = tensor.device if tensor.device.type in kinds else kinds[0]
         total = tensor.to(device, memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(total, group=self.group)
         return total.to(tensor.device)

@@ -187,6 +187,17 @@ def move_hook(handle: RemovableHandle, last: bool) -> None:
         hooks.move_to_end(handle.id, last)
 
 
+def muon_rate(group: dict[str, Any], shape: torch.Size) -> float:
+    """The learning rate as Muon adjusts it to a parameter's shape."""
+    return sys.modules["torch.optim._muon"]._adjust_lr(float(group["lr"]), group["adjust_lr_fn"], shape)
+
+
+def orthogonalized(direction: Tensor, group: dict[str, Any]) -> Tensor:
+    """By Muon's own iteration, whose rounding in bfloat16 nothing else would repeat. It may write to `direction`."""
+    iterate = sys.modules["torch.optim._muon"]._zeropower_via_newtonschulz
+    return iterate(direction, group["ns_coefficients"], group["ns_steps"], group["eps"])
+
+
 class IteratorListener(NamedTuple):
     """`begin()` is called as a pass begins. Its result gets each index with what `collate_fn` made of it, and two
     Nones at the end. The loop gets `unwrap` of that.
@@ -283,7 +294,8 @@ def is_running(frame: types.FrameType) -> bool:
     return current is frame
 
 
-# Global patches for the length of one of lpk's own passes. Other threads go on as before, except under `uncompiled`.
+# Global patches for the length of one of lpk's own passes. Other threads see `uncompiled`, the precision
+# and cuDNN's switch too, and otherwise go on as before.
 
 
 def direct_checkpoints() -> Setting:
@@ -307,6 +319,41 @@ def uncompiled() -> list[Setting]:
     """A compiled helper inside the model allows only one backward pass. None exists unless dynamo is loaded."""
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     return [] if dynamo is None else [Setting(dynamo._set_stance, dynamo._stance, dynamo.DynamoStance("force_eager"))]
+
+
+class PrecisionSwitch(NamedTuple):
+    """Says how float32 is multiplied: in `full` or, as by TensorFloat-32, with fewer bits.
+
+    `operation` is "matmul", "conv" or "rnn", or None for a switch that those follow until they are set themselves.
+    """
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    full: Any
+    operation: str | None
+
+
+@functools.cache
+def precision_switches(device_type: str) -> list[PrecisionSwitch]:
+    """The more general come first. The public attributes raise once the user has mixed torch's two ways to set them."""
+    if not hasattr(torch._C, "_get_fp32_precision_getter"):  # before torch 2.9
+        matmul = PrecisionSwitch(
+            torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest", "matmul"
+        )
+        cudnn = functools.partial(
+            PrecisionSwitch, torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, False
+        )
+        return [matmul, cudnn("conv"), cudnn("rnn")] if device_type == "cuda" else [matmul]
+    if (backend := {"cuda": "cuda", "cpu": "mkldnn"}.get(device_type)) is None:
+        return []
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    keys = [("generic", "all"), *((backend, name) for name in ("all", "matmul", "conv", "rnn"))]
+    return [
+        PrecisionSwitch(
+            functools.partial(read, *key), functools.partial(write, *key), "ieee", None if key[1] == "all" else key[1]
+        )
+        for key in keys
+    ]
 
 
 def without_cudnn() -> Setting:

@@ -91,6 +91,9 @@ class Account:
         named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         self.counted = flat(torch.full_like(p, only is None or name in only) for name, p in named)
         self.complexity, self.own, self.moments, self.steps = 0.0, [], {}, 0
+        self.follow(optimizer)
+
+    def follow(self, optimizer):
         optimizer.register_step_pre_hook(self.before)
         optimizer.register_step_post_hook(self.after)
 

@@ -11,6 +11,8 @@ from lpk._gradients.point import Point
 from lpk._gradients.samples import Samples
 from lpk._gradients.sandbox import Values
 
+_WITHOUT_FLOAT64 = ("mps",)
+
 
 @dataclass(frozen=True)
 class Node:
@@ -37,6 +39,10 @@ class Panel:
     drift: Tensor
 
 
+def _in_float64(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.device.type in _WITHOUT_FLOAT64 else tensor).double()
+
+
 class Field:
     """Weights are one flat float64 vector, whatever the model computes in. `batch` is what the flow follows."""
 
@@ -47,7 +53,7 @@ class Field:
         self._keep_bytes = training.engine.budget.point(points=4 if probes is training else 8)
 
     def start(self) -> Panel:
-        weights = torch.cat([parameter.detach().flatten().double() for parameter in self._parameters.values()])
+        weights = torch.cat([_in_float64(parameter.detach().flatten()) for parameter in self._parameters.values()])
         losses = self.probes.losses()
         return Panel([], 0.0, weights, losses, torch.zeros_like(losses))
 
@@ -57,13 +63,13 @@ class Field:
     def unflatten(self, weights: Tensor) -> Weights:
         pieces = weights.split([parameter.numel() for parameter in self._parameters.values()])
         found = zip(self._parameters.items(), pieces, strict=True)
-        return {name: piece.view(p.shape).to(working_dtype(p.dtype)) for (name, p), piece in found}
+        return {name: piece.view(p.shape).to(working_dtype(p.dtype)).to(p.device) for (name, p), piece in found}
 
     def descent(self, weights: Tensor) -> tuple[float, Tensor]:
         """The batch's mean loss, and the velocity."""
         loss, gradient = self.batch.mean(self._values(weights))
-        pieces = [gradient[n] if n in gradient else weights.new_zeros(p.numel()) for n, p in self._parameters.items()]
-        return loss, -torch.cat(pieces).double()
+        pieces = [gradient[n] if n in gradient else p.new_zeros(p.numel()) for n, p in self._parameters.items()]
+        return loss, -_in_float64(torch.cat(pieces))
 
     def velocity(self, weights: Tensor) -> Tensor:
         return self.descent(weights)[1]

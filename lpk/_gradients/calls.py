@@ -100,6 +100,13 @@ class Call:
                     yield name, own.map(rows.spread), is_closed_form and key in terms
 
     @property
+    def operation(self) -> str:
+        """As torch's switches for the precision name it."""
+        if self.function in RECURRENT:
+            return "rnn"
+        return "conv" if getattr(self.function, "__name__", "").startswith("conv") else "matmul"
+
+    @property
     def has_rules(self) -> bool:
         return self.function in RULES or self.function in RECURRENT
 

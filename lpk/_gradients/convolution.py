@@ -7,9 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import grad as gradient_functions
 
 from lpk._gradients.rows import Rows
-from lpk._gradients.terms import Dense, Factors, Term
+from lpk._gradients.terms import Dense, Factors, Term, is_better_factored, spans
+
+# So much is worked on at a time, to stay in the cache.
+_CACHED_ELEMENTS = 2**19
+# With this many input channels, the CPU's own kernels for float32 beat a product with unfolded patches.
+_CHANNELS_FOR_GROUPS = 8
 
 
 def _per_axis(value: Any, axes: int) -> list[int]:
@@ -35,19 +41,24 @@ def _weight_gradients(arguments: Mapping[str, Any], image: Tensor, response: Ten
         return None
     stride, dilation = _per_axis(arguments.get("stride", 1), axes), _per_axis(arguments.get("dilation", 1), axes)
     reach = [spacing * (length - 1) + 1 for spacing, length in zip(dilation, shape[2:], strict=True)]
+    height, columns = shape[0], math.prod(shape[1:])
+    positions = response.numel() // (height * rows.size)
+    factored = groups == 1 and is_better_factored(rows.size, positions * (height + columns), height * columns)
     patches = _pad(image, arguments.get("padding", 0), reach)
+    for axis in range(axes):  # what no patch covers
+        patches = patches.narrow(2 + axis, 0, (response.shape[2 + axis] - 1) * stride[axis] + reach[axis])
+    if not factored and image.is_cpu and image.dtype == torch.float32 and shape[1] >= _CHANNELS_FOR_GROUPS:
+        return _as_groups(rows.split(patches), rows.split(response), shape, stride, dilation, groups)
     for axis in range(axes):
         patches = patches.unfold(2 + axis, reach[axis], stride[axis])[..., :: dilation[axis]]
-        patches = patches.narrow(2 + axis, 0, response.shape[2 + axis])
-    height, columns = shape[0], math.prod(shape[1:])
     # From (sample, image, channel, *position, *offset) to (sample, channel, *offset, image, *position).
     patches = rows.split(patches).permute(0, 2, *range(3 + axes, 3 + 2 * axes), 1, *range(3, 3 + axes))
     responses = rows.split(response).transpose(1, 2).reshape(rows.size, height, -1)
     positions = responses.shape[2]
-    if groups == 1 and positions * (height + columns) < height * columns:
+    if factored:
         return Factors(responses.mT.contiguous(), patches.reshape(rows.size, columns, -1).mT.contiguous(), height)
     values = response.new_empty(rows.size, groups, height // groups, columns)
-    step = max(1, 2**19 // (groups * columns * positions))  # the patches of one step stay in the cache
+    step = max(1, _CACHED_ELEMENTS // (groups * columns * positions))
     for start in range(0, rows.size, step):
         part = slice(start, start + step)
         torch.bmm(
@@ -56,6 +67,22 @@ def _weight_gradients(arguments: Mapping[str, Any], image: Tensor, response: Ten
             out=values[part].flatten(0, 1),
         )
     return Dense(values.view(rows.size, -1))
+
+
+def _as_groups(
+    images: Tensor, responses: Tensor, shape: torch.Size, stride: list[int], dilation: list[int], groups: int
+) -> Dense:
+    """One convolution's weight gradient, with each sample's channels as groups of their own."""
+    weight_gradient = getattr(gradient_functions, f"conv{len(stride)}d_weight")
+    values = images.new_empty(len(images), shape.numel())
+    for part in spans(len(images), shape.numel() + images[0].numel() + responses[0].numel(), _CACHED_ELEMENTS):
+        image, response = (tensor[part].transpose(0, 1).flatten(1, 2) for tensor in (images, responses))
+        count = part.stop - part.start
+        found = weight_gradient(image, (count * shape[0], *shape[1:]), response, stride, 0, dilation, count * groups)
+        if count == len(images):
+            return Dense(found.reshape(count, -1))
+        values[part] = found.reshape(count, -1)
+    return Dense(values)
 
 
 def convolution_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:

@@ -121,4 +121,4 @@ class Engine:
 
 
 def _measured(losses: Tensor) -> Tensor:
-    return losses.detach().to("cpu", torch.float64, copy=True)
+    return losses.detach().cpu().to(torch.float64, copy=True)

@@ -1,5 +1,6 @@
 """The gradients of a set of samples with respect to all parameters."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lpk._gradients.products import gram, squared_norms
+from lpk._gradients.products import gram, paired, squared_norms
 from lpk._gradients.terms import Dense, Factors, Term, merge, stacked
 from lpk._plain import stored_as
 
@@ -83,22 +84,33 @@ class Gradients:
 
     def dot(self, direction: Mapping[str, Tensor], max_elements: int) -> Tensor:
         """Each sample's inner product with `direction`: float64 on the CPU, shape (size,)."""
-        products = [
-            term.dot(direction[name].reshape(1, -1), max_elements)
-            for name, terms in self.terms.items()
-            if name in direction
-            for term in terms
-        ]
-        if not products:
-            return torch.zeros(self.size, dtype=torch.float64, device="cpu")
-        return torch.cat(products, 1).cpu().sum(1, dtype=torch.float64)
+        return dots([(self, direction)], max_elements)[0]
+
+    def paired(self, other: "Gradients", metric: Metric, max_elements: int) -> Tensor:
+        """The diagonal of `gram`."""
+        found = [torch.zeros(self.size, dtype=torch.float64, device="cpu")]
+        for name, weight in metric.items():
+            diagonal, scalar = (weight.flatten(), 1.0) if isinstance(weight, Tensor) else (None, weight)
+            pairs = itertools.product(self.terms.get(name, ()), other.terms.get(name, ()))
+            found += [scalar * paired(a, b, diagonal, max_elements).cpu() for a, b in pairs]
+        return sum(found[1:], found[0])
 
     def gram(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
         """Inner products of all pairs: float64 on the CPU, shape (size, other.size)."""
         return self.products(other, metric, max_elements).double()
 
+    def grams(self, other: "Gradients", metrics: Sequence[Metric], max_elements: int) -> Tensor:
+        """`gram` under each of the `metrics`, in one transfer."""
+        found = [self._products(other, metric, max_elements) for metric in metrics]
+        like = next((block for block in found if block is not None), torch.zeros(self.size, other.size, device="cpu"))
+        return torch.stack([torch.zeros_like(like) if block is None else block for block in found]).cpu().double()
+
     def products(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
         """`gram`, still in the dtype of the gradients."""
+        found = self._products(other, metric, max_elements)
+        return torch.zeros(self.size, other.size, dtype=torch.float64, device="cpu") if found is None else found.cpu()
+
+    def _products(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor | None:
         result = None
         for name, terms in self.terms.items():
             weight = 1.0 if metric is None else metric.get(name, 0.0)
@@ -112,7 +124,7 @@ class Gradients:
                         result = block if scalar == 1 else block.mul_(scalar)
                     else:
                         result.add_(block, alpha=scalar)
-        return torch.zeros(self.size, other.size, dtype=torch.float64, device="cpu") if result is None else result.cpu()
+        return result
 
 
 def add_gradients(summands: Sequence[Gradients]) -> Gradients:
@@ -124,15 +136,31 @@ def add_gradients(summands: Sequence[Gradients]) -> Gradients:
     return Gradients(summands[0].size, {name: merge(terms) for name, terms in collected.items()})
 
 
-def dot_both(a: Gradients, b: Gradients, direction: Weights, max_elements: int) -> tuple[Tensor, Tensor]:
+def dots(pairs: Sequence[tuple[Gradients, Mapping[str, Tensor]]], max_elements: int) -> list[Tensor]:
+    """`dot` for each pair of gradients and direction, in one transfer."""
+    products = [
+        [
+            term.dot(direction[name].reshape(1, -1), max_elements)[:, 0]
+            for name, terms in gradients.terms.items()
+            if name in direction
+            for term in terms
+        ]
+        for gradients, direction in pairs
+    ]
+    columns, sizes = [*itertools.chain(*products)], [gradients.size for gradients, _ in pairs]
+    found = torch.cat(columns or [torch.zeros(0, device="cpu")]).cpu().double()
+    parts = found.split([len(own) * size for own, size in zip(products, sizes, strict=True)])
+    return [part.view(-1, size).sum(0) for part, size in zip(parts, sizes, strict=True)]
+
+
+def dot_both(a: Gradients, b: Gradients, direction: Weights, max_elements: int) -> Sequence[Tensor]:
     """`dot` of each. Where the gradients are small beside `direction`, they are joined so that it is read only once."""
     small = a.nbytes + b.nbytes < sum(vector.nbytes for vector in direction.values())
     plain = all(isinstance(t, Dense | Factors) for side in (a, b) for terms in side.terms.values() for t in terms)
     if not small or not plain or _form(a) != _form(b):
-        return a.dot(direction, max_elements), b.dot(direction, max_elements)
+        return dots([(a, direction), (b, direction)], max_elements)
     joined = {name: list(map(stacked, terms, b.terms[name])) for name, terms in a.terms.items()}
-    products = Gradients(a.size + b.size, joined).dot(direction, max_elements)
-    return products[: a.size], products[a.size :]
+    return Gradients(a.size + b.size, joined).dot(direction, max_elements).split([a.size, b.size])
 
 
 def _form(gradients: Gradients) -> dict[str, list[Any]]:

@@ -152,6 +152,7 @@ def _product(left: int) -> AxisRule:
 _RULES: dict[str, AxisRule] = {
     # BatchNorm's statistics count as constant: a sample's share is that of its rows.
     "Expand|ToCopy|Clone|.*Dropout|MaskedFill|PreluKernel|.*BatchNorm.*|LogSigmoid|Hardswish|Rrelu.*": _broadcast,
+    "ThnnFused(Lstm|Gru)Cell": _broadcast,
     "MseLoss|SmoothL1Loss|HuberLoss|BinaryCrossEntropy.*": _broadcast,
     "Transpose": _transposed,
     "T": lambda node, axis, shape, *_: len(shape) - 1 - axis,

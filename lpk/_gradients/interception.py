@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lpk import _torch
+from lpk._gradients.precision import at_full_precision
 from lpk._restoring import Setting, restoring, with_settings
 
 _T = TypeVar("_T")
@@ -173,7 +174,7 @@ def autocast_settings(device: torch.device, dtype: torch.dtype | None) -> list[S
 
 
 def unobserved(work: Callable[[], _T], device: torch.device) -> _T:
-    """The setting of all of lpk's own work: hidden from every interceptor, without gradients, and without autocast."""
+    """The setting of all of lpk's own work: hidden from every interceptor, without gradients or reduced precision."""
     modes = _torch.function_modes()
     settings = [
         Setting(_set_modes, modes, [mode for mode in modes if not isinstance(mode, Interceptor)]),
@@ -184,4 +185,4 @@ def unobserved(work: Callable[[], _T], device: torch.device) -> _T:
         settings += autocast_settings(device, None)
     if torch.is_inference_mode_enabled():  # tensors made in it could not be changed or differentiated later
         return with_settings(settings[:1], lambda: torch.inference_mode(False)(unobserved)(work, device))
-    return with_settings(settings, work)
+    return with_settings(settings, lambda: at_full_precision(work, device))

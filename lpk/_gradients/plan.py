@@ -67,11 +67,6 @@ class Plan:
         return Gradients(size, {name: merge(found) for name, found in terms.items()})
 
 
-def rounding_of(dtype: torch.dtype, device: torch.device) -> float:
-    reduced = device.type == "cuda" and dtype == torch.float32  # TensorFloat-32, on by default for convolutions
-    return 2.0**-10 if reduced and torch.backends.cudnn.allow_tf32 else torch.finfo(dtype).eps
-
-
 class _CheckTracer(CallTracer):
     """Also notes what each module returns, and whether rows are taken out of the batch outside any module."""
 
@@ -162,14 +157,14 @@ def make_plan(model: StandIn, batch: Batch, earlier: Plan, training: bool) -> Pl
     plan.examined |= {output.key for output in traced.calls}
     plan.returned |= {output.key for output in returned.gradients}
     plan.cuts |= tracer.cuts
-    plan.epsilon = max(plan.epsilon, coarsest_rounding(traced.ownership.graph, model.device))
+    plan.epsilon = max(plan.epsilon, coarsest_rounding(traced.ownership.graph))
     _demote_failures(plan, model, traced)
     return plan
 
 
-def coarsest_rounding(graph: Graph, device: torch.device) -> float:
+def coarsest_rounding(graph: Graph) -> float:
     """A model may do a part of its work in lower precision than its parameters have."""
-    return max(rounding_of(dtype, device) for dtype in graph.dtypes() if dtype.is_floating_point)
+    return max(torch.finfo(dtype).eps for dtype in graph.dtypes() if dtype.is_floating_point)
 
 
 def _demote_failures(plan: Plan, model: StandIn, traced: TracedPass) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from lpk._gradients.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, dense_sum, spans
 
+_FORMING = 64
+
 
 def _left_products(a: Factors, b: Factors) -> Tensor:
     """Inner products of the left factors of sample i in `a` and in `b`, shape (samples, a's positions, b's)."""
@@ -42,6 +44,28 @@ def _factored_gram(a: Factors, b: Factors, max_elements: int) -> Tensor:
     return result
 
 
+def _suits_pairs(a: Factors, b: Factors) -> bool:
+    """Forming a gradient costs about as much as `_FORMING` products with it."""
+    pairs = len(a) * a.positions * len(b) * b.positions // (2 if a is b else 1)
+    dense = len(a) * len(b) * min(a.positions, b.positions) + _FORMING * min(len(a), len(b))
+    return not a.one_hot and not b.one_hot and a.height == b.height and pairs < dense
+
+
+def _pairwise_gram(a: Factors, b: Factors, metric: Tensor, max_elements: int) -> Tensor:
+    """Uses <d a^T, M * d' a'^T> = (d * d')^T M (a * a'), for each pair of positions."""
+    left, right, other_left, other_right = (t.flatten(0, 1) for t in (a.left, a.right, b.left, b.right))
+    products = right.new_empty(len(right), len(other_right))
+    pairs = torch.ones_like(products, dtype=torch.bool, device="cpu")
+    rows, columns = (pairs.tril() if a is b else pairs).nonzero().to(products.device).T
+    for part in spans(len(rows), a.width, min(max_elements, CACHE_ELEMENTS)):
+        i, j = rows[part], columns[part]
+        mapped = right.index_select(0, i).mul_(other_right.index_select(0, j)) @ metric.view(a.height, -1).T
+        products[i, j] = mapped.mul_(left.index_select(0, i)).mul_(other_left.index_select(0, j)).sum(1)
+    if a is b:
+        products[columns, rows] = products[rows, columns]
+    return products.view(len(a), a.positions, len(b), -1).sum((1, 3))
+
+
 def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
     """Inner products of all pairs under an optional diagonal metric, shape (len(a), len(b)), by the cheapest route."""
     if metric is None and isinstance(a, Dense) and isinstance(b, Dense):
@@ -60,6 +84,8 @@ def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
         factored_cost = pairs * a.positions * b.positions * min(a.width, b.width)
         if factored_cost < forming + pairs * a.elements:
             return _factored_gram(a, b, max_elements)
+    if metric is not None and isinstance(a, Factors) and isinstance(b, Factors) and _suits_pairs(a, b):
+        return _pairwise_gram(a, b, metric, max_elements)
     # One side has to be dense: the side that already is, or else the shorter one.
     a_must_be_formed, b_must_be_formed = (not isinstance(term, Dense) or metric is not None for term in (a, b))
     if (b_must_be_formed, len(b)) > (a_must_be_formed, len(a)):

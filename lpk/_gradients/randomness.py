@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lpk import _torch
-from lpk._restoring import restoring, with_settings
+from lpk._restoring import Setting, restoring, with_settings
 
 _T = TypeVar("_T")
 
@@ -22,12 +22,21 @@ def random_state(device: torch.device) -> list[Tensor]:
 
 
 def set_random_state(state: list[Tensor], device: torch.device) -> None:
-    """An empty `state` changes nothing."""
+    """An empty `state` changes nothing. Call it within `without_drawing`."""
     if not state:
         return
     torch.set_rng_state(state[0])
-    if device.type != "cpu":
+    if device.type == "cuda":
+        spare = torch.Generator(device)
+        spare.set_state(state[1])
+        _cuda_generator(device).graphsafe_set_state(spare)
+    elif device.type != "cpu":
         torch.get_device_module(device).set_rng_state(state[1], device)
+
+
+def _cuda_generator(device: torch.device) -> torch.Generator:
+    """Its state is only ever swapped for another. Writing to it would make cuDNN reseed the dropout of RNNs."""
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
 def rewinding(device: torch.device) -> Callable[[], None]:
@@ -44,6 +53,10 @@ def rewinding(device: torch.device) -> Callable[[], None]:
 
 def without_drawing(work: Callable[[], _T], device: torch.device) -> _T:
     """Beside another thread, NumPy's and Python's generators are not rewound: its numbers would repeat."""
+    if device.type == "cuda":
+        generator = _cuda_generator(device)
+        on_a_copy = Setting(generator.graphsafe_set_state, generator.graphsafe_get_state(), generator.clone_state())
+        return with_settings([on_a_copy], lambda: without_drawing(work, torch.device("cpu")))
     if threading.active_count() == 1:
         return restoring(rewinding(device), work)
     rewind_torch = functools.partial(set_random_state, random_state(device), device)

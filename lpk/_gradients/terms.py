@@ -185,8 +185,11 @@ class Factors:
     def _contract(self, matrices: Tensor) -> Tensor:
         if self.one_hot:
             return (matrices[:, self.left] * self.right).sum((2, 3)).T
-        mapped = self.right.flatten(0, 1) @ matrices.flatten(0, 1).T
-        return (mapped.view(len(self), self.positions, -1, self.height) * self.left[:, :, None]).sum((1, 3))
+        if len(matrices) > 1:
+            mapped = (matrices.flatten(0, 1) @ self.right.flatten(0, 1).T).view(len(matrices), self.height, -1)
+            products = mapped.mul_(self.left.flatten(0, 1).T.contiguous()).sum(1)
+            return products.view(len(matrices), len(self), -1).sum(2).T
+        return (self.right @ matrices[0].T).mul_(self.left).sum((1, 2))[:, None]
 
 
 @stored_as("RowScaled")
@@ -328,11 +331,16 @@ def with_term(terms: Sequence[Term], term: Term) -> list[Term]:
     return merge([*terms, term]) if len(terms) >= (1 if isinstance(term, Dense) else 15) else [*terms, term]
 
 
-def merge(terms: Sequence[Term]) -> list[Term]:
-    """The sum of `terms` in as few as can hold it, and as one Dense where that is smaller.
+def is_better_factored(samples: int, kept: int, elements: int) -> bool:
+    """`kept` numbers for each sample against `elements`.
 
     For a few samples Dense may be twice the size: it saves forming them for each product.
     """
+    return kept * (2 if samples * elements <= CACHE_ELEMENTS // 4 else 1) <= elements
+
+
+def merge(terms: Sequence[Term]) -> list[Term]:
+    """The sum of `terms` in as few as can hold it, and as one Dense where that is better."""
     if len(terms) == 1 and isinstance(terms[0], Dense):
         return list(terms)
     if len(stacks := [term for term in terms if isinstance(term, Stack)]) == len(terms):
@@ -343,8 +351,7 @@ def merge(terms: Sequence[Term]) -> list[Term]:
     samples, elements = len(terms[0]), terms[0].elements
     kept = sum(term.positions * term.width for term in factors)  # for each sample
     kept += sum(term.nbytes // term.like.itemsize for term in merged) // samples
-    few = samples * elements <= CACHE_ELEMENTS // 4
-    if len(factors) + len(merged) < len(terms) or kept * (2 if few else 1) > elements:
+    if len(factors) + len(merged) < len(terms) or not is_better_factored(samples, kept, elements):
         return [Dense(dense_sum(terms))]
     for one_hot in (False, True):
         kind = [term for term in factors if term.one_hot == one_hot]

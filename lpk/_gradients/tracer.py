@@ -57,7 +57,11 @@ class CallTracer(Listener):
         return random_state(self.model.device) if needed else None
 
     def _takes_data(self, function: Any, arguments: list[Tensor]) -> bool:
-        return function not in _COPIES and any(id(tensor) not in self.sources for tensor in arguments)
+        others = [tensor for tensor in arguments if id(tensor) not in self.sources]
+        if function is Tensor.__getitem__:  # one index, such as an expert's number, picks a part of the parameter
+            with _torch.NoFunctionModes():
+                return any(tensor.ndim for tensor in others)
+        return function not in _COPIES and bool(others)
 
     def trace(
         self, function: Any, args: Any, kwargs: Any, arguments: list[Tensor], result: Any, state: list[Tensor] | None

@@ -16,6 +16,7 @@ from lpk._gradients.samples import Samples
 from lpk._gradients.sandbox import Values
 from lpk._gradients.sequences import marks_of
 from lpk._memory import require_memory
+from lpk._path.footprint import Use
 from lpk._path.momenta import Momenta, add_stray_movement
 from lpk._path.options import Options
 from lpk._path.probe_accounts import ProbeAccounts
@@ -26,6 +27,9 @@ from lpk._plain import from_plain
 from lpk._ranks import Ranks
 from lpk._run.bound import confidence_term
 from lpk._run.run import Run
+
+# Before a step and after it, its gradient, and its move.
+_COPIES_OF_WEIGHTS = 4
 
 
 @dataclass(frozen=True)
@@ -173,6 +177,19 @@ class Accountant:
             residual, change = (float((ledger.current - x).norm()) for x in (ledger.predicted, ledger.initial))
             figures |= {"residual": residual, "relative_error": residual / (change or math.inf)}
         return figures
+
+    def uses(self) -> list[Use]:
+        """Of memory and disk, as the steps so far show them."""
+        accounts = self._accounts
+        copies = [accounts.snapshot.weights] * _COPIES_OF_WEIGHTS + list(accounts.momenta.by_cause.values()) * 2
+        size = sum(tensor.nbytes for weights in copies for tensor in weights.values())
+        own = Use("copies of the trained weights", "train fewer of them, as with LoRA", size)
+        return [own, *(accounts.probes.uses(accounts.totals.samples) if accounts.probes else [])]
+
+    def trim(self) -> None:
+        """Give back the disk that only further steps would use."""
+        if (probes := self._accounts.probes) is not None:
+            probes.trim()
 
     def waiting_bytes(self) -> int:
         """What only an exact `state` has: the steps that wait for the sweep."""

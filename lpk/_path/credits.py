@@ -60,14 +60,12 @@ class Credits:
 
     def add(self, shares: Shares, probes: slice, directions: Gradients, metric: Metric, max_elements: int) -> None:
         """The inner products of the `shares` with some `probes`' `directions`."""
-        amounts = {
-            part: shares.gradients.gram(directions, own, max_elements)
-            for part, own in self.split.metrics(metric).items()
-        }
-        total = amounts.pop(REST)
-        for part, amount in amounts.items():
-            self.parts[part].add(shares.ids, probes, amount)
-            total = total + amount
+        metrics = self.split.metrics(metric)
+        amounts = shares.gradients.grams(directions, list(metrics.values()), max_elements)
+        for part, amount in zip(metrics, amounts, strict=True):
+            if part != REST:
+                self.parts[part].add(shares.ids, probes, amount)
+        total = amounts.sum(0)
         self.total.add(shares.ids, probes, total)
         if self.tokens is not None:
             self.tokens.add(shares, probes, total)

@@ -48,6 +48,9 @@ class Integrator:
     def point(self, values: Values | Callable[[], Values]) -> Point:
         return Point(self.probes, values, self._budget.point())
 
+    def trim(self) -> None:
+        self._no_means.trim()
+
     def integrate(
         self, start: Point, changes: Changes, delta: Weights, ledger: Ledger, mismatched: bool
     ) -> StepIntegral:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lpk._gradients.gradients import Weights, rounding_tolerance
+from lpk._path.matrices import Sides, applied
 from lpk._path.step import StepRecord
 
 # The samples' momentum is kept in two parts, so that the older can be written off when the sweep lets go of it.
@@ -67,10 +68,13 @@ class Momenta:
                     by_cause.setdefault(cause, {})[name] = momentum
                 if move is not None:
                     _add(moves, cause, name, move)
+        if (matrix := preconditioner.matrix) is not None:
+            moves = {cause: applied(matrix, move) for cause, move in moves.items()}
+            if isinstance(matrix, Sides):
+                moves["newton_schulz"] = {name: side.rounding for name, side in matrix.by_name.items()}
+        for name, update in preconditioner.updates.items():
             if update.shrink:
                 _add(moves, "weight_decay", name, -update.shrink * weights[name].flatten())
-        if preconditioner.matrix is not None:
-            moves = {cause: preconditioner.matrix.apply_to_vector(move) for cause, move in moves.items()}
         return Momenta(by_cause), moves
 
     def disowned(self) -> "Momenta":

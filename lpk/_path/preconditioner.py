@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lpk._gradients.gradients import Gradients, Metric, Weights
+from lpk._gradients.gradients import Gradients, Metric
 from lpk._gradients.terms import Dense, Term, dense_sum, spans
+from lpk._path.matrices import SymmetricMap, side_by_side
 from lpk._plain import stored_as
 
 # A number, or a tensor with an entry for each element of a parameter.
@@ -46,34 +47,6 @@ class Update:
     maximize: bool = False
 
 
-@stored_as("Matrix")
-@dataclass(frozen=True)
-class Matrix:
-    """The symmetric map of a step -M g, over the flattened parameters in the order of `sizes`."""
-
-    values: Tensor
-    sizes: dict[str, int]
-
-    def apply(self, gradients: Gradients) -> Gradients:
-        columns = [
-            dense_sum(gradients.terms[name]) if name in gradients.terms else self.values.new_zeros(gradients.size, size)
-            for name, size in self.sizes.items()
-        ]
-        mapped = (torch.cat(columns, 1) @ self.values).split(list(self.sizes.values()), 1)
-        return Gradients(gradients.size, {n: [Dense(p.contiguous())] for n, p in zip(self.sizes, mapped, strict=True)})
-
-    def apply_to_vector(self, vector: Weights) -> Weights:
-        mapped = self.apply(Gradients(1, {name: [Dense(values.reshape(1, -1))] for name, values in vector.items()}))
-        return {name: terms[0].dense()[0] for name, terms in mapped.terms.items()}
-
-    def absolute(self) -> "Matrix":
-        """The matrix itself if it is positive semi-definite, or else one with its eigenvalues' absolute values."""
-        eigenvalues, vectors = torch.linalg.eigh(self.values)
-        if eigenvalues[0] >= -len(eigenvalues) * torch.finfo(eigenvalues.dtype).eps * eigenvalues[-1]:
-            return self
-        return Matrix((vectors * eigenvalues.abs()) @ vectors.T, self.sizes)
-
-
 @stored_as("Preconditioner")
 @dataclass(frozen=True)
 class Preconditioner:
@@ -85,7 +58,12 @@ class Preconditioner:
 
     updates: dict[str, Update]
     carries: dict[str, float]
-    matrix: Matrix | None
+    matrix: SymmetricMap | None
+
+    def beside(self, other: "Preconditioner") -> "Preconditioner":
+        """With the step of another optimizer, on other parameters."""
+        matrix = side_by_side(self.matrix, other.matrix)
+        return Preconditioner(self.updates | other.updates, self.carries | other.carries, matrix)
 
     def metric(self) -> dict[str, Diagonal]:
         """The learning rates, over the root of the second moment where there is one; flattened."""

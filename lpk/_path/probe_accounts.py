@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lpk._errors import LPKError
-from lpk._gradients.gradients import Weights
+from lpk._gradients.gradients import Weights, dots
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.point import Point
 from lpk._gradients.samples import Samples
@@ -15,6 +15,7 @@ from lpk._gradients.sandbox import Values
 from lpk._gradients.sequences import marks_of
 from lpk._memory import require_memory
 from lpk._path.credits import Credits
+from lpk._path.footprint import Use
 from lpk._path.integrator import Integrator
 from lpk._path.ledger import Ledger
 from lpk._path.momenta import SAMPLE_CAUSES, ByCause
@@ -87,11 +88,9 @@ class ProbeAccounts:
         """`delta` is the move of the weights, and `moves` its parts by cause. Raises NotFinite."""
         integral = self.integrator.integrate(self.point, step.changes, delta, self.ledger, self.mismatched)
         max_elements = self._max_elements
-        amounts = {
-            cause: torch.cat([mean.dot(move, max_elements) for mean in integral.means])
-            for cause, move in moves.items()
-            if cause not in SAMPLE_CAUSES
-        }
+        others = {cause: move for cause, move in moves.items() if cause not in SAMPLE_CAUSES}
+        by_block = [dots([(mean, move) for move in others.values()], max_elements) for mean in integral.means if others]
+        amounts = dict(zip(others, map(torch.cat, zip(*by_block, strict=True)), strict=True))
         explained = integral.movement - amounts.get("unattributed", 0.0) + integral.jumps.get("buffers", 0.0)
         amounts |= {cause: jump + amounts.get(cause, 0.0) for cause, jump in integral.jumps.items()}
         ledger = self.ledger.after(integral.end.losses(), explained, amounts | {"quadrature": integral.error})
@@ -115,6 +114,28 @@ class ProbeAccounts:
     @property
     def _max_elements(self) -> int:
         return self.probes.engine.max_elements
+
+    def uses(self, samples: int) -> list[Use]:
+        size, window, budget = self.probes.size, self.window, self.probes.engine.budget
+        result = 16 * samples * size * (1 + len(self.ledger.credits.parts)) + 24 * size**2 * (self.kernel is not None)
+        held, fewer = (
+            min(window.expected_bytes, window.memory_bytes),
+            "pass fewer probes, or group them with probe_groups",
+        )
+        return [
+            Use("the result", fewer, result),
+            Use("the probes' gradients", f"{fewer}, or lower memory_budget", budget.probes(self.probes.most_bytes)),
+            Use(
+                "the steps that wait for the momentum sweep",
+                f"{fewer}, or use less momentum; a lower memory_budget moves them to spill_dir",
+                held,
+                window.expected_bytes - held,
+            ),
+        ]
+
+    def trim(self) -> None:
+        self.integrator.trim()
+        self.window.trim()
 
     def with_window_turned(self) -> "ProbeAccounts":
         """The window's older half is credited and dropped."""

@@ -69,6 +69,13 @@ class _File:
         while len(content):
             content = content[self._file.write(content) :]
 
+    def shorten(self, length: int) -> None:
+        if self._file is not None and length:
+            self._file.truncate(length)
+        elif self._file is not None:
+            file, self._file = self._file, None
+            file.close()
+
     def read(self, item: _OnDisk, copy: bool) -> Any:
         assert self._file is not None
         mapped = np.memmap(self._file, np.uint8, "c", item.start, (item.end - item.start,))
@@ -105,6 +112,10 @@ class SpillList(Sequence[_T]):
     def emptied(self) -> "SpillList[_T]":
         """Adding to it writes over this list's file, which is much faster than growing a new one."""
         return SpillList(self._memory_bytes, self._file)
+
+    def trim(self) -> None:
+        """Give back the disk that this list does not use. Longer lists that share its file become invalid."""
+        self._file.shorten(self._end)
 
     def plus(self, item: _T, in_memory: bool = False) -> "SpillList[_T]":
         used = self._bytes_used + size_of(item)

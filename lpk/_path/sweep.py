@@ -102,7 +102,7 @@ class Window:
     """The steps not yet credited, in an older and a newer half.
 
     `decay` is what is left of each parameter's momentum over the newer half. When that is down to `cutoff`, the older
-    half is credited and dropped.
+    half is credited and dropped. `expected_bytes` is the most that both will take, going by the first step.
     """
 
     cutoff: float
@@ -111,6 +111,7 @@ class Window:
     older: _Half
     newer: _Half
     decay: dict[str, float]
+    expected_bytes: float = 0.0
 
     @staticmethod
     def empty(cutoff: float, memory_bytes: int, folder: Path | None, device: torch.device) -> "Window":
@@ -128,19 +129,19 @@ class Window:
             )
 
         carries = {name: abs(step.preconditioner.updates[name].carry) for name in step.preconditioner.carries}
-        if not self.older and not self.newer:
-            self._require_disk(sum(map(size_of, parts())), max(carries.values()))
+        expected = self.expected_bytes or self._checked_size(sum(map(size_of, parts())), max(carries.values()))
         decay = self.decay | {name: self.decay.get(name, 1.0) * carry for name, carry in carries.items()}
-        return replace(self, newer=self.newer.plus(parts()), decay=decay)
+        return replace(self, newer=self.newer.plus(parts()), decay=decay, expected_bytes=expected)
 
-    def _require_disk(self, step_bytes: int, carry: float) -> None:
+    def _checked_size(self, step_bytes: int, carry: float) -> float:
         steps = 2 * math.ceil(math.log(self.cutoff) / math.log(max(carry, 1e-9))) if carry < 1 else math.inf
         require_disk(
-            steps * step_bytes - self.memory_bytes,
+            steps * step_bytes - self.memory_bytes - self.nbytes,
             self.folder,
             f"Following momentum {carry:g} for {steps} steps",
             "Pass another spill_dir, group the probes with probe_groups, or raise memory_budget.",
         )
+        return steps * step_bytes
 
     def is_due(self, older_parameters: Iterable[str]) -> bool:
         """A parameter that is seldom updated keeps its momentum; it is waited for, but not for ever."""
@@ -164,6 +165,10 @@ class Window:
     def turned(self) -> "Window":
         """Without the older half."""
         return replace(self, older=self.newer, newer=_Half(self.older.items.emptied()), decay={})
+
+    def trim(self) -> None:
+        self.older.items.trim()
+        self.newer.items.trim()
 
     def state(self) -> dict[str, Any]:
         halves = [

@@ -14,6 +14,7 @@ from lpk._errors import LPKError, require_choice
 from lpk._gradients.batches import Batch
 from lpk._gradients.sandbox import Sandbox, Values
 from lpk._memory import require_disk
+from lpk._path.footprint import Use
 from lpk._path.result import Origin
 from lpk._path.spill import size_of
 from lpk._path.step import Snapshot, StepRecord
@@ -62,6 +63,7 @@ class RecordingWriter:
         self._sandbox, self._origin, self._tokens, self._ranks = sandbox, origin, tokens, ranks
         self._claim: _Claim | None = None
         self.steps, self._begun, self.taken_over, self.steps_expected = 0, False, False, 1
+        self._step_bytes = 0
         self._require_replayable()
         refusal, self.token = ranks.first((self._claim_folder() if ranks.rank == 0 else None, uuid.uuid4().hex))
         if refusal is not None:
@@ -176,15 +178,20 @@ class RecordingWriter:
         path = self._folder / step_name(number)
         if step.changes.joined:
             self._require_replayable()
+        self._step_bytes = self._step_bytes or size_of(step)
         if number == 1:
             what = f"Recording the first {self.steps_expected} steps"
-            require_disk(size_of(step) * self.steps_expected, self._folder, what, "Record elsewhere.")
+            require_disk(self._step_bytes * self.steps_expected, self._folder, what, "Record elsewhere.")
             _files.write(_staged(path), "step", step)
             self._publish()
             _staged(path).replace(path)
         else:
             _files.write(path, "step", step)
         self.steps = number
+
+    def use(self) -> Use:
+        what = f"every {self.steps_expected} steps of the recording"
+        return Use(what, "record fewer steps, or train fewer weights", disk=self._step_bytes * self.steps_expected)
 
     def close(self, finished: bool = True, stopped: str | None = None) -> None:
         """`stopped` says why tracking ended early. A recording that is not `finished` is marked as cut short."""

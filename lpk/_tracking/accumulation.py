@@ -45,6 +45,11 @@ class Accumulation:
     def emptied(self) -> "Accumulation":
         return Accumulation(self.shares.emptied(), None if self.by_token is None else self.by_token.emptied())
 
+    def trim(self) -> None:
+        for shares in (self.shares, self.by_token):
+            if shares is not None:
+                shares.trim()
+
     def noting(self, key: str) -> "Accumulation":
         return replace(self, notes=self.notes | {key})
 

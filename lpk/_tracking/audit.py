@@ -32,11 +32,13 @@ def audit(
     used: Sequence[tuple[Output, Call, Rows]],
     plan: Plan,
     skip: set[str],
+    epsilon: float,
 ) -> list[str] | None:
     """The parameters that fail, or None if none could be compared.
 
     `used` has the live calls in the order of the backward pass. They get the second pass's gradients, so that neither
     the loop's own loss nor BatchNorm's statistics come into it. The parameters in `skip` have autograd's own shares.
+    `epsilon` is the rounding of the live pass.
     """
     gradients, arrived = second_pass.ownership.gradients, []
     for output, call, rows in used:
@@ -47,6 +49,6 @@ def audit(
         shares = plan.shares(arrived, len(second_pass.losses), model, unchecked)
     if not shares.terms or not all(grad.isfinite().all() for _, _, grad, _ in arrived):
         return None
-    epsilon = coarsest_rounding(second_pass.ownership.graph, model.device)
+    epsilon = max(epsilon, coarsest_rounding(second_pass.ownership.graph))
     failed = weighted_check(twin, second_pass.losses, epsilon)(shares)
     return [name for name in shares.terms if name in failed]

@@ -15,7 +15,7 @@ from lpk._gradients.calls import Call, Output
 from lpk._gradients.general import one_by_one
 from lpk._gradients.graph import Graph
 from lpk._gradients.model import TrackedModel
-from lpk._gradients.plan import rounding_of
+from lpk._gradients.precision import rounding_in_training
 from lpk._gradients.rows import Rows
 from lpk._gradients.sandbox import Sandbox
 from lpk._gradients.terms import Term, with_term
@@ -100,7 +100,7 @@ class BatchGradients:
         self.paths[name] = "fast" if by_rule and self.paths.get(name, "fast") == "fast" else "general"
 
     def _add_call(self, output: Output, call: Call, rows: Rows, grad: Tensor) -> None:
-        self.epsilon = max(self.epsilon, rounding_of(grad.dtype, grad.device))
+        self.epsilon = max(self.epsilon, rounding_in_training(grad.dtype, call.operation))
         self.lost_rows |= rows.leaves_out(grad)
         rerun, owned = self.batch.plan.rerun, _copying([grad, *call.borrowed])
         shares = call.shares(output.key.place, grad, rows, self.model, self.general, rerun)
@@ -152,7 +152,7 @@ class BatchGradients:
         skip |= {name for source in derived if source.scaling for name in source.names}
         try:
             return self.finder.in_second_pass(
-                lambda twin, second: audit(twin, second, self.model, used, self.batch.plan, skip)
+                lambda twin, second: audit(twin, second, self.model, used, self.batch.plan, skip, self.epsilon)
             )
         except Exception:  # also for lack of memory: the step itself is whole
             return None

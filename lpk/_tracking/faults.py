@@ -13,6 +13,9 @@ NO_BACKWARD = (
     "optimizer.step() was called, but lpk saw no loss.backward() on this thread since the batch was named. It cannot "
     "follow gradients that come from torch.autograd.grad, torch.func or a pass inside torch.compile."
 )
+SEVERAL_OPTIMIZERS = (
+    "Step each optimizer at most once after a backward pass, with no new batch, backward pass or result() in between."
+)
 NO_CALL = (
     "loss.backward() reached no layer that lpk had seen run on the batch. Name the batch before its forward pass, and "
     "run that pass without torch.compile."

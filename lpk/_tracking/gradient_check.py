@@ -129,7 +129,7 @@ def reconcile(
     expected, weighted = totals(names), {}
     if shared := [name for name in penalty if name in raw and name in expected]:
         terms = [torch.stack([(raw[n] - expected[n]) @ penalty[n], penalty[n] @ penalty[n]]) for n in shared]
-        product, square = torch.stack(terms).double().sum(0).tolist()
+        product, square = torch.stack(terms).cpu().double().sum(0).tolist()
         weighted = {name: penalty[name] * (product / square if square else 0.0) for name in shared}
         expected = expected | {name: expected[name] + weighted[name] for name in shared}
     factors, common, unexplained = comparison.explain(expected, gradient)

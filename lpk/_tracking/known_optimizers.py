@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lpk import _torch
 from lpk._gradients.gradients import working_dtype
+from lpk._path.matrices import Side
 from lpk._path.preconditioner import Update
 
 
@@ -123,6 +125,33 @@ def adadelta(p: Stepped) -> Update:
     spread = rho * (p.moment("square_avg") + eps) + (1 - rho) * gradient.square()
     ratio_squared = (p.moment("acc_delta") + rho * eps) / spread
     return p.update(lr=p.lr * ratio_squared.nan_to_num(0.0).sqrt())
+
+
+def muon(p: Stepped) -> Update:
+    """Up to the orthogonalization, which is `muons_side`."""
+    momentum = float(p.group["momentum"])
+    of_momentum, of_gradient = (momentum, 1 - momentum) if p.group["nesterov"] else (1.0, 0.0)
+    lr = _torch.muon_rate(p.group, p.parameter.shape)
+    return p.update(True, lr=lr, carry=momentum, gain=1 - momentum, of_momentum=of_momentum, of_gradient=of_gradient)
+
+
+def muons_side(p: Stepped) -> Side:
+    """Each Newton-Schulz step multiplies X by a polynomial in X X^T. So all of them multiply by one symmetric P."""
+    direction = p.state["momentum_buffer"].clone()
+    if p.group["nesterov"]:
+        direction = torch.empty_like(direction).copy_(p.gradient).lerp(direction, p.group["momentum"])
+    on_left, (a, b, c) = direction.shape[0] <= direction.shape[1], p.group["ns_coefficients"]
+    start = (direction if on_left else direction.T).to(p.gradient.dtype)
+    identity = torch.eye(len(start), dtype=start.dtype, device=start.device)
+    factor = identity / start.norm().clamp(min=p.group["eps"])
+    for _ in range(p.group["ns_steps"]):
+        iterate = factor @ start
+        gram = iterate @ iterate.T
+        factor = torch.addmm(a * identity + b * gram, gram, gram, alpha=c) @ factor
+    factor = (factor + factor.T) / 2
+    exact = factor @ start
+    rounding = _torch.orthogonalized(direction, p.group).to(exact) - (exact if on_left else exact.T)
+    return Side(factor, on_left, -_torch.muon_rate(p.group, p.parameter.shape) * rounding.flatten())
 
 
 def _clipped(scale: Tensor, gradient: Tensor, threshold: float) -> Tensor:

@@ -5,9 +5,10 @@
 | A batch is announced | The self-check, if needed; capture listens | `capture.matcher` |
 | `backward()` begins | Capture gathers shares | `_batches.backward` |
 | `backward()` ends | The loss's weights are measured | `_batches.shares` |
-| Before the update | The gradient is copied | `_step.before` |
-| After the update | The update is read | `_step.after` |
-| After the step | The record is made | `_step.made` |
+| Before an optimizer's update | Its gradient is copied | `_update.before` |
+| After that update | It is read | `_update.after` |
+| After that optimizer's step | The update joins those of the other optimizers | `_step.updates` |
+| After the last of them, or when the loop moves on | The record is made | `_step.made` |
 | | It is booked, and then written to the recording | The accountant's count of steps |
 
 Each line is one assignment, after work that changes nothing. Ctrl-C therefore leaves the loop between two lines, and
@@ -18,8 +19,9 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from types import FrameType
 from typing import TypeVar
 
@@ -33,6 +35,7 @@ from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Weights
 from lpk._gradients.interception import Interceptor, unobserved
 from lpk._path.accountant import Accountant
+from lpk._path.footprint import footprint_warning
 from lpk._path.step import StepRecord
 from lpk._ranks import AnotherRankFailed, Ranks
 from lpk._recording.writer import RecordingWriter
@@ -41,14 +44,22 @@ from lpk._tracking.audit import is_audited
 from lpk._tracking.backward_pass import BackwardPass
 from lpk._tracking.batch_matcher import TrainingBatch
 from lpk._tracking.capture import Capture
-from lpk._tracking.faults import NO_BACKWARD, NO_BATCH, OTHER_LOSS, UNWRAPPED, is_mistake, reason_for
+from lpk._tracking.faults import (
+    NO_BACKWARD,
+    NO_BATCH,
+    OTHER_LOSS,
+    SEVERAL_OPTIMIZERS,
+    UNWRAPPED,
+    is_mistake,
+    reason_for,
+)
 from lpk._tracking.loaders import Fetched
 from lpk._tracking.model_changes import ModelWatcher, Signatures, copies, edited_since
-from lpk._tracking.optimizer_reader import AfterUpdate, BeforeUpdate, OptimizerReader
+from lpk._tracking.optimizer_reader import AfterUpdate, BeforeUpdate, OptimizerReader, skips_the_step
 from lpk._tracking.self_check import checked_batch
 from lpk._tracking.step_builder import StepBuilder
 from lpk._tracking.step_hooks import StepHooks
-from lpk._tracking.unwrapping import optimized_parameters
+from lpk._tracking.unwrapping import optimized_parameters, parameters_of
 
 _T = TypeVar("_T")
 _OPEN: "weakref.WeakSet[TrackedLoop]" = weakref.WeakSet()
@@ -66,13 +77,23 @@ class _Made:
 
 
 @dataclass(frozen=True)
-class _Step:
-    """`before` is None for a step that changes nothing."""
+class _Update:
+    """One optimizer's. `before` is None for one that changes nothing."""
 
-    number: int
+    optimizer: Optimizer
     before: BeforeUpdate | None
     after: AfterUpdate | None = None
+
+
+@dataclass(frozen=True)
+class _Step:
+    number: int
+    updates: dict[Optimizer, _Update]
     made: _Made | None = None
+
+    @property
+    def befores(self) -> list[BeforeUpdate]:
+        return [update.before for update in self.updates.values() if update.before is not None]
 
 
 class TrackedLoop:
@@ -91,22 +112,23 @@ class TrackedLoop:
     ) -> None:
         self._engine, self._model, self._reader, self._watcher = engine, engine.model, reader, watcher
         self._accountant, self._recording, self._ranks = accountant, recording, ranks
-        self._optimizer: Optimizer = reader.optimizer
-        self._builder = StepBuilder(engine, isinstance(self._optimizer, torch.optim.SGD), ranks)
+        self._optimizers = reader.optimizers
+        self._builder = StepBuilder(engine, all(isinstance(own, torch.optim.SGD) for own in self._optimizers), ranks)
         self._capture = Capture(engine.sandbox, wrapper, weakref.proxy(self))
         self.matcher = self._capture.matcher
         self._batches = batches
+        self._update: _Update | None = None
         self._step: _Step | None = None
         self._delta: Weights = {}
         self._signatures: Signatures | None = watcher.signatures()
         self.paths: dict[str, str] = {}
         self._thread = threading.get_ident()
         self._why_no_shares: str | None = None
-        self.closed = self._has_successor = self._owes_ranks_a_report = False
+        self.closed = self._has_successor = self._owes_ranks_a_report = self._knows_footprint = False
         for older in self._others():
             older._has_successor = True
         _OPEN.add(self)
-        self._hooks = StepHooks(self._optimizer, self)
+        self._hooks = [StepHooks(optimizer, self) for optimizer in self._optimizers]
         weakref.finalize(self, _let_go, self._capture.interceptor, self._hooks)
 
     @property
@@ -174,7 +196,8 @@ class TrackedLoop:
             if older._has_successor and not older.matcher.is_waiting_for(fetched.ids):
                 older.matcher.observed(None)
                 older.listen()
-        self._hooks.stay_last()
+        for hooks in self._hooks:
+            hooks.stay_last()
 
     def _prepared(self, fetched: Fetched) -> TrainingBatch:
         if (samples := int(fetched.ids.max()) + 1) > self._accountant.totals.samples:
@@ -197,8 +220,8 @@ class TrackedLoop:
         if self._signatures is None:
             self._signatures = self._watcher.signatures()
         known = set(map(id, tracked.values()))
-        if any(p.requires_grad and id(p) not in known for g in self._optimizer.param_groups for p in g["params"]):
-            found = optimized_parameters(self._model.module, self._optimizer)
+        if any(p.requires_grad and id(p) not in known for own in self._optimizers for p in parameters_of(own)):
+            found = optimized_parameters(self._model.module, self._optimizers)
             joining = {name: parameter for name, parameter in found.items() if id(parameter) not in known}
             self._accountant.join(joining, copies(joining))
         self._capture.follow_parameters()
@@ -219,7 +242,7 @@ class TrackedLoop:
 
     def before_backward(self, backward: BackwardPass) -> None:
         self.catch_up()
-        if self.is_tracking and self._step is None:  # a closure's later runs are inside a step
+        if self.is_tracking and self._update is None:  # a closure's later runs are inside a step
             backward.is_wanted, backward.audited = True, is_audited(self._accountant.totals.steps + 1)
             backward.by_token = self._batches.by_token is not None
             cleared = self._attempt(lambda: self._batches.was_cleared(self._model))
@@ -244,33 +267,41 @@ class TrackedLoop:
 
     # Steps.
 
-    def step_begins(self) -> None:
-        self._finish_interrupted_step()
+    def step_begins(self, optimizer: Optimizer) -> None:
+        self._finish_interrupted_update()
+        if self._step is not None and (optimizer in self._step.updates or self._step.made):
+            self._finish_step()
         if self._capture.running is None:
             self.after_backward()
 
-    def before_update(self, frame: FrameType) -> None:
-        if not self.is_tracking or self._step is not None and self._step.after is not None:
+    def before_update(self, optimizer: Optimizer, frame: FrameType) -> None:
+        if not self.is_tracking or self._update is not None and self._update.after is not None:
             return
         self._capture.interceptor.pause(frame)
-        before = self._attempt(self._reader.before_update)
+        earlier = next(iter(self._step.befores), None) if self._step else None
+        before = self._attempt(lambda: self._reader.before_update(optimizer, earlier))
         if self._capture.unwrapped:
             self._refuse(LPKError(UNWRAPPED))
         elif before is None or self._batches.batches:
-            self._step = _Step(self._accountant.totals.steps + 1, before) if self.is_tracking else None
+            self._update = _Update(optimizer, before) if self.is_tracking else None
         elif all(grad.isfinite().all() for grad in before.gradient.values()):
-            self._refuse(LPKError(self._why_no_shares or (NO_BACKWARD if self.matcher.expects_a_pass else NO_BATCH)))
+            reason = self._why_no_shares or (NO_BACKWARD if self.matcher.expects_a_pass else NO_BATCH)
+            self._refuse(LPKError(f"{reason} {SEVERAL_OPTIMIZERS}" if len(self._optimizers) > 1 else reason))
         else:
             self.fail(NotFinite())
 
     def after_update(self, surely_whole: bool = True) -> None:
-        if (step := self._step) is None or (before := step.before) is None or step.after is not None:
+        if (update := self._update) is None or (before := update.before) is None or update.after is not None:
             return
 
         def read() -> None:
             moved = self._reader.moved(before, weights := self._accountant.snapshot.weights, surely_whole)
-            took_place = moved or surely_whole
-            self._step = replace(step, after=self._reader.after_update(before, weights, moved)) if took_place else None
+            if moved or surely_whole:
+                self._update = replace(
+                    update, after=self._reader.after_update(update.optimizer, before, weights, moved)
+                )
+            else:
+                self._update = None
 
         try:
             self._attempt(read)
@@ -278,23 +309,41 @@ class TrackedLoop:
             self.fail(mistake)  # the weights have moved, and the step cannot be booked
             raise
 
-    def after_step(self) -> None:
-        self._finish_step()
-        if self._owes_ranks_a_report and not self._reader.skips_the_step():
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._finish_update()
+        if self._owes_ranks_a_report and not skips_the_step(optimizer):
             self._owes_ranks_a_report = False
             self._ranks.report_failure()
         self.listen()
+
+    def _finish_update(self) -> None:
+        """And the step, if every optimizer has had its turn."""
+        if (update := self._update) is not None:
+            step = self._step or _Step(self._accountant.totals.steps + 1, {})
+            self._step = replace(step, updates=step.updates | {update.optimizer: update})
+            self._update = None
+        if self._is_step_complete:
+            self._finish_step()
+
+    @property
+    def _is_step_complete(self) -> bool:
+        return self._step is not None and len(self._step.updates) == len(self._optimizers)
 
     def _finish_step(self) -> None:
         if self._step is None:
             return
         warned = "other_loss" in self._accountant.totals.notes
-        if self._step.before is not None:
+        if self._step.befores:
             self._attempt(self._book, raise_mistakes=False)
         self.matcher.stepped(self._batches.batches)
         self._discard()
         if not warned and "other_loss" in self._accountant.totals.notes:
             warnings.warn(OTHER_LOSS, stacklevel=2)
+        if not self._knows_footprint and self.is_tracking and self._accountant.totals.steps:
+            self._knows_footprint = True
+            uses = self._accountant.uses() + ([self._recording.use()] if self._recording else [])
+            if self._ranks.rank == 0 and (warning := footprint_warning(uses)):
+                warnings.warn(warning, stacklevel=2)
 
     def _book(self) -> None:
         assert self._step is not None
@@ -309,14 +358,15 @@ class TrackedLoop:
             self._record(lambda: recording.write(number, made.whole))
 
     def _made(self, step: _Step) -> _Made:
-        assert step.before is not None and step.after is not None
+        before = reduce(BeforeUpdate.beside, step.befores)
+        after = reduce(AfterUpdate.beside, [update.after for update in step.updates.values() if update.after])
         snapshot, signatures = self._accountant.snapshot, self._watcher.signatures()
         edited = edited_since(self._signatures or {}, signatures)
         changes = self._watcher.changes(snapshot, edited)
         self._delta = delta = changes.since(snapshot.weights, self._delta)
         samples = self._accountant.totals.samples
         batches = self._batches.noting("after_mean") if self._capture.scales_the_mean else self._batches
-        record = self._builder.build(batches, step.before, step.after, changes, delta, samples)
+        record = self._builder.build(batches, before, after, changes, delta, samples)
         whole = record if self._recording is None else self._recording.whole(record)
         return _Made(record, whole, delta, signatures, bool(edited))
 
@@ -324,25 +374,26 @@ class TrackedLoop:
         self._capture.forget_derived()
         self._why_no_shares = None
         self._batches = self._batches.emptied()
-        self._step = None
+        self._update = self._step = None
 
     # Interrupts and faults.
 
     def catch_up(self) -> None:
-        """Finish whatever an interrupt or an exception has left half done."""
-        if self._step is not None and not _torch.running_steps(self._optimizer):
-            self._finish_interrupted_step()
-        elif self._step is not None and self._step.after is not None:  # asked from the user's own step hook
+        """Finish whatever an interrupt or an exception has left half done, and a step that some optimizers left out."""
+        if (update := self._update) is None or not _torch.running_steps(update.optimizer):
+            self._finish_interrupted_update()
             self._finish_step()
+        elif update.after is not None:  # asked from the user's own step hook
+            self._finish_update()
         if self._capture.running is None:
             self.after_backward()
 
-    def _finish_interrupted_step(self) -> None:
+    def _finish_interrupted_update(self) -> None:
         """The weights tell whether the update took place. If it did not, the batches go on waiting for one."""
-        if self._step is not None and self._ranks.size > 1:
+        if self._ranks.size > 1 and (self._update is not None or self._is_step_complete):
             self.fail(LPKError("the step was interrupted, and the ranks could not finish it together."))
         self.after_update(surely_whole=False)
-        self._finish_step()
+        self._finish_update()
 
     def _attempt(self, work: Callable[[], _T], raise_mistakes: bool = True) -> _T | None:
         try:
@@ -370,7 +421,7 @@ class TrackedLoop:
         self._accountant.stop(stopped)
         self._owes_ranks_a_report = not isinstance(error, AnotherRankFailed)
         self.stop_listening()
-        self._discard()
+        self._release()
         if self._recording is not None:
             self._recording.close(stopped=stopped)
         warnings.warn(f"lpk stopped tracking. {stopped}", stacklevel=2)
@@ -418,10 +469,18 @@ class TrackedLoop:
         _OPEN.discard(self)
         _let_go(self._capture.interceptor, self._hooks)
         self.settle()
+        self._release()
+
+    def _release(self) -> None:
+        """What only further steps would need."""
         self._discard()
         self._delta = {}
+        with suppress(OSError):
+            self._batches.trim()
+            self._accountant.trim()
 
 
-def _let_go(interceptor: Interceptor, hooks: StepHooks) -> None:
+def _let_go(interceptor: Interceptor, hooks: list[StepHooks]) -> None:
     interceptor.detach()
-    hooks.remove()
+    for own in hooks:
+        own.remove()

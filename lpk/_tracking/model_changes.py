@@ -46,7 +46,7 @@ class ModelWatcher:
         if not (untracked := self._untracked()):
             return {}
         norms = _torch.norms([parameter.detach() for parameter in untracked.values()])
-        found = zip(untracked.items(), torch.stack([norm.double() for norm in norms]).tolist(), strict=True)
+        found = zip(untracked.items(), torch.stack(norms).tolist(), strict=True)
         return {name: (norm, _torch.version(parameter)) for (name, parameter), norm in found}
 
     def _new_buffers(self, known: Weights) -> Weights:

@@ -17,6 +17,7 @@ from lpk._gradients.calls import Call, Output, OutputKey
 from lpk._gradients.interception import autocast_settings
 from lpk._gradients.ownership import Ownership
 from lpk._gradients.plan import TracedPass
+from lpk._gradients.precision import as_in_training
 from lpk._gradients.randomness import set_random_state
 from lpk._gradients.rows import Labelled, Rows
 from lpk._gradients.sandbox import StandIn
@@ -49,7 +50,7 @@ class SecondPass:
     ) -> None:
         calls, tracer = sorted(set(module_calls), key=lambda call: call.number), _Tracer(model, batch)
         self._took_another_course = False
-        settings = list(autocast_settings(model.device, autocast))
+        settings = [*autocast_settings(model.device, autocast), *as_in_training()]
         for name in {call.module for call in calls}:
             own = deque(call for call in calls if call.module == name)
             settings.append(self._repeating(model.module.get_submodule(name), own, model.device))

@@ -10,14 +10,15 @@ from lpk import _torch
 from lpk._errors import NotFinite
 from lpk._gradients.engine import Engine
 from lpk._gradients.gradients import Metric, Weights
-from lpk._path.preconditioner import Matrix, Preconditioner, product
+from lpk._path.matrices import SymmetricMap, applied
+from lpk._path.preconditioner import Preconditioner, product
 from lpk._path.step import Changes, StepRecord, Summary
 from lpk._ranks import Ranks
 from lpk._tracking.accumulation import Accumulation
 from lpk._tracking.gradient_check import Comparison, Reconciliation, reconcile
 from lpk._tracking.loss_weights import LossWeights
 from lpk._tracking.optimizer_reader import AfterUpdate, BeforeUpdate
-from lpk._tracking.share_norms import ShareNorms, Sketcher, to_host
+from lpk._tracking.share_norms import ShareNorms, Sketcher, scalars_of, to_host
 
 # What the batches may have shown of the reason why a gradient is unattributed, surest first.
 _GRADIENT_CAUSES = ("after_mean", "coupled", "rows")
@@ -43,14 +44,15 @@ class StepBuilder:
         preconditioner, world = after.preconditioner, self._ranks.size
         rates = preconditioner.metric()
         metric = {name: rates.get(name, 0.0) for name in before.gradient}
-        norms = self._sketcher.measure(batches.shares, metric, changes.weights)
         weights = LossWeights.joined(list(batches.weights))
         inverse_weights = weights.inverse()
 
         # One transfer from the device, and one sum over ranks, for all that the step's figures and checks need.
         pieces = self._sketcher.sketch(before.gradient, changes.weights)
-        on_device = [*pieces, torch.stack([move @ move for move in delta.values()])]
-        found_sketch, squared_moves = np.split(to_host(on_device), [len(norms.sketch)])
+        matrix = preconditioner.matrix
+        squares = [torch.stack([move @ move for move in delta.values()]), _squares(before.gradient, metric, matrix)]
+        norms = self._sketcher.measure(batches.shares, metric, changes.weights, [*pieces, *squares])
+        found_sketch, squared_moves, energies = np.split(norms.others, [len(norms.sketch), -len(metric)])
         squared_gradients = norms.plain.sum(0) @ inverse_weights**2
         scalars = [squared_gradients, weights.known(), weights.total() / world, weights.losses.sum()]
         local = np.concatenate([scalars, norms.plain.sum(1) / world**2, norms.sketch / world])
@@ -78,8 +80,10 @@ class StepBuilder:
         factors = {name: product(factor, 1 / world) for name, factor in outcome.factors.items()}
 
         loss_scale = abs(outcome.common * total_weight)  # the optimizer's gradient over that of the mean loss
-        energy = _squared_norm(outcome.gradients["samples"], metric, preconditioner.matrix)
-        influence = self._influence(batches, metric, norms, factors, preconditioner.matrix, changes.weights)
+        if outcome.gradients.keys() - {"samples", "rounding"}:
+            energies = to_host([_squares(before.gradient | outcome.gradients["samples"], metric, matrix)])
+        energy = (energies * scalars_of(metric))[[name in outcome.factors for name in metric]].sum()
+        influence = self._influence(batches, metric, norms, factors, matrix, changes.weights)
         summary = Summary(
             ids=torch.cat([batch.ids for batch in batches.batches]),
             self_influence=torch.from_numpy(influence * inverse_weights),
@@ -110,18 +114,21 @@ class StepBuilder:
         metric: Metric,
         norms: ShareNorms,
         factors: Metric,
-        matrix: Matrix | None,
+        matrix: SymmetricMap | None,
         weights: Weights,
     ) -> np.ndarray:
         """Each share's squared norm under the optimizer's metric, times its factor."""
-        if matrix is not None:
-            definite = matrix.absolute()
-            grams = [definite.apply(s.gradients).gram(s.gradients, factors, self._max_elements) for s in batches.shares]
-            return torch.cat([gram.diagonal() for gram in grams]).abs().numpy()
         if any(isinstance(factor, Tensor) for factor in factors.values()):
             clamped = {name: product(diagonal, factors.get(name, 0.0)) for name, diagonal in metric.items()}
-            return np.abs(self._sketcher.measure(batches.shares, clamped, weights).weighted).sum(0)
-        return np.abs(np.array([factors.get(name, 0.0) for name in metric])) @ norms.weighted
+            weighted = np.abs(self._sketcher.measure(batches.shares, clamped, weights).weighted)
+        else:
+            weighted = np.abs(np.array([factors.get(name, 0.0) for name in metric]))[:, None] * norms.weighted
+        if matrix is None:
+            return weighted.sum(0)
+        definite, mapped = matrix.absolute(), [name for name in metric if name in matrix.names]
+        own = {name: product(metric[name], factors.get(name, 0.0)) for name in mapped}
+        found = [definite.apply(s.gradients).paired(s.gradients, own, self._max_elements) for s in batches.shares]
+        return weighted[[name not in own for name in metric]].sum(0) + torch.cat(found).abs().numpy()
 
     def _notes(
         self, preconditioner: Preconditioner, outcome: Reconciliation, same_loss: bool, noticed: frozenset[str]
@@ -139,13 +146,8 @@ class StepBuilder:
         return [key for key, is_seen in seen.items() if is_seen] + sorted(noticed.difference(_GRADIENT_CAUSES))
 
 
-def _squared_norm(gradient: Weights, metric: Metric, matrix: Matrix | None) -> float:
-    if not gradient:
-        return 0.0
-    mapped = gradient if matrix is None else matrix.absolute().apply_to_vector(gradient)
-    diagonals = [metric[name] for name in gradient]
-    products = [
-        (grad * diagonal if isinstance(diagonal, Tensor) else grad) @ mapped[name]
-        for (name, grad), diagonal in zip(gradient.items(), diagonals, strict=True)
-    ]
-    return float(to_host([torch.stack(products)]) @ [1.0 if isinstance(d, Tensor) else d for d in diagonals])
+def _squares(gradient: Weights, metric: Metric, matrix: SymmetricMap | None) -> Tensor:
+    """Each parameter's squared norm, under `matrix` and the tensors of `metric`."""
+    mapped = gradient if matrix is None else applied(matrix.absolute(), gradient)
+    weighted = (grad * metric[name] if isinstance(metric[name], Tensor) else grad for name, grad in gradient.items())
+    return torch.stack([grad @ mapped[name] for name, grad in zip(gradient, weighted, strict=True)])

@@ -10,16 +10,16 @@ from lpk import _torch
 
 
 class Owner(Protocol):
-    def step_begins(self) -> None:
+    def step_begins(self, optimizer: Optimizer) -> None:
         """Not called again for the inner step of a subclass that calls `super().step()`."""
 
-    def before_update(self, frame: FrameType) -> None:
+    def before_update(self, optimizer: Optimizer, frame: FrameType) -> None:
         """The gradient is final, after the user's own hooks. It may come again for an inner step."""
 
     def after_update(self) -> None:
         """Settings and state are as the update left them, before the user's own hooks. It too may come again."""
 
-    def after_step(self) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         """The weights are final, after those hooks and whatever a subclass does to them."""
 
 
@@ -58,16 +58,16 @@ class StepHooks:
             return None
         frames = _torch.running_steps(optimizer) or [_torch.caller_frame()]
         if len(frames) == 1:
-            owner.step_begins()
+            owner.step_begins(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            return owner.before_update(frames[-1])
+            return owner.before_update(optimizer, frames[-1])
         outermost = [frames[-1]]
 
         def observed() -> Any:
             loss = closure()
             if outermost:
-                owner.before_update(outermost.pop())
+                owner.before_update(optimizer, outermost.pop())
             return loss
 
         return ((args[0], observed, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": observed})
@@ -78,4 +78,4 @@ class StepHooks:
 
     def _end(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if (owner := self._owner()) is not None and len(_torch.running_steps(optimizer)) <= 1:
-            owner.after_step()
+            owner.after_step(optimizer)

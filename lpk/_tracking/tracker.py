@@ -1,7 +1,7 @@
 """The tracker that users wrap their loop in."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -53,7 +53,7 @@ class Tracker:
 
     Args:
         model: The model, on its final device; under DistributedDataParallel, the wrapper.
-        optimizer: Its optimizer. With probes or `record` it needs an update rule.
+        optimizer: Its optimizer, or several on disjoint parameters. With probes or `record` each needs an update rule.
         loss_fn: `loss_fn(model, batch)` gives one loss per sample.
         probes: A batch, a DataLoader, a Dataset or list of samples, or "train" for the watched dataset. None keeps
             only what the bound and `self_influence` need.
@@ -75,7 +75,7 @@ class Tracker:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         loss_fn: LossFn,
         probes: Any = None,
         *,
@@ -93,20 +93,16 @@ class Tracker:
         spill_dir: PathLike | None = None,
     ) -> None:
         options = Options.checked(quadrature, rtol, kernel, spill_dir)
-        module, self._optimizer, self._ranks = unwrap(model, optimizer)
+        module, self._optimizers, self._ranks = unwrap(model, optimizer)
         _require_usable(probes, {"probe_groups": probe_groups, "parts": parts}, num_samples, penalty)
-        self._model = TrackedModel.of(module, optimized_parameters(module, self._optimizer))
+        self._model = TrackedModel.of(module, optimized_parameters(module, self._optimizers))
         options = replace(options, parts=checked_patterns(parts, self._model), tokens=bool(tokens))
         self._engine = engine = Engine(Sandbox(self._model, loss_fn), Budget.of(memory_budget))
-        has_probes_or_will, method = probes is not None or record is not None, type(self._optimizer).__name__
-        reader = OptimizerReader(self._model, self._optimizer, penalty, needs_rule=has_probes_or_will)
+        has_probes_or_will = probes is not None or record is not None
+        method = "+".join(type(own).__name__ for own in self._optimizers)
         if tokens:
             _require_tokens(module, has_probes_or_will)
-        if reader.registration is None and has_probes_or_will:
-            raise LPKError(
-                f"lpk has no update rule for {method}, and probes and record need one. Give it one with "
-                "lpk.register_update_rule, or pass probes=None for the bound and self_influence alone."
-            )
+        reader = OptimizerReader(self._model, self._optimizers, penalty, needs_rule=has_probes_or_will)
         self._settings = {
             "quadrature": quadrature,
             "rtol": options.rtol,
@@ -232,7 +228,7 @@ class Tracker:
     def _restore(self, own: dict[str, Any]) -> None:
         """Nothing is changed unless the whole state fits."""
         module, accounts = self._model.module, self._accountant.accounts_in(own["accounts"])
-        known = dict(module.named_parameters()) | optimized_parameters(module, self._optimizer, frozen_too=True)
+        known = dict(module.named_parameters()) | optimized_parameters(module, self._optimizers, frozen_too=True)
         for name, weight in accounts.snapshot.weights.items():
             if name not in known or known[name].shape != weight.shape:
                 raise LPKError(

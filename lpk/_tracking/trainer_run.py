@@ -92,7 +92,7 @@ class TrainerRun:
     def begin(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | list[Optimizer],
         state: dict[str, Any] | None,
         convert: Callable[[Any], Any] | None = None,
     ) -> None:

@@ -1,5 +1,6 @@
-"""Finding the model and the optimizer inside their wrappers, and the parameters that the optimizer moves."""
+"""Finding the model and the optimizers inside their wrappers, and the parameters that they move."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,30 +16,46 @@ def refuse_sharding(name: str) -> LPKError:
     return LPKError(f"{name} splits the weights over ranks, and lpk needs them whole. Use DistributedDataParallel.")
 
 
-def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, Optimizer, Ranks]:
+def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, list[Optimizer], Ranks]:
     require_module(model)
     for kind in {cls.__name__ for module in model.modules() for cls in type(module).__mro__} & _SHARDED.keys():
         raise refuse_sharding(_SHARDED[kind])
     if isinstance(model, nn.DataParallel):
         raise LPKError("DataParallel runs copies of the model, which lpk cannot follow. Use DistributedDataParallel.")
+    optimizers = [_unwrapped(own) for own in (optimizer if isinstance(optimizer, list | tuple) else [optimizer])]
+    if not optimizers:
+        raise LPKError("The list of optimizers is empty; pass those that train the model.")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return model.module, optimizers, Ranks.of(model.process_group)
+    return model, optimizers, Ranks()
+
+
+def _unwrapped(optimizer: Any) -> Optimizer:
     if {cls.__name__ for cls in type(optimizer).__mro__} & {"AcceleratedOptimizer", "LightningOptimizer"}:
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, Optimizer):
-        raise LPKError(f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer.")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return model.module, optimizer, Ranks.of(model.process_group)
-    return model, optimizer, Ranks()
+        raise LPKError(f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer, or a list.")
+    return optimizer
 
 
-def optimized_parameters(model: nn.Module, optimizer: Optimizer, frozen_too: bool = False) -> dict[str, Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def optimized_parameters(
+    model: nn.Module, optimizers: Sequence[Optimizer], frozen_too: bool = False
+) -> dict[str, Tensor]:
     """By name. One that lives outside the model, such as a loss's temperature, is named by its place."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    found = {
-        names.get(id(parameter), f"param_groups[{number}][{place}]"): parameter
-        for number, group in enumerate(optimizer.param_groups)
-        for place, parameter in enumerate(group["params"])
-        if parameter.requires_grad or frozen_too
-    }
+    groups = [(owner, group) for owner, optimizer in enumerate(optimizers) for group in optimizer.param_groups]
+    found, owners = dict[str, Tensor](), dict[int, int]()
+    for number, (owner, group) in enumerate(groups):
+        for place, parameter in enumerate(group["params"]):
+            name = names.get(id(parameter), f"param_groups[{number}][{place}]")
+            if parameter.requires_grad and owners.setdefault(id(parameter), owner) != owner:
+                raise LPKError(f"Two of the optimizers have the parameter {name}; give each parameter to one.")
+            if parameter.requires_grad or frozen_too:
+                found[name] = parameter
     if not any(id(parameter) in names for parameter in found.values()):
         raise LPKError("The optimizer has no trainable parameter of this model; pass the model that it was made for.")
     return found

@@ -9,6 +9,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from lpk._errors import LPKError
+from lpk._path.matrices import Side
 from lpk._path.preconditioner import Update
 from lpk._tracking import known_optimizers as known
 from lpk._tracking.known_optimizers import Stepped
@@ -24,6 +25,7 @@ class Registration:
 
     With `always_remembers`, a step writes the momentum even if it carries none over. With `only_if_needed`, a run
     without probes or a recording does not use the rule: programs rely on its `self_influence` by the plain rates.
+    `side` gives the map that a parameter's step ends with.
     """
 
     optimizer_class: type
@@ -32,6 +34,10 @@ class Registration:
     always_remembers: bool = False
     is_users: bool = False
     only_if_needed: bool = False
+    side: Callable[[Stepped], Side] | None = None
+
+    def sides(self, optimizer: Optimizer, before: Before) -> dict[Tensor, Side]:
+        return {} if self.side is None else {p.parameter: self.side(p) for p in _each(optimizer, before)}
 
 
 _REGISTRY: dict[type, Registration] = {}
@@ -75,7 +81,7 @@ def registration_for(optimizer: Optimizer, needed: bool) -> Registration | None:
     return None
 
 
-def _add(cls: type, rule: Callable[[Stepped], Update], momentum_key: str | None, **options: bool) -> None:
+def _add(cls: type, rule: Callable[[Stepped], Update], momentum_key: str | None, **options: Any) -> None:
     def updates(optimizer: Optimizer, before: Before) -> dict[Tensor, Update]:
         return {stepped.parameter: rule(stepped) for stepped in _each(optimizer, before)}
 
@@ -113,3 +119,5 @@ _add(optim.RAdam, known.radam, "exp_avg", always_remembers=True, only_if_needed=
 _add(optim.Adamax, known.adamax, "exp_avg", always_remembers=True, only_if_needed=True)
 _add(optim.Adadelta, known.adadelta, None, only_if_needed=True)
 _add(optim.Adafactor, known.adafactor, None, only_if_needed=True)
+if hasattr(optim, "Muon"):  # from torch 2.9
+    _add(optim.Muon, known.muon, "momentum_buffer", always_remembers=True, only_if_needed=True, side=known.muons_side)

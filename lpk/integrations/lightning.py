@@ -73,16 +73,14 @@ class LPKCallback(_Callback):
         strategy.process_dataloader, trainer.precision_plugin.convert_input = process_dataloader, convert_input
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if len(trainer.optimizers) != 1:
-            raise LPKError(
-                f"This module has {len(trainer.optimizers)} optimizers, and LPKCallback follows exactly one."
-            )
+        if not trainer.optimizers:
+            raise LPKError("This module has no optimizer, so there are no steps for LPKCallback to follow.")
         if not isinstance(trainer.train_dataloader, DataLoader):
             raise LPKError("LPKCallback follows one training DataLoader; join several datasets with ConcatDataset.")
         plugin = trainer.precision_plugin
         converts = plugin.precision in ("64-true", "16-true", "bf16-true")
         convert = functools.partial(type(plugin).convert_input, plugin) if converts else None
-        self._fit.begin(trainer.strategy.model, trainer.optimizers[0], self._state, convert)
+        self._fit.begin(trainer.strategy.model, list(trainer.optimizers), self._state, convert)
         self._state = None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:

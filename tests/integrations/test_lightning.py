@@ -116,18 +116,11 @@ def test_inexact_checkpoints_leave_out_the_waiting_steps(tmp_path):
 def test_what_it_cannot_follow_is_refused_before_the_first_step():
     pl, Module, data, trainer = program()
 
-    class TwoOptimizers(Module):
-        automatic_optimization = False
-
-        def configure_optimizers(self):
-            return [classifier.optimizer(layer.parameters()) for layer in self.net[::2]]
-
     class FSDPStrategy(pl.strategies.SingleDeviceStrategy):
         """The real one refuses to run without a GPU."""
 
     loader = data.train_dataloader()
     for module, loaders, options, message in [
-        (TwoOptimizers(), loader, {}, "2 optimizers"),
         (Module(), {"a": loader, "b": data.train_dataloader()}, {}, "one training DataLoader"),
         (Module(), loader, {"strategy": FSDPStrategy(), "accelerator": "auto"}, "FSDP splits"),
     ]:
@@ -196,6 +189,29 @@ def test_two_manual_steps_on_each_batch():
 
     (module := Manual()).automatic_optimization = False
     assert fitted(module, data).times_seen.tolist() == [6] * 11
+
+
+def test_two_optimizers_give_what_one_gives():
+    _, Module, data, trainer = program(shuffle=False)
+
+    class One(Module):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    class Two(Module):
+        def configure_optimizers(self):
+            return [torch.optim.Adam(layer.parameters(), 0.01) for layer in self.net[::2]]
+
+        def training_step(self, batch, number):
+            self.zero_grad()
+            self.manual_backward(super().training_step(batch, number)["loss"])
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    (module := Two()).automatic_optimization = False
+    trainer(one := callback()).fit(One(), data), trainer(two := callback()).fit(module, data)
+    torch.testing.assert_close(two.result().contributions, one.result().contributions)
+    assert two.result().times_seen.tolist() == [3] * 11
 
 
 @pytest.mark.parametrize("precision", ["64-true", "bf16-true"])
