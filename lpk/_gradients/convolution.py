@@ -44,13 +44,14 @@ def _weight_gradients(arguments: Mapping[str, Any], image: Tensor, response: Ten
     height, columns = shape[0], math.prod(shape[1:])
     positions = response.numel() // (height * rows.size)
     factored = groups == 1 and is_better_factored(rows.size, positions * (height + columns), height * columns)
-    patches = _pad(image, arguments.get("padding", 0), reach)
-    for axis in range(axes):  # what no patch covers
-        patches = patches.narrow(2 + axis, 0, (response.shape[2 + axis] - 1) * stride[axis] + reach[axis])
-    if not factored and image.is_cpu and image.dtype == torch.float32 and shape[1] >= _CHANNELS_FOR_GROUPS:
-        return _as_groups(rows.split(patches), rows.split(response), shape, stride, dilation, groups)
+    padding = arguments.get("padding", 0)
+    suits_groups = image.is_cpu and image.dtype == torch.float32 and shape[1] >= _CHANNELS_FOR_GROUPS
+    if suits_groups and not factored and not isinstance(padding, str) and image is arguments["input"]:
+        return _as_groups(rows.split(image), rows.split(response), shape, (stride, padding, dilation), groups)
+    patches = _pad(image, padding, reach)
     for axis in range(axes):
         patches = patches.unfold(2 + axis, reach[axis], stride[axis])[..., :: dilation[axis]]
+        patches = patches.narrow(2 + axis, 0, response.shape[2 + axis])
     # From (sample, image, channel, *position, *offset) to (sample, channel, *offset, image, *position).
     patches = rows.split(patches).permute(0, 2, *range(3 + axes, 3 + 2 * axes), 1, *range(3, 3 + axes))
     responses = rows.split(response).transpose(1, 2).reshape(rows.size, height, -1)
@@ -69,16 +70,17 @@ def _weight_gradients(arguments: Mapping[str, Any], image: Tensor, response: Ten
     return Dense(values.view(rows.size, -1))
 
 
-def _as_groups(
-    images: Tensor, responses: Tensor, shape: torch.Size, stride: list[int], dilation: list[int], groups: int
-) -> Dense:
-    """One convolution's weight gradient, with each sample's channels as groups of their own."""
-    weight_gradient = getattr(gradient_functions, f"conv{len(stride)}d_weight")
+def _as_groups(images: Tensor, responses: Tensor, shape: torch.Size, layout: tuple[Any, ...], groups: int) -> Dense:
+    """One convolution's weight gradient, with each sample's channels as groups of their own.
+
+    `layout` is the stride, the padding and the dilation.
+    """
+    weight_gradient = getattr(gradient_functions, f"conv{len(shape) - 2}d_weight")
     values = images.new_empty(len(images), shape.numel())
     for part in spans(len(images), shape.numel() + images[0].numel() + responses[0].numel(), _CACHED_ELEMENTS):
         image, response = (tensor[part].transpose(0, 1).flatten(1, 2) for tensor in (images, responses))
         count = part.stop - part.start
-        found = weight_gradient(image, (count * shape[0], *shape[1:]), response, stride, 0, dilation, count * groups)
+        found = weight_gradient(image, (count * shape[0], *shape[1:]), response, *layout, count * groups)
         if count == len(images):
             return Dense(found.reshape(count, -1))
         values[part] = found.reshape(count, -1)

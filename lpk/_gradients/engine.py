@@ -60,7 +60,7 @@ class Engine:
         if known is not None and known.examined.issuperset(unknown):
             return known
         other = self._plans.get((in_training, not single))
-        earlier = known or Plan(shared=other.shared if other and in_training else set())
+        earlier = known or Plan(shared=other.shared if other else set())
         modules = training() if training else ()
         plan = self.sandbox.run(
             lambda model: make_plan(model, batch.to(model.device), earlier, in_training), at, modules

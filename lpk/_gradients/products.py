@@ -3,6 +3,7 @@
 A `metric` is diagonal and flattened. `max_elements` is the number of elements that a temporary may have.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from lpk._gradients.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, dense_sum, spans
 
+# Forming a gradient costs about as much as so many products with it.
 _FORMING = 64
 
 
@@ -45,22 +47,26 @@ def _factored_gram(a: Factors, b: Factors, max_elements: int) -> Tensor:
 
 
 def _suits_pairs(a: Factors, b: Factors) -> bool:
-    """Forming a gradient costs about as much as `_FORMING` products with it."""
+    """Whether a product for each pair of positions is cheaper, under a metric, than forming one side."""
     pairs = len(a) * a.positions * len(b) * b.positions // (2 if a is b else 1)
     dense = len(a) * len(b) * min(a.positions, b.positions) + _FORMING * min(len(a), len(b))
     return not a.one_hot and not b.one_hot and a.height == b.height and pairs < dense
 
 
+def _under_metric(lefts: Tensor, rights: Tensor, metric: Tensor) -> Tensor:
+    """Uses <d a^T, M * d' a'^T> = (d * d')^T M (a * a'). The rows of `lefts` and `rights` are those two products."""
+    return (rights @ metric.view(lefts.shape[1], -1).T).mul_(lefts).sum(1)
+
+
 def _pairwise_gram(a: Factors, b: Factors, metric: Tensor, max_elements: int) -> Tensor:
-    """Uses <d a^T, M * d' a'^T> = (d * d')^T M (a * a'), for each pair of positions."""
     left, right, other_left, other_right = (t.flatten(0, 1) for t in (a.left, a.right, b.left, b.right))
     products = right.new_empty(len(right), len(other_right))
     pairs = torch.ones_like(products, dtype=torch.bool, device="cpu")
     rows, columns = (pairs.tril() if a is b else pairs).nonzero().to(products.device).T
     for part in spans(len(rows), a.width, min(max_elements, CACHE_ELEMENTS)):
         i, j = rows[part], columns[part]
-        mapped = right.index_select(0, i).mul_(other_right.index_select(0, j)) @ metric.view(a.height, -1).T
-        products[i, j] = mapped.mul_(left.index_select(0, i)).mul_(other_left.index_select(0, j)).sum(1)
+        lefts, rights = left.index_select(0, i), right.index_select(0, i)
+        products[i, j] = _under_metric(lefts.mul_(other_left[j]), rights.mul_(other_right[j]), metric)
     if a is b:
         products[columns, rows] = products[rows, columns]
     return products.view(len(a), a.positions, len(b), -1).sum((1, 3))
@@ -130,6 +136,17 @@ def paired(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor
     if metric is None and isinstance(a, Factors) and isinstance(b, Factors) and _few_positions([a, b]):
         parts = spans(len(a), a.positions * b.positions, max_elements)
         return torch.cat([_position_products(a.take(rows), b.take(rows)).sum((1, 2)) for rows in parts])
+    if (
+        metric is not None
+        and isinstance(a, Factors)
+        and isinstance(b, Factors)
+        and _suits_pairs(a.take(slice(1)), b.take(slice(1)))
+    ):
+        positions = itertools.product(range(a.positions), range(b.positions))
+        pieces = [
+            _under_metric(a.left[:, p] * b.left[:, q], a.right[:, p] * b.right[:, q], metric) for p, q in positions
+        ]
+        return torch.stack(pieces).sum(0)
     found = []
     for rows in spans(len(a), a.elements, max_elements):
         products = a.take(rows).dense() * b.take(rows).dense()
@@ -168,7 +185,8 @@ def _without_forming(terms: Sequence[Term], metric: Tensor | None, max_elements:
         if first.positions == 1:
             return _rank_one_norms(first.left[:, 0], first.right[:, 0], metric)
     if len(factors) == len(terms):
-        return _sum_of_pairs(terms, None, max_elements) if metric is None and _few_positions(factors) else None
+        is_cheap = _few_positions(factors) if metric is None else sum(term.positions for term in factors) <= 4
+        return _sum_of_pairs(terms, metric, max_elements) if is_cheap else None
     if scaled := [term for term in terms if isinstance(term, RowScaled)]:
         others = [term for term in terms if not isinstance(term, RowScaled)]
         crossed = sum(2 * paired(other, term, metric, max_elements) for other in others for term in scaled)
@@ -184,7 +202,7 @@ def _sum_of_pairs(terms: Sequence[Term], metric: Tensor | None, max_elements: in
 def _rank_one_norms(left: Tensor, right: Tensor, metric: Tensor | None) -> Tensor:
     if metric is None:
         return (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square_()
-    return torch.linalg.vecdot(right.square() @ metric.view(left.shape[1], -1).T, left.square())
+    return _under_metric(left.square(), right.square(), metric)
 
 
 def _one_hot_norms(term: Factors, metric: Tensor | None) -> Tensor:

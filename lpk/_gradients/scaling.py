@@ -6,7 +6,7 @@ stays factored. The part that goes through f is ⟨G, V⟩ row by row, times f's
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lpk import _torch
-from lpk._gradients.gradients import Weights, rounding_tolerance, working_dtype
+from lpk._gradients.gradients import Weights, working_dtype
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.products import row_products
 from lpk._gradients.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Term
@@ -40,10 +40,14 @@ _FACTORS: dict[Any, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class _Linearized:
-    """`factor` has an entry for each row, or one for all. `derivatives` has as many rows, for each parameter."""
+    """`factor` has an entry for each row, or one for all. `derivatives` has as many rows, for each parameter.
+
+    In its place, `outer` has the two vectors whose outer product it is, where that is so.
+    """
 
     factor: Tensor
     derivatives: Weights
+    outer: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
 class Scaling:
@@ -74,10 +78,12 @@ class Scaling:
         if (found := self._linearized[0]) is None:
             return None
         factor, through = found.factor.to(term.like), dict[str, Term]()
-        if found.derivatives:
+        if found.derivatives or found.outer:
             matrix = self.scaled.detach().to(factor).reshape(len(factor), -1)
             scales = row_products(term, matrix, CACHE_ELEMENTS)
             through = {name: RowScaled(scales, rows.to(scales)) for name, rows in found.derivatives.items()}
+            for name, (left, right) in found.outer.items():
+                through[name] = Factors(scales[:, None] * left, right.repeat(len(term), 1, 1), len(left))
         return _rows_scaled(term, factor), through
 
     def _linearize(self, parameters: Weights) -> _Linearized | None:
@@ -95,16 +101,32 @@ class Scaling:
             return {name: grad for name, grad in zip(parameters, grads, strict=True) if grad is not None}
 
         plain = derivatives(torch.ones_like(factor))
-        if height > 1 and any(grad.shape[:1] != (height,) for grad in plain.values()):
+        if height == 1:
+            outer = {name: found for name, grad in plain.items() if (found := _as_outer_product(grad))}
+            others = {name: grad.reshape(1, -1) for name, grad in plain.items() if name not in outer}
+            return _Linearized(factor.detach().flatten().clone(), others, outer)
+        if any(grad.shape[:1] != (height,) for grad in plain.values()):
             return None
         plain = {name: grad.reshape(height, -1).contiguous() for name, grad in plain.items()}
-        if height > 1:  # with a distinct weight on each factor, each row must be scaled by its own
-            weights = torch.linspace(0.5, 1.5, height).to(factor)
-            for name, grad in derivatives(weights).items():
-                misfit = torch.addcmul(grad.reshape(height, -1), plain[name], weights[:, None], value=-1)
-                if misfit.norm() > rounding_tolerance(torch.finfo(grad.dtype).eps) * plain[name].norm():
-                    return None
-        return _Linearized(factor.detach().flatten().clone(), plain)
+        weights = torch.linspace(0.5, 1.5, height).to(factor)  # distinct, and each row must be scaled by its own
+        if all(_is_product(grad, weights[:, None], plain[name]) for name, grad in derivatives(weights).items()):
+            return _Linearized(factor.detach().flatten().clone(), plain)
+        return None
+
+
+def _is_product(tensor: Tensor, a: Tensor, b: Tensor) -> bool:
+    misfit = torch.addcmul(tensor.reshape(len(a), -1), a, b, value=-1).flatten()
+    return bool(misfit @ misfit <= (64 * torch.finfo(tensor.dtype).eps) ** 2 * (tensor.flatten() @ tensor.flatten()))
+
+
+def _as_outer_product(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The derivative of a largest singular value is one."""
+    if tensor.ndim < 2:
+        return None
+    matrix = tensor.reshape(len(tensor), -1).to(working_dtype(tensor.dtype))
+    right = F.normalize(matrix[torch.linalg.vector_norm(matrix, dim=1).argmax()], dim=0, eps=1e-30)
+    left = matrix @ right
+    return (left, right) if _is_product(matrix, left[:, None], right) else None
 
 
 def _rows_scaled(term: Term, factor: Tensor) -> Term:

@@ -241,7 +241,9 @@ class RowScaled:
         return (self.scales.sum(0)[:, None] * projected).flatten()
 
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
-        return self.scales @ torch.einsum("krc,rc->rk", vectors.view(-1, *self.matrix.shape), self.matrix)
+        if len(self.matrix) == 1:
+            return self.scales @ (self.matrix @ vectors.T)
+        return self.scales @ torch.stack([torch.linalg.vecdot(v.view_as(self.matrix), self.matrix) for v in vectors], 1)
 
 
 @stored_as("Stack")
@@ -350,7 +352,7 @@ def merge(terms: Sequence[Term]) -> list[Term]:
     merged: list[Term] = [term for term in terms if isinstance(term, RowScaled)]
     samples, elements = len(terms[0]), terms[0].elements
     kept = sum(term.positions * term.width for term in factors)  # for each sample
-    kept += sum(term.nbytes // term.like.itemsize for term in merged) // samples
+    kept += sum(term.nbytes // term.like.itemsize for term in merged) // max(samples, 4)  # more may join a few
     if len(factors) + len(merged) < len(terms) or not is_better_factored(samples, kept, elements):
         return [Dense(dense_sum(terms))]
     for one_hot in (False, True):

@@ -104,3 +104,18 @@ def test_a_bad_loss_is_named(loss_fn, message):
 def test_a_kernel_beyond_memory_is_refused():
     with pytest.raises(lpk.LPKError, match=r"1000000 x 1000000 kernel would take 7\.3 TiB"):
         lpk.loss_tangent_kernel(nn.Linear(1, 1), squares, torch.randn(10**6, 1))
+
+
+@given(st.data(), st.integers(1, 3), st.integers(1, 2))
+def test_convolutions_of_many_channels_in_float32(data, axes, images):
+    def per_axis(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * axes))
+
+    groups = data.draw(st.integers(1, 2))
+    layer = getattr(nn, f"Conv{axes}d")(
+        8 * groups, 2 * groups, per_axis(1, 3), per_axis(1, 2), per_axis(0, 1), per_axis(1, 2), groups
+    )
+    model = Net(lambda m, x: m.layer(x.flatten(0, 1)).view(len(x), -1), layer=layer)
+    x = torch.randn(data.draw(st.sampled_from([3, 40])), images, 8 * groups, *per_axis(9, 10))
+    expected = reference.tangent_kernel(model, squares, x, x).double()
+    assert reference.worst_entry(lpk.loss_tangent_kernel(model, squares, x), expected) < 1e-4
