@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,19 @@ settings.load_profile("seeded")
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses: the suite runs one worker on each core
 torch.set_num_threads(1)
+
+WITHOUT_HUGGING_FACE = sys.version_info < (3, 11)
+collect_ignore = ["integrations/test_huggingface.py"] if WITHOUT_HUGGING_FACE else []
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if WITHOUT_HUGGING_FACE and error.name in ("transformers", "peft", "accelerate"):
+            pytest.skip("Hugging Face needs Python 3.11")
+        raise
 
 
 @pytest.fixture(autouse=True)
