@@ -49,6 +49,22 @@ def without_dispatch(function: Any) -> Callable[..., Any]:
     return opened
 
 
+autograd_backward = torch.autograd.backward
+
+
+def dispatching_backward() -> list[Setting]:
+    """Global patch for torch 2.6, where no mode sees `autograd.backward`. Reentrant checkpoints call it."""
+    if "handle_torch_function" in autograd_backward.__code__.co_names:
+        return []
+
+    def dispatching(*args: Any, **kwargs: Any) -> Any:
+        if not function_modes():
+            return autograd_backward(*args, **kwargs)
+        return torch.overrides.handle_torch_function(autograd_backward, (), *args, **kwargs)
+
+    return [Setting(functools.partial(setattr, torch.autograd, "backward"), torch.autograd.backward, dispatching)]
+
+
 # Tensors and the autograd graph.
 
 

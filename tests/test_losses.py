@@ -1,9 +1,9 @@
 import copy
+import importlib
 
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -63,9 +63,13 @@ def test_squared_error_never_broadcasts(outputs, targets):
     torch.testing.assert_close(losses.squared_error(AS_GIVEN, (x, y)), torch.stack(expected))
 
 
+def transformers():
+    return importlib.import_module("transformers")
+
+
 def t5():
     sizes = {"vocab_size": 11, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    return transformers().T5ForConditionalGeneration(transformers().T5Config(**sizes, decoder_start_token_id=0))
 
 
 def with_token_labels(batch):
@@ -76,7 +80,7 @@ HUGGING_FACE = [
     (bert, losses.cross_entropy, dict),
     (gpt2, losses.causal_lm, with_token_labels),
     (t5, losses.cross_entropy, with_token_labels),
-    (lambda: transformers.BertForMaskedLM(bert().config), losses.cross_entropy, with_token_labels),
+    (lambda: transformers().BertForMaskedLM(bert().config), losses.cross_entropy, with_token_labels),
 ]
 
 
@@ -84,7 +88,7 @@ HUGGING_FACE = [
 def test_a_samples_loss_is_the_models_own_and_a_loop_on_that_is_tracked(build, loss_fn, prepare):
     model, batch = build().eval(), prepare(padded_text(6))
     own = [model(**reference.take(batch, slice(i, i + 1))).loss for i in range(6)]
-    torch.testing.assert_close(loss_fn(model, transformers.BatchEncoding(batch)), torch.stack(own))
+    torch.testing.assert_close(loss_fn(model, transformers().BatchEncoding(batch)), torch.stack(own))
     optimizer = torch.optim.SGD(model.train().parameters(), 0.01)
     with lpk.Tracker(model, optimizer, loss_fn, prepare(padded_text(2))) as tracker:
         for batch in tracker.watch(DataLoader([reference.take(batch, i) for i in range(6)], 3)):

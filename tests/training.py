@@ -89,6 +89,11 @@ def everything(model):
     return [*model.state_dict().values(), *grads, torch.get_rng_state(), draws]
 
 
+def has_global_hooks():
+    tables = vars(nn.modules.module)
+    return any(tables[name] for name in tables if name.startswith("_global_forward"))
+
+
 class Experiment:
     def __init__(
         self, case="mlp", loop=plain_loop, optimizer=sgd, samples=10, model=None, data=None, probes=None, **loader

@@ -126,7 +126,7 @@ class Interceptor(TorchFunctionMode):
             return function(*args, **kwargs)
         if function is F.multi_head_attention_forward:
             return self._looking_into(function, args, kwargs)
-        if function is Tensor.backward or function is torch.autograd.backward:
+        if function is Tensor.backward or function is _torch.autograd_backward:
             return self._backward(args, kwargs)
         return listener.call(function, args, kwargs)
 
@@ -141,7 +141,8 @@ class Interceptor(TorchFunctionMode):
         kwargs = {"grad_tensors" if name == "gradient" else name: value for name, value in kwargs.items()}
         retain_graph = kwargs.get("retain_graph")
         retain_graph = bool(kwargs.get("create_graph") if retain_graph is None else retain_graph)
-        run = functools.partial(self._looking_into, torch.autograd.backward, args, kwargs)
+        opened = functools.partial(self._looking_into, _torch.autograd_backward, args, kwargs)
+        run = functools.partial(with_settings, _torch.dispatching_backward(), opened)
         for mode in (self, *reversed(_torch.function_modes())):
             if isinstance(mode, Interceptor):
                 run = mode.around_backward(run, args[0], retain_graph, kwargs.get("inputs"))

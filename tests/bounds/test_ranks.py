@@ -62,11 +62,9 @@ def test_two_ranks_share_the_work_and_match_one_process(tmp_path):
 
 
 if __name__ == "__main__":
-    # The first optimizer imports this module, whose default arguments then hold the process group for good. Its
-    # threads would outlive `destroy_process_group`, and one that frees a tensor while Python exits aborts the process.
-    import torch.distributed.nn
-
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=100), world_size=2, rank=rank)
     (folder / f"{rank}.json").write_text(json.dumps(work(folder / "shared")))
-    dist.destroy_process_group()
+    dist.barrier()
+    # A thread of gloo's may still be freeing a tensor. That aborts Python if it is exiting, and can hang a join.
+    os._exit(0)

@@ -6,12 +6,11 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lpk
 from tests.models import cross_entropy, floats, mlp
-from tests.training import Experiment, adam, plain_loop, sgd
+from tests.training import Experiment, adam, has_global_hooks, plain_loop, sgd
 
 
 def regularized(loop, batch):
@@ -204,7 +203,7 @@ def test_an_exception_detaches_and_keeps_the_completed_steps():
             loop.step(batch)
     run = tracker.result()
     assert run.verify().passed and run.times_seen.sum() == 8
-    assert not torch.overrides._get_current_function_mode_stack() and not nn.modules.module._has_any_global_hook()
+    assert not torch.overrides._get_current_function_mode_stack() and not has_global_hooks()
     assert not loop.optimizer._optimizer_step_pre_hooks and not loop.optimizer._optimizer_step_post_hooks
     assert loop.loader.batch_sampler is sampler is loop.loader._iterator._index_sampler
     assert attributes == [dict(vars(module)) for module in loop.model.modules()]

@@ -16,7 +16,7 @@ import lpk
 from lpk._tracking.collation import DISORDERED, UNCHECKED, CheckedCollator
 from tests import reference
 from tests.models import cross_entropy, floats, mlp
-from tests.training import sgd
+from tests.training import has_global_hooks, sgd
 
 pytestmark = pytest.mark.filterwarnings(
     "error:The loop trains", "ignore:This DataLoader will create", "ignore:'set_vital"
@@ -293,7 +293,7 @@ def test_a_loader_that_is_watched_in_a_prefetch_thread():
                 step((x.view(-1, 4), y))
 
     assert checked(loop).times_seen.tolist() == [2] * 12
-    assert not torch.overrides._get_current_function_mode_stack() and not nn.modules.module._has_any_global_hook()
+    assert not torch.overrides._get_current_function_mode_stack() and not has_global_hooks()
 
 
 def test_a_whole_loop_in_another_thread():

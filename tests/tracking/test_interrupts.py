@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 import lpk
 from lpk._tracking import audit
 from tests.models import Net, cross_entropy, floats
+from tests.training import has_global_hooks
 
 PACKAGE = str(Path(lpk.__file__).parent)
 
@@ -162,7 +163,7 @@ def test_ctrl_c_at_any_call_leaves_the_model_alone_and_tracking_goes_on(name):
             assert_same_ledger(training.tracker.result(), calm.tracker.result())
     run = training.tracker.result()
     assert run.stopped is None and not run.notes
-    assert not nn.modules.module._has_any_global_hook() and not torch.overrides._get_current_function_mode_stack()
+    assert not has_global_hooks() and not torch.overrides._get_current_function_mode_stack()
 
 
 @pytest.mark.parametrize("then", ["step", "result", "resume"])

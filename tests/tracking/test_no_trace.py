@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 import lpk
 from tests import reference
 from tests.models import Net, bert, cross_entropy, floats, mlp, padded_text
-from tests.training import Experiment, adam, assert_matches, plain_loop, sgd
+from tests.training import Experiment, adam, assert_matches, has_global_hooks, plain_loop, sgd
 
 STATE = {
     "list": (list, lambda m: m.state.append(1), len),
@@ -204,12 +204,12 @@ def test_a_tracker_left_open_is_freed_with_all_its_hooks(held_by_the_model):
     for batch in tracker.watch(DataLoader(samples(8), 4)):
         cross_entropy(model, batch).mean().backward()
         break
-    assert nn.modules.module._has_any_global_hook()
+    assert has_global_hooks()
     model = weakref.ref(model)
     del tracker
     gc.collect()
     assert model() is None and not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
-    assert not nn.modules.module._has_any_global_hook() and not torch.overrides._get_current_function_mode_stack()
+    assert not has_global_hooks() and not torch.overrides._get_current_function_mode_stack()
 
 
 @pytest.mark.parametrize("same_optimizer", [False, True])

@@ -6,7 +6,6 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset, default_collate
@@ -139,6 +138,8 @@ def test_documents_packed_into_one_row_of_a_float64_llama(attention):
         return [{"input_ids": torch.randint(40, (length + 1,)).tolist()} for length in lengths]
 
     sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+    import transformers
+
     config = transformers.LlamaConfig(vocab_size=40, initializer_range=0.3, attn_implementation=attention, **sizes)
     model, pack = transformers.LlamaForCausalLM(config).double(), transformers.DataCollatorWithFlattening()
     # Its norms compute in float32.
@@ -327,6 +328,8 @@ def test_a_float64_t5_is_audited_beside_its_shared_position_bias():
         return F.cross_entropy(
             model(tokens, decoder_input_ids=tokens).logits.mT, tokens.flip(1), reduction="none"
         ).mean(1)
+
+    import transformers
 
     config = transformers.T5Config(vocab_size=11, d_model=8, d_kv=4, d_ff=12, num_layers=1, num_heads=2)
     model, texts = transformers.T5ForConditionalGeneration(config).double(), list(torch.randint(11, (6, 4)))
