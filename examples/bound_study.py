@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import tempfile
 import zlib
 from collections import namedtuple
 from pathlib import Path
@@ -96,13 +97,13 @@ def samples(setting, args):
     return (TensorDataset(x[rows], y[rows]) for rows in (order[: setting.n], order[setting.n :][:MOST_HELD_OUT]))
 
 
-def measure(setting, args):
+def measure(setting, args, folder):
     torch.manual_seed(args.seed)
     (train, held_out), model = samples(setting, args), MODELS[setting.model]()
     start, loader = copy.deepcopy(model.state_dict()), DataLoader(train, 64, shuffle=True)
     optimizer = OPTIMIZERS[setting.optimizer](model.parameters())
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, setting.epochs * len(loader))
-    with lpk.Tracker(model, optimizer, cross_entropy) as tracker:
+    with lpk.Tracker(model, optimizer, cross_entropy, record=folder, record_as="batches") as tracker:
         for _ in range(setting.epochs):
             for batch in tracker.watch(loader):
                 optimizer.zero_grad()
@@ -111,9 +112,14 @@ def measure(setting, args):
                 schedule.step()
     chord, unbounded = (bounds.chord(model, start, loss, train) for loss in (miss_probability, cross_entropy))
     moves = [(parameter.detach() - start[name]).norm() for name, parameter in model.named_parameters()]
+    gap = bounds.held_out_gap(model, miss_probability, train, held_out)
+    folded = bounds.cross_validated_gap(folder, model, cross_entropy, train, measure=miss_probability)
     return {
         "loss": chord.training_loss,
-        "gap": bounds.held_out_gap(model, miss_probability, train, held_out).value,
+        "gap": gap.value,
+        "CV gap": folded.value,
+        "CV margin": folded.high - folded.value,
+        "overlap": folded.low <= gap.high and gap.low <= folded.high,
         "chord": chord.value,
         "chord 2R": 2 * chord.complexity,
         "error": chord.sampling_error,
@@ -157,10 +163,12 @@ def main():
     settings, rows = SMALL if args.small else [each for each in SETTINGS if args.text or each.model != "text"], []
     print("Columns marked CE, and path, are for cross-entropy; the others are for 1 - p(label).")
     for setting in settings:
-        rows.append(row := measure(setting, args))
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(row := measure(setting, args, folder))
         if len(rows) == 1:
             print(*(f"{name:>9}" for name in (*Setting._fields, *row)))
         print(*(f"{value:>9}" for value in setting), *(f"{value:9.3f}" for value in row.values()), flush=True)
+    print(f"The cross-validated gap's interval overlaps the held-out gap's in {sum(row['overlap'] for row in rows)}")
     figure = compare(settings, {name: np.array([row[name] for row in rows]) for name in rows[0]})
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)

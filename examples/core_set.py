@@ -1,10 +1,12 @@
 """Retrain on a 30% core set, and without the 10% most harmful samples, each against a random choice of that size.
 
+Harm is by contributions, and by the predicted effects of removal.
 Every network trains for the same number of steps. The probes are held out from both the training and the test set.
 """
 
 import argparse
 import math
+import tempfile
 
 import numpy as np
 import study_data
@@ -40,13 +42,22 @@ def fit(model, optimizer, batches):
 
 
 def tracked_run(x, y, probes, epochs):
+    """The run, and the effects of removals."""
     model, optimizer = network(x, y)
     loader = DataLoader(TensorDataset(x, y), BATCH, shuffle=True)
-    one_group = torch.zeros_like(probes[1])  # only the probes' mean loss matters here, and one row is cheap
-    with lpk.Tracker(model, optimizer, cross_entropy, probes, probe_groups=one_group, kernel="none") as tracker:
-        for _ in range(epochs):
-            fit(model, optimizer, tracker.watch(loader))
-    return tracker.result()
+    mean = {
+        "probe_groups": torch.zeros_like(probes[1])
+    }  # only the probes' mean loss matters here, and one row is cheap
+    with tempfile.TemporaryDirectory() as folder:
+        options = mean | {"kernel": "none", "record": folder, "record_as": "batches"}
+        with lpk.Tracker(model, optimizer, cross_entropy, probes, **options) as tracker:
+            for _ in range(epochs):
+                fit(model, optimizer, tracker.watch(loader))
+        return tracker.result(), lpk.removal.effects(folder, model, cross_entropy, probes, **mean)
+
+
+def all_but_the_most_harmful(figures, n):
+    return torch.from_numpy(np.setdiff1d(np.arange(n), lpk.influence.harmful(figures, count=n // 10).keys))
 
 
 def accuracy_after_retraining(x, y, ids, steps, test):
@@ -70,15 +81,16 @@ def main():
     for seed in range(seeds):
         torch.manual_seed(seed)
         y = torch.where(torch.randperm(n) < args.flip * n, (truth + torch.randint(1, classes, (n,))) % classes, truth)
-        run = tracked_run(x, y, probes, epochs)
+        run, effects = tracked_run(x, y, probes, epochs)
         print(f"seed {seed}: {repr(run.verify()).splitlines()[0]}")
         core = lpk.influence.core_set(run, 0.3, labels=y, skip=args.flip)
-        kept = torch.from_numpy(np.setdiff1d(np.arange(n), lpk.influence.harmful(run, count=n // 10).keys))
+        kept = all_but_the_most_harmful(run, n)
         choices = {
             "all samples": torch.arange(n),
             "30% core set": core,
             "30% at random": torch.randperm(n)[: len(core)],
             "most harmful dropped": kept,
+            "the same, by effects": all_but_the_most_harmful(effects, n),
             "as many dropped at random": torch.randperm(n)[: len(kept)],
         }
         for name, ids in choices.items():

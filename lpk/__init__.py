@@ -1,11 +1,11 @@
 """Loss path kernels: account for a PyTorch training run sample by sample."""
 
-from lpk import bounds, influence, losses, nas, ntk, plot
+from lpk import bounds, influence, losses, nas, ntk, plot, removal
 from lpk._errors import LPKError
 from lpk._flow.flow import gradient_flow
 from lpk._gradients.kernel import loss_tangent_kernel
 from lpk._path.preconditioner import Update
-from lpk._recording.replay import replay
+from lpk._replay import replay
 from lpk._run.run import Run, load
 from lpk._tracking.tracker import Tracker
 from lpk._tracking.update_rules import register_update_rule
@@ -25,5 +25,6 @@ __all__ = [
     "ntk",
     "plot",
     "register_update_rule",
+    "removal",
     "replay",
 ]

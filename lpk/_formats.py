@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-VERSION = 3
+VERSION = 4
 TYPE = "@type"
 
 RECORDS = {
@@ -43,6 +43,10 @@ RECORDS = {
     "Matrix": "values sizes",
     "Sides": "by_name",
     "Side": "values on_left rounding",
+    "BatchStep": "passes penalty scale clips groups stepped with_gradient gradient_digest move_digest epsilon samples",
+    "Pass": "batch ids weights random_state module_states in_eval autocast rank",
+    "Clip": "names limit order",
+    "Checkpoint": "weights buffers states",
     # A tracker's state.
     "Snapshot": "weights buffers joined",
     "Totals": "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped audits",
@@ -168,4 +172,5 @@ _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
         "rank state": _rank_2,
         "search": _search_2,
     },
+    3: {"recording": lambda start: start | {"record_as": "shares"}},
 }

@@ -78,7 +78,8 @@ def from_plain(value: Any, convert: Callable[[Any], Any] = lambda tensor: tensor
 def raw_bytes(tensor: Tensor) -> np.ndarray:
     """A strided tensor's elements in order, without a copy if they already lie so on the CPU."""
     values = tensor.detach().cpu().contiguous()
-    return values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
+    # `.numpy()` would forbid resizing the tensor for good, and quantization's observers resize theirs.
+    return np.from_dlpack(values.as_strided((values.numel(),), (1,)).view(torch.uint8))
 
 
 def checksum(plain: Any) -> str:

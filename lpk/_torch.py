@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.modules import module as module_internals
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils.checkpoint import CheckpointFunction
@@ -214,6 +215,22 @@ def orthogonalized(direction: Tensor, group: dict[str, Any]) -> Tensor:
     return iterate(direction, group["ns_coefficients"], group["ns_steps"], group["eps"])
 
 
+# The first thing that torch's functions for clipping do with their limit. No mode sees those functions themselves.
+CLAMPS = frozenset({torch.clamp, Tensor.clamp_, torch._foreach_clamp_min_})
+
+
+def running_clip() -> dict[str, Any] | None:
+    """The variables of a call of `clip_grad_norm_` or `clip_grad_value_` that the caller is in."""
+    frame: types.FrameType | None = caller_frame()
+    for _ in range(12):
+        if frame is None:
+            break
+        if frame.f_code.co_name in ("clip_grad_norm_", "clip_grad_value_") and frame.f_globals is vars(clip_grad):
+            return frame.f_locals
+        frame = frame.f_back
+    return None
+
+
 class IteratorListener(NamedTuple):
     """`begin()` is called as a pass begins. Its result gets each index with what `collate_fn` made of it, and two
     Nones at the end. The loop gets `unwrap` of that.
@@ -351,30 +368,46 @@ class PrecisionSwitch(NamedTuple):
 
 @functools.cache
 def precision_switches(device_type: str) -> list[PrecisionSwitch]:
-    """The more general come first. The public attributes raise once the user has mixed torch's two ways to set them."""
-    if not hasattr(torch._C, "_get_fp32_precision_getter"):  # before torch 2.9
-        matmul = PrecisionSwitch(
-            torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest", "matmul"
-        )
-        cudnn = functools.partial(
-            PrecisionSwitch, torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, False
-        )
-        return [matmul, cudnn("conv"), cudnn("rnn")] if device_type == "cuda" else [matmul]
-    if (backend := {"cuda": "cuda", "cpu": "mkldnn"}.get(device_type)) is None:
-        return []
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-    keys = [("generic", "all"), *((backend, name) for name in ("all", "matmul", "conv", "rnn"))]
-    return [
-        PrecisionSwitch(
-            functools.partial(read, *key), functools.partial(write, *key), "ieee", None if key[1] == "all" else key[1]
-        )
-        for key in keys
-    ]
+    """The older switches come first, and then the more general.
+
+    torch's older getters raise once a newer switch disagrees with them, so those are set only if the user has set one.
+    """
+
+    def unless_mixed(read: Callable[[], Any], write: Callable[[Any], object], full: Any) -> PrecisionSwitch:
+        def value() -> Any:
+            try:
+                return read()
+            except RuntimeError:
+                return full
+
+        return PrecisionSwitch(value, write, full, None)
+
+    matmul = unless_mixed(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
+    cudnn = unless_mixed(torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, False)
+    older = {"cuda": [(matmul, "matmul"), (cudnn, "conv"), (cudnn, "rnn")], "cpu": [(matmul, "matmul")]}
+    if device_type not in older or not hasattr(torch._C, "_get_fp32_precision_getter"):  # before torch 2.9
+        return [switch._replace(operation=operation) for switch, operation in older.get(device_type, ())]
+
+    def newer(backend: str, operation: str) -> PrecisionSwitch:
+        read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+        own = functools.partial(read, backend, operation), functools.partial(write, backend, operation)
+        return PrecisionSwitch(*own, "ieee", None if operation == "all" else operation)
+
+    backend = "cuda" if device_type == "cuda" else "mkldnn"
+    switches = [newer("generic", "all"), *(newer(backend, name) for name in ("all", "matmul", "conv", "rnn"))]
+    return [switch for switch, _ in older[device_type]] + switches
 
 
 def without_cudnn() -> Setting:
     """cuDNN refuses the backward pass of a recurrent layer in eval mode."""
     return Setting(torch._C._set_cudnn_enabled, torch.backends.cudnn.enabled, False)
+
+
+def unfused_recurrence(model: nn.Module) -> list[Setting]:
+    """The fused kernels of recurrent layers have no second derivative."""
+    if not any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        return []
+    return [without_cudnn(), Setting(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled(), False)]
 
 
 @functools.cache

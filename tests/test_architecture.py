@@ -17,7 +17,7 @@ LAYERS = [
     "_path",
     "_flow _recording",
     "_tracking",
-    "bounds influence losses ntk",
+    "_replay bounds influence losses ntk removal",
     "nas plot integrations",
     "__init__",
     "_cli __main__",

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import grad as gradient_functions
 
 from lpk._gradients.rows import Rows
-from lpk._gradients.terms import Dense, Factors, Term, is_better_factored, spans
+from lpk._gradients.terms import CACHE_ELEMENTS, Dense, Factors, Term, is_better_factored, spans
 
-# So much is worked on at a time, to stay in the cache.
-_CACHED_ELEMENTS = 2**19
+# The samples of one piece: its patches and its result have to stay in the cache together.
+_PIECE_ELEMENTS = CACHE_ELEMENTS // 4
 # With this many input channels, the CPU's own kernels for float32 beat a product with unfolded patches.
 _CHANNELS_FOR_GROUPS = 8
 
@@ -59,7 +59,7 @@ def _weight_gradients(arguments: Mapping[str, Any], image: Tensor, response: Ten
     if factored:
         return Factors(responses.mT.contiguous(), patches.reshape(rows.size, columns, -1).mT.contiguous(), height)
     values = response.new_empty(rows.size, groups, height // groups, columns)
-    step = max(1, _CACHED_ELEMENTS // (groups * columns * positions))
+    step = max(1, _PIECE_ELEMENTS // (groups * columns * positions))
     for start in range(0, rows.size, step):
         part = slice(start, start + step)
         torch.bmm(
@@ -77,7 +77,7 @@ def _as_groups(images: Tensor, responses: Tensor, shape: torch.Size, layout: tup
     """
     weight_gradient = getattr(gradient_functions, f"conv{len(shape) - 2}d_weight")
     values = images.new_empty(len(images), shape.numel())
-    for part in spans(len(images), shape.numel() + images[0].numel() + responses[0].numel(), _CACHED_ELEMENTS):
+    for part in spans(len(images), shape.numel() + images[0].numel() + responses[0].numel(), _PIECE_ELEMENTS):
         image, response = (tensor[part].transpose(0, 1).flatten(1, 2) for tensor in (images, responses))
         count = part.stop - part.start
         found = weight_gradient(image, (count * shape[0], *shape[1:]), response, *layout, count * groups)

@@ -23,6 +23,7 @@ Shape = Sequence[int]
 AxisRule = Callable[[Any, int, Shape, Shape, int], int | None]
 
 _GATES = "Relu|Threshold|Clamp.*|Hardtanh|Maximum|Minimum|Abs|Pow|Softplus|(Log)?Sigmoid|Tanh|Sub|Multi.*MarginLoss"
+_LAYERS = "Mm|Addmm|Bmm|Baddbmm|Mv|Addmv|Linear|GroupedMm|Convolution"
 # After these the elements keep their numbers, so the stride stays, even where no one axis shows it.
 _RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias"})
 
@@ -63,6 +64,10 @@ class Graph:
     def gates(self) -> list[Any]:
         """The nodes that move nothing, and may set an element's gradient to zero or make two of them cancel."""
         return [node for node in self.inputs if re.fullmatch(_GATES, _kind(node.__class__))]
+
+    def layers(self) -> list[Any]:
+        """The matrix products and convolutions."""
+        return [node for node in self.inputs if re.fullmatch(_LAYERS, _kind(node.__class__))]
 
     def batch_norms(self) -> list[Any]:
         return [node for node in self.inputs if "BatchNorm" in _kind(node.__class__)]
@@ -129,8 +134,8 @@ def _attention(node: Any, axis: int, shape: Shape, input_shape: Shape, number: i
 
 
 def _recurrent(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
-    """Its inputs are the data, four weights, and two parts of the state."""
-    return len(input_shape) - 2 if axis == len(shape) - 2 and number in (0, 5, 6) else None
+    is_weight = 1 <= number <= 4  # the data comes before them, and the state after
+    return len(input_shape) - 2 if axis == len(shape) - 2 and not is_weight else None
 
 
 def _image_wise(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:

@@ -38,15 +38,17 @@ def bag_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term |
     words, starts, bags = _bags(arguments, len(grad))
     weights = grad.new_ones(len(words)) if padding is None else (words != padding % len(table)).to(grad)
     sizes = grad.new_zeros(len(grad)).index_add_(0, bags, weights)
-    if mode == "max":  # each feature comes from one word, so the features stand for the positions
+    places = rows.places(grad.shape[:1]).to(grad.device)[bags]
+    if mode == "max":  # each feature goes to the word that it came from, which may be in the bag several times
         chosen = torch.embedding_bag(table, words, starts, False, _MAX_MODE, False, None, False, padding)[3]
-        values = rows.positions(torch.diag_embed(grad * (sizes > 0)[:, None]), grad.shape[1])
-        return Factors(rows.positions(chosen.clamp(min=0), 1)[..., 0], values, len(table))
+        is_chosen = (words[:, None] == chosen[bags]) * weights[:, None]
+        shares = grad / torch.zeros_like(grad).index_add_(0, bags, is_chosen).clamp_(min=1)
+        index, values = by_sample(places, rows.size, words[:, None], is_chosen.mul_(shares[bags]))
+        return Factors(index[..., 0], values, len(table))
     if mode == "mean":
         weights /= sizes.clamp(min=1)[bags]
     if arguments.get("per_sample_weights") is not None:
         weights *= arguments["per_sample_weights"].flatten()[: len(words)]
-    places = rows.places(grad.shape[:1]).to(grad.device)[bags]
     index, own_bags, own_weights = by_sample(places, rows.size, words[:, None], bags[:, None], weights[:, None])
     values = grad.index_select(0, own_bags.flatten()).view(rows.size, -1, grad.shape[1]).mul_(own_weights)
     return Factors(index[..., 0], values, len(table))

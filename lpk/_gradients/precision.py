@@ -54,5 +54,5 @@ def as_in_training() -> list[Setting]:
 
 def rounding_in_training(dtype: torch.dtype, operation: str) -> float:
     """For a call of this kind in a model that also multiplies matrices. Ask from within lpk's own work."""
-    roundings = _thread.roundings or {} if dtype == torch.float32 else {}
+    roundings = (_thread.roundings or {}) if dtype == torch.float32 else {}
     return max(torch.finfo(dtype).eps, roundings.get("matmul", 0.0), roundings.get(operation, 0.0))

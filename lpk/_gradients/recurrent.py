@@ -59,6 +59,7 @@ class _Layers:
 
     @staticmethod
     def of(args: Sequence[Any]) -> "_Layers":
+        """They are (data, state, weights, ..., batch_first) or, if packed, (data, batch sizes, state, weights, ...)."""
         if not isinstance(args[3], list | tuple):
             return _Layers(args[0], None, *args[1:])
         present = torch.arange(int(args[1][0]), device="cpu") < args[1][:, None]

@@ -136,17 +136,17 @@ def _register(functions: list[Any], positional: str, **by_argument: Rule) -> Non
     RULES.update(dict.fromkeys(functions, Rules(tuple(positional.split()), by_argument)))
 
 
-def _spellings(*names: str) -> list[Any]:
+def spellings(*names: str) -> list[Any]:
     return [getattr(owner, name) for name in names for owner in (torch, Tensor) if hasattr(owner, name)]
 
 
 # Functions that can put a parameter on every row of a batch without touching any data.
-BROADCASTS = _spellings("expand", "expand_as", "broadcast_to", "repeat", "tile")
+BROADCASTS = spellings("expand", "expand_as", "broadcast_to", "repeat", "tile")
 
 _register([F.linear], "input weight bias", weight=_linear_weight, bias=_added("bias"))
-_register(_spellings("addmm"), "input mat1 mat2", mat2=_right_matrix("mat1", "mat2"), input=_added("input", "beta"))
-_register(_spellings("matmul", "__matmul__", "mm", "mv"), "input other", other=_right_matrix("input", "other"))
-_register(_spellings("bmm"), "input mat2", mat2=_right_matrix("input", "mat2"))
+_register(spellings("addmm"), "input mat1 mat2", mat2=_right_matrix("mat1", "mat2"), input=_added("input", "beta"))
+_register(spellings("matmul", "__matmul__", "mm", "mv"), "input other", other=_right_matrix("input", "other"))
+_register(spellings("bmm"), "input mat2", mat2=_right_matrix("input", "mat2"))
 _register(_torch.GROUPED_PRODUCTS, "input mat2 offs", mat2=_grouped_matrices)
 _register(
     [F.conv1d, F.conv2d, F.conv3d],
@@ -184,30 +184,30 @@ _register(
     bias=_per_channel,
 )
 _register(
-    _spellings("add", "add_", "__add__", "__radd__", "__iadd__"),
+    spellings("add", "add_", "__add__", "__radd__", "__iadd__"),
     "input other",
     input=_added("input"),
     other=_added("other", "alpha"),
 )
 _register(
-    _spellings("sub", "sub_", "__sub__", "__isub__"),
+    spellings("sub", "sub_", "__sub__", "__isub__"),
     "input other",
     input=_added("input"),
     other=_added("other", "alpha", sign=-1),
 )
 _register(
-    _spellings("mul", "__mul__", "__rmul__"),
+    spellings("mul", "__mul__", "__rmul__"),
     "input other",
     input=_multiplied("input", "other"),
     other=_multiplied("other", "input"),
 )
 _register(BROADCASTS, "input", input=_repeated)
 
-MATRIX_PRODUCTS = frozenset([F.linear, *_spellings("addmm", "matmul", "__matmul__", "mm", "mv")])
+MATRIX_PRODUCTS = frozenset([F.linear, *spellings("addmm", "matmul", "__matmul__", "mm", "mv")])
 ELEMENTWISE = frozenset(
     [
-        *_spellings("add", "add_", "__add__", "__radd__", "__iadd__", "sub", "sub_", "__sub__", "__isub__"),
-        *_spellings("mul", "__mul__", "__rmul__", "div", "__truediv__"),
+        *spellings("add", "add_", "__add__", "__radd__", "__iadd__", "sub", "sub_", "__sub__", "__isub__"),
+        *spellings("mul", "__mul__", "__rmul__", "div", "__truediv__"),
         *BROADCASTS,
     ]
 )

@@ -74,6 +74,10 @@ class Samples:
         found = zip(self.batches, parts, self._starts, strict=False)
         return [batch.take(part - start) for batch, part, start in found if len(part)]
 
+    def row(self, number: int) -> list[Batch]:
+        """The samples whose mean loss a row stands for."""
+        return self.take(np.array([number])) if self._groups is None else self._groups[number]
+
     def subset(self, samples: np.ndarray) -> "Samples":
         """The given samples of an ungrouped set, in increasing order."""
         subset = copy.copy(self)

@@ -17,6 +17,7 @@ from lpk import _torch
 from lpk._gradients.gradients import Weights, working_dtype
 from lpk._gradients.model import TrackedModel
 from lpk._gradients.products import row_products
+from lpk._gradients.rules import spellings
 from lpk._gradients.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Term
 
 
@@ -24,15 +25,11 @@ def _normalizing(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12
     return 1 / input.norm(p, dim, keepdim=True).clamp_min(eps)
 
 
-def _spellings(names: str, factor: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
-    return {getattr(owner, name): factor for name in names.split() for owner in (torch, Tensor) if hasattr(owner, name)}
-
-
-_PRODUCTS = _spellings("mul __mul__ __rmul__", lambda input, other: other)
+_PRODUCTS = spellings("mul", "__mul__", "__rmul__")
 # For each function that multiplies its first argument by something, that factor from its arguments.
 _FACTORS: dict[Any, Callable[..., Any]] = {
-    **_PRODUCTS,
-    **_spellings("div true_divide __truediv__", lambda input, other: 1 / other),
+    **dict.fromkeys(_PRODUCTS, lambda input, other: other),
+    **dict.fromkeys(spellings("div", "true_divide", "__truediv__"), lambda input, other: 1 / other),
     _torch.weight_norm: lambda v, g, dim=0: g / torch.norm_except_dim(v, 2, dim),
     F.normalize: _normalizing,
 }
@@ -55,7 +52,8 @@ class Scaling:
 
     def __init__(self, scaled: Tensor, factor: Callable[[], Any]) -> None:
         self.scaled, self._factor = scaled, factor
-        self._linearized: list[_Linearized | None] = []  # once it is known; the graph behind it is soon freed
+        self._linearized: _Linearized | None = None  # it is kept, since the graph behind it is soon freed
+        self._was_tried = False
 
     @staticmethod
     def of(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> "Scaling | None":
@@ -73,9 +71,10 @@ class Scaling:
 
         None unless each row's factor depends on that row of the parameters alone.
         """
-        if not self._linearized:
-            self._linearized.append(model.undoing(lambda: self._linearize({n: model.parameters[n] for n in names})))
-        if (found := self._linearized[0]) is None:
+        if not self._was_tried:
+            parameters, self._was_tried = {name: model.parameters[name] for name in names}, True
+            self._linearized = model.undoing(lambda: self._linearize(parameters))
+        if (found := self._linearized) is None:
             return None
         factor, through = found.factor.to(term.like), dict[str, Term]()
         if found.derivatives or found.outer:

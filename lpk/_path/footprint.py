@@ -23,5 +23,6 @@ def footprint_warning(uses: Sequence[Use]) -> str | None:
         return None
     named = [use for use in uses if use.memory > _WORTH_NAMING * memory or use.disk > _WORTH_NAMING * disk]
     causes = [f"{format_bytes(use.memory + use.disk)} is for {use.what}: {use.remedy}." for use in named]
-    total = f"lpk expects to take up to {format_bytes(memory)} of memory and {format_bytes(disk)} of disk."
+    on_disk = f"{format_bytes(disk)} of disk" if disk else "no disk"
+    total = f"lpk expects to take up to {format_bytes(memory)} of memory and {on_disk}."
     return " ".join([total, *causes])

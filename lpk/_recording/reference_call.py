@@ -1,17 +1,20 @@
-"""One call of a module with its result, by which a recording knows its model again."""
+"""How a recording knows its model again: by its parameters, and by one call of a module with its result."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lpk._errors import LPKError
-from lpk._gradients.batches import Batch, leaves, map_tensors
-from lpk._gradients.gradients import rounding_tolerance
+from lpk._errors import LPKError, require_module
+from lpk._gradients.batches import Batch, LossFn, leaves, map_tensors
+from lpk._gradients.gradients import Weights, rounding_tolerance, working_dtype
 from lpk._gradients.interception import Interceptor, Listener
-from lpk._gradients.sandbox import StandIn
+from lpk._gradients.model import TrackedModel
+from lpk._gradients.sandbox import Sandbox, StandIn, Values
 from lpk._plain import stored_as, to_plain
+from lpk._recording.folder import RecordingReader
 
 
 @stored_as("Witness")
@@ -60,7 +63,36 @@ def take_reference_call(model: StandIn, batch: Batch) -> ReferenceCall | None:
     return ReferenceCall(module, list(args), kwargs, _outputs(model, module, args, kwargs))
 
 
-def require_same_function(model: StandIn, call: ReferenceCall, epsilon: float) -> None:
+def opened_for(folder: Path, model: nn.Module, loss_fn: LossFn) -> RecordingReader:
+    """The recording in `folder`, on the model's device. Refuses a model other than the recorded one."""
+    require_module(model)
+    parameters = Weights(model.named_parameters())
+    recording = RecordingReader(folder, TrackedModel.of(model, parameters).device)
+    start = recording.start
+    initial = Values(start["tracked"] | start["untracked"], start["buffers"])
+    _require_same_parameters(parameters, initial.weights)
+    sandbox = Sandbox(TrackedModel(model, {name: parameters[name] for name in start["tracked"]}), loss_fn)
+    if start["witness"] is not None:
+        sandbox.run(lambda stand_in: _require_same_function(stand_in, start["witness"], start["epsilon"]), initial)
+    return recording
+
+
+def _require_same_parameters(parameters: Weights, recorded: Weights) -> None:
+    def form(weights: Weights, name: str) -> str:
+        if name not in weights:
+            return "absent"
+        dtype = working_dtype(weights[name].dtype) if weights[name].is_floating_point() else weights[name].dtype
+        return f"{tuple(weights[name].shape)} in {str(dtype).removeprefix('torch.')}"
+
+    for name in (*recorded, *parameters):
+        if form(parameters, name) != form(recorded, name):
+            raise LPKError(
+                f"This is a different model from the recorded one: parameter {name} is {form(parameters, name)} "
+                f"here and {form(recorded, name)} in the recording."
+            )
+
+
+def _require_same_function(model: StandIn, call: ReferenceCall, epsilon: float) -> None:
     """`model` must be at the recording's first weights."""
     refusal = "The model computes something else than the recorded one at the same weights; pass the same architecture."
     try:

@@ -6,6 +6,7 @@ import weakref
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,9 +20,13 @@ from lpk._path.result import Origin
 from lpk._path.spill import size_of
 from lpk._path.step import Snapshot, StepRecord
 from lpk._ranks import Ranks
-from lpk._recording.folder import LOCK, START, STOP, UNFINISHED, own_files, step_name, step_numbers
+from lpk._recording.batch_step import BatchStep, Checkpoint
+from lpk._recording.folder import LOCK, START, STOP, UNFINISHED, checkpoint_name, own_files, step_name, step_numbers
 from lpk._recording.reference_call import take_reference_call
 
+# Between two checkpoints of a recording of batches.
+_FEWEST_STEPS, _MOST_STEPS = 16, 512
+_STEPS_IF_UNKNOWN = 100
 # The writers of this process, by folder.
 _WRITERS: "weakref.WeakValueDictionary[Path, RecordingWriter]" = weakref.WeakValueDictionary()
 
@@ -56,10 +61,17 @@ class RecordingWriter:
     """
 
     def __init__(
-        self, folder: Path, if_recorded: str, sandbox: Sandbox, origin: Origin, tokens: bool, ranks: Ranks
+        self,
+        folder: Path,
+        record_as: str,
+        if_recorded: str,
+        sandbox: Sandbox,
+        origin: Origin,
+        tokens: bool,
+        ranks: Ranks,
     ) -> None:
         require_choice("if_recorded", if_recorded, ("refuse", "overwrite", "resume"))
-        self._folder, self._if_recorded = folder.resolve(), if_recorded
+        self._folder, self._record_as, self._if_recorded = folder.resolve(), record_as, if_recorded
         self._sandbox, self._origin, self._tokens, self._ranks = sandbox, origin, tokens, ranks
         self._claim: _Claim | None = None
         self.steps, self._begun, self.taken_over, self.steps_expected = 0, False, False, 1
@@ -103,15 +115,19 @@ class RecordingWriter:
     def resume(self, token: str | None, steps: int) -> None:
         """Go on after `steps`. Any later steps are of a course that training has abandoned."""
         folder = self._folder
-        if token is None or not (folder / START).exists() or _files.read(folder / START, "recording")["token"] != token:
+        start = _files.read(folder / START, "recording") if (folder / START).exists() else {}
+        if token is None or start.get("token") != token:
             raise LPKError(f"{folder} does not hold the recording that this state was saved with.")
+        if start["record_as"] != self._record_as:
+            raise LPKError(f'{folder} was recorded with record_as="{start["record_as"]}"; go on with the same.')
         if step_numbers(folder)[:steps] != list(range(1, steps + 1)):
             raise LPKError(f"{folder} lacks some of the {steps} steps of this state, so it cannot be continued.")
         self.token, self.steps, self._begun = token, steps, True
         if self._claim is not None:
             (folder / UNFINISHED).touch()
             self._claim.holds_own_recording = True
-            for name in (*map(step_name, reversed(step_numbers(folder)[steps:])), STOP):
+            later = [number for number in step_numbers(folder, "checkpoint") if number > steps]
+            for name in (*map(checkpoint_name, later), *map(step_name, reversed(step_numbers(folder)[steps:])), STOP):
                 (folder / name).unlink(missing_ok=True)
 
     def require_resumed(self) -> None:
@@ -120,7 +136,7 @@ class RecordingWriter:
                 f'if_recorded="resume" needs load_state_dict() before training, to go on with {self._folder}.'
             )
 
-    def begin(self, batch: Batch, start: Snapshot) -> None:
+    def begin(self, batch: Batch, start: Snapshot, extra: dict[str, Any]) -> None:
         """Call it before each training pass. An old recording stays until the new one has a step."""
         if self._begun or self._claim is None:
             return
@@ -131,12 +147,13 @@ class RecordingWriter:
             "epsilon": self._origin.epsilon,
             "token": self.token,
             "tokens": self._tokens,
+            "record_as": self._record_as,
             "tracked": start.weights,
             "untracked": {n: p for n, p in self._sandbox.model.module.named_parameters() if n not in start.weights},
             "buffers": start.buffers,
             "witness": self._sandbox.run(lambda model: take_reference_call(model, batch), values),
         }
-        _files.write(_staged(self._folder / START), "recording", content)
+        _files.write(_staged(self._folder / START), "recording", content | extra)
         if not own_files(self._folder):
             self._publish()
         self._begun = True
@@ -169,29 +186,41 @@ class RecordingWriter:
         )
         return replace(step, summary=summary, shares=[b for batches in shares for b in batches], samples=max(samples))
 
-    def write(self, number: int, step: StepRecord) -> None:
+    def write(self, number: int, step: StepRecord | BatchStep) -> None:
         """`step` must be whole. Writing it again does no harm."""
         if self.taken_over:
             raise LPKError(f"A newer tracker has taken over {self._folder}.")
         if self._claim is None:
             return
-        path = self._folder / step_name(number)
-        if step.changes.joined:
+        path, kind = self._folder / step_name(number), "step" if isinstance(step, StepRecord) else "batch step"
+        if isinstance(step, BatchStep) or step.changes.joined:
             self._require_replayable()
         self._step_bytes = self._step_bytes or size_of(step)
         if number == 1:
             what = f"Recording the first {self.steps_expected} steps"
             require_disk(self._step_bytes * self.steps_expected, self._folder, what, "Record elsewhere.")
-            _files.write(_staged(path), "step", step)
+            _files.write(_staged(path), kind, step)
             self._publish()
             _staged(path).replace(path)
         else:
-            _files.write(path, "step", step)
+            _files.write(path, kind, step)
         self.steps = number
 
+    def is_checkpoint_due(self, size: int) -> bool:
+        """For one of about `size` bytes. They take no more space than the steps do, within limits."""
+        interval = min(max(size // max(1, self._step_bytes), _FEWEST_STEPS), _MOST_STEPS)
+        return self._claim is not None and self.steps % interval == 0
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Of training as the last step written left it."""
+        if self._claim is not None and self.steps and not (path := self._folder / checkpoint_name(self.steps)).exists():
+            _files.write(path, "checkpoint", checkpoint)
+
     def use(self) -> Use:
-        what = f"every {self.steps_expected} steps of the recording"
-        return Use(what, "record fewer steps, or train fewer weights", disk=self._step_bytes * self.steps_expected)
+        steps = self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN
+        what = f"every {steps} steps of the recording"
+        remedy = 'pass record_as="batches"' if self._record_as == "shares" else "record a shorter run"
+        return Use(what, remedy, disk=self._step_bytes * steps)
 
     def close(self, finished: bool = True, stopped: str | None = None) -> None:
         """`stopped` says why tracking ended early. A recording that is not `finished` is marked as cut short."""

@@ -19,11 +19,13 @@ CAUSES = {
     ),
     "gradient": (
         "the optimizer's gradient was not the sum of the samples' shares. Likely causes are an undeclared regularizer "
-        "(pass it as penalty=), noise added to the gradient, or a missing zero_grad()"
+        "(pass it as penalty=), noise added to the gradient, a missing zero_grad(), or one of several optimizers "
+        "that gathers more passes than the others"
     ),
     "update": (
         "the weights moved by something other than the optimizer's update rule. Likely causes are weights edited "
-        "between steps, a second optimizer, or an optimizer subclass with a rule of its own (see register_update_rule)"
+        "between steps, a second optimizer that was not passed in a list with the first, or an optimizer subclass "
+        "with a rule of its own (see register_update_rule)"
     ),
     "mismatch": (
         "the probes' loss changed in a way that its gradient does not show, even over short stretches of a step, so "
@@ -78,8 +80,9 @@ NOTICES = {
 def unplaced_shares(parameters: list[str]) -> str:
     more = f" and {len(parameters) - 3} more" if len(parameters) > 3 else ""
     return (
-        f"Shares of {', '.join(parameters[:3])}{more} have no positions, as after pooling or in a convolution. "
-        "tokens() spreads their credit evenly over the positions that have some of their own."
+        f"Shares of {', '.join(parameters[:3])}{more} have no positions, as after pooling or in a convolution, a "
+        "recurrent layer or a normed weight. tokens() spreads their credit evenly over the positions that have some "
+        "of their own."
     )
 
 

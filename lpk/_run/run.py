@@ -39,6 +39,9 @@ class Run(Figures):
     def notes(self) -> list[str]:
         """What was noticed on the way, as sentences."""
         noticed = sorted(self._details.notes.items(), key=lambda note: note[1])
+        allowed = self._details.rtol * (self.final_loss - self.initial_loss).norm()
+        if self._details.quadrature_error.norm() < allowed / 2:  # then it did no harm, and may have been rounding
+            noticed = [note for note in noticed if note[0] != "mismatch"]
         failed = [] if self._details.audits.failed_step is None else [failed_audit(self._details.audits)]
         tokens = self._details.tokens
         unplaced = [unplaced_shares(tokens.parameters)] if tokens is not None and tokens.parameters else []

@@ -14,38 +14,38 @@ from lpk._run.run import Run
 UNIT = "loss units; negative lowered the loss"
 
 
-def _rows(run: Run, probe: Any) -> slice:
-    """One probe, or all of them for None."""
-    if not (probes := len(run.contributions)):
+def _rows(probes: int, probe: Any) -> slice:
+    """One of so many probes, or all of them for None."""
+    if not probes:
         raise LPKError("This run has no probes, so it has no contributions. Pass probes= to the Tracker.")
     if probe is None:
         return slice(0, probes)
     return slice(place := checked_place("probe", probe, probes), place + 1)
 
 
-def of_probe(run: Run, figures: Tensor, probe: Any) -> Tensor:
+def of_probe(figures: Tensor, probe: Any) -> Tensor:
     """A probe's entry along the first axis, or for None the mean."""
-    return figures[_rows(run, probe)].mean(0)
+    return figures[_rows(len(figures), probe)].mean(0)
 
 
-def subject_of(run: Run, probe: Any) -> str:
-    rows = _rows(run, probe)
+def subject_of(figures: Tensor, probe: Any) -> str:
+    rows = _rows(len(figures), probe)
     return f"probe {rows.start}" if rows.stop == rows.start + 1 else f"the mean of {rows.stop} probes"
 
 
 def probe_row(run: Run, probe: Any, part: str | None = None) -> tuple[Tensor, str]:
     """Contributions or a part of them, shape (n,), and the words for what they moved."""
     if part is None:
-        return of_probe(run, run.contributions, probe), subject_of(run, probe)
-    require_choice("part", part, parts := parts_of(run, _rows(run, probe)))
-    return parts[part].mean(0), f"{subject_of(run, probe)}, in the part {part!r}"
+        return of_probe(run.contributions, probe), subject_of(run.contributions, probe)
+    require_choice("part", part, parts := parts_of(run, _rows(len(run.contributions), probe)))
+    return parts[part].mean(0), f"{subject_of(run.contributions, probe)}, in the part {part!r}"
 
 
 def causes(run: Run, probe: Any) -> dict[str, float]:
-    return {cause: float(of_probe(run, term, probe)) for cause, term in ledger_terms(run).items()}
+    return {cause: float(of_probe(term, probe)) for cause, term in ledger_terms(run).items()}
 
 
-def chosen(among: Any, size: int) -> Tensor:
+def chosen(among: Any, size: int, name: str = "among") -> Tensor:
     """A mask of shape (size,), from a mask or from ids. None stands for all samples."""
     mask = torch.full((size,), among is None, device="cpu")
     if among is None:
@@ -55,13 +55,13 @@ def chosen(among: Any, size: int) -> Tensor:
         return torch.from_numpy(given.copy())
     if given.ndim != 1 or given.size and given.dtype.kind not in "iu":
         raise LPKError(
-            f"among has shape {given.shape} and dtype {given.dtype}; pass sample ids, or a boolean for each of the "
+            f"{name} has shape {given.shape} and dtype {given.dtype}; pass sample ids, or a boolean for each of the "
             f"{size} training samples."
         )
     if given.size and not 0 <= given.min() <= given.max() < size:
-        raise LPKError(f"among has ids from {given.min()} to {given.max()}, and this run's go from 0 to {size - 1}.")
+        raise LPKError(f"{name} has ids from {given.min()} to {given.max()}, and this run's go from 0 to {size - 1}.")
     if given.size == size > 2 and given.max() <= 1:
-        raise LPKError("among has a 0 or a 1 for each sample; if it is a mask, pass it as booleans.")
+        raise LPKError(f"{name} has a 0 or a 1 for each sample; if it is a mask, pass it as booleans.")
     return mask.index_fill(0, torch.from_numpy(given.astype(np.int64)), True)
 
 

@@ -87,9 +87,9 @@ def _cause(run: Figures, residual: Tensor, rtol: float) -> str:
     if details.stopped is not None:
         return f"{details.stopped} The run holds the steps before it."
     parts = (run.unattributed, details.quadrature_error, residual - run.unattributed - details.quadrature_error)
-    unattributed, quadrature, mismatch = (float(part.norm().nan_to_num(math.inf)) for part in parts)
+    unattributed, quadrature, rest = (float(part.norm().nan_to_num(math.inf)) for part in parts)
     seen = [f"From step {step}, {CAUSES[key]}." for key, step in details.notes.items() if key in CAUSES]
-    if mismatch > max(unattributed, quadrature):
+    if rest > max(unattributed, quadrature):
         return (
             "the stored contributions do not add up to the movement integrated along the path. Either the run "
             "was altered after it was made, or gradients were rounded too coarsely (by autocast, say) for this rtol."
@@ -97,8 +97,7 @@ def _cause(run: Figures, residual: Tensor, rtol: float) -> str:
     if unattributed > quadrature or "precision" in details.notes:
         seen = seen or ["It is momentum that outlasted the sweep's window; track with a smaller rtol to lengthen it."]
         return f"a change of norm {unattributed:.3g} is unattributed. {' '.join(seen)}"
-    remedies = seen if "mismatch" in details.notes else [_quadrature_remedy(run, rtol), *seen]
-    return " ".join([f"quadrature error of norm {quadrature:.3g}.", *remedies])
+    return " ".join(filter(None, [f"quadrature error of norm {quadrature:.3g}.", _quadrature_remedy(run, rtol), *seen]))
 
 
 def _quadrature_remedy(run: Figures, rtol: float) -> str:
@@ -115,6 +114,8 @@ def _quadrature_remedy(run: Figures, rtol: float) -> str:
         return f"The run was made for rtol={details.rtol:g}; make it again with rtol={rtol:g}."
     if len(moved) and moved[-1] < moved.max() / 2:
         return "The probes' losses came back near their start, which leaves less room for error; use a smaller rtol."
+    if "mismatch" in details.notes:  # its own words follow
+        return ""
     return (
         "Refinement reached its limit: the loss is too rough along the path (kinks, jumps or rounding) for this rtol. "
         "Use a larger rtol, float64, or a smooth activation. It also happens when the gradient is not the loss's "

@@ -12,8 +12,10 @@ from lpk._gradients.model import TrackedModel
 from lpk._gradients.terms import merge
 from lpk._path.spill import SpillList
 from lpk._path.step import Shares
+from lpk._recording.batch_step import Pass
 from lpk._tracking.backward_pass import BackwardPass, BatchGradients
 from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.batch_recorder import seen_pass
 from lpk._tracking.faults import LOST_ROWS
 from lpk._tracking.loss_weights import LossWeights, measure_loss_weights
 
@@ -25,7 +27,8 @@ def present_gradient(model: TrackedModel, copy: bool) -> Weights:
 @dataclass(frozen=True)
 class Accumulation:
     """`shares`, `weights` and `batches` have an entry for each batch since the gradients were last cleared. `by_token`
-    has the same shares split by position, if that is wanted.
+    has the same shares split by position, if that is wanted. `passes` has what a recording of batches keeps of each, if
+    one is made.
 
     `backward` is a pass that has begun, and whose batches are not yet among them. `unclipped` is the gradient as the
     last pass left it, if it is kept. `epsilon` is the coarsest rounding met. `audit` has the parameters that failed
@@ -34,6 +37,7 @@ class Accumulation:
 
     shares: SpillList[Shares]
     by_token: SpillList[Shares] | None = None
+    passes: tuple[Pass | str, ...] | None = None
     weights: tuple[LossWeights, ...] = ()
     batches: tuple[TrainingBatch, ...] = ()
     backward: BackwardPass | None = None
@@ -43,7 +47,8 @@ class Accumulation:
     notes: frozenset[str] = frozenset()
 
     def emptied(self) -> "Accumulation":
-        return Accumulation(self.shares.emptied(), None if self.by_token is None else self.by_token.emptied())
+        by_token = None if self.by_token is None else self.by_token.emptied()
+        return Accumulation(self.shares.emptied(), by_token, None if self.passes is None else ())
 
     def trim(self) -> None:
         for shares in (self.shares, self.by_token):
@@ -93,6 +98,7 @@ class Accumulation:
             notes=self.notes.union(batch.notes),
             shares=shares.plus(Shares(batch.ids, gradients), in_memory=not shares),
             by_token=by_token,
+            passes=None if self.passes is None else (*self.passes[: len(batches)], seen_pass(found)),
             weights=(*all_weights, weights),
             batches=(*batches, batch),
             epsilon=max(self.epsilon, found.epsilon, batch.plan.epsilon),

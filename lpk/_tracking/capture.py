@@ -36,6 +36,7 @@ from lpk._gradients.tracer import CallTracer
 from lpk._restoring import restoring
 from lpk._tracking.backward_pass import BackwardPass, Hook
 from lpk._tracking.batch_matcher import BatchMatcher, TrainingBatch
+from lpk._tracking.clips import SeenClip, note_clip
 from lpk._tracking.faults import is_mistake
 from lpk._tracking.tags import ModuleCall, Tagger
 
@@ -83,7 +84,8 @@ class Capture(CallTracer):
 
     `unknown` are the outputs that the self-check had not seen, and `training_when_unknown` the modules that were in
     training mode then. `unwrapped` says that the model ran inside a wrapper other than `wrapper`, and
-    `scales_the_mean` that a parameter has been applied to the loss after the mean over the batch.
+    `scales_the_mean` that a parameter has been applied to the loss after the mean over the batch. `clips` is a list
+    if clipping is to be noted there.
     """
 
     def __init__(self, sandbox: Sandbox, wrapper: nn.Module, owner: Owner) -> None:
@@ -94,6 +96,7 @@ class Capture(CallTracer):
         self.training_when_unknown: list[nn.Module] = []
         self.unwrapped = self.scales_the_mean = False
         self.running: BackwardPass | None = None
+        self.clips: list[SeenClip] | None = None
         self._wrapper, self._owner, self._numbers = wrapper, owner, itertools.count()
         self._parameters: list[int] = []
         self._names: dict[int, str] = {}
@@ -134,6 +137,8 @@ class Capture(CallTracer):
             self._safely(self.trace, function, args, kwargs, arguments, result, state)
             if function in _SCALING and self.running is None:
                 self._note_scaling(arguments, result)
+        if self.clips is not None and function in _torch.CLAMPS and not self._modules:
+            self._safely(note_clip, self.clips, arguments, self.model)
         if mark is not None:
             if self._modules or self.calls:
                 self.matcher.saw(mark)

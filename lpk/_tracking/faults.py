@@ -14,7 +14,8 @@ NO_BACKWARD = (
     "follow gradients that come from torch.autograd.grad, torch.func or a pass inside torch.compile."
 )
 SEVERAL_OPTIMIZERS = (
-    "Step each optimizer at most once after a backward pass, with no new batch, backward pass or result() in between."
+    "Each optimizer must step at most once after a backward pass, with no new batch, backward pass, result() or "
+    "state_dict() between their steps."
 )
 NO_CALL = (
     "loss.backward() reached no layer that lpk had seen run on the batch. Name the batch before its forward pass, and "

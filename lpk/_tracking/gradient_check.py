@@ -20,11 +20,15 @@ ShareFactors = dict[str, float | Tensor]
 
 @dataclass(frozen=True)
 class Reconciliation:
-    """`gradients` splits the optimizer's gradient by cause. `common` is the typical factor."""
+    """`gradients` splits the optimizer's gradient by cause. `common` is the typical factor.
+
+    `penalty_weight` is that of the declared penalty in the loss.
+    """
 
     factors: ShareFactors
     gradients: dict[str, Weights]
     common: float
+    penalty_weight: float = 0.0
 
     def set_aside(self, names: Collection[str]) -> None:
         """Book to no sample a gradient whose shares cancel exactly, as for a bias in front of BatchNorm.
@@ -126,15 +130,16 @@ def reconcile(
     if not penalty and (scalars := comparison.scalar_factors(expected_sketch, found_sketch, lengths)) is not None:
         factors: ShareFactors = dict(zip(names, scalars, strict=True))
         return Reconciliation(factors, {"samples": dict(gradient)}, statistics.median(scalars))
-    expected, weighted = totals(names), {}
+    expected, weighted, weight = totals(names), {}, 0.0
     if shared := [name for name in penalty if name in raw and name in expected]:
         terms = [torch.stack([(raw[n] - expected[n]) @ penalty[n], penalty[n] @ penalty[n]]) for n in shared]
         product, square = torch.stack(terms).cpu().double().sum(0).tolist()
-        weighted = {name: penalty[name] * (product / square if square else 0.0) for name in shared}
+        weight = product / square if square else 0.0
+        weighted = {name: penalty[name] * weight for name in shared}
         expected = expected | {name: expected[name] + weighted[name] for name in shared}
     factors, common, unexplained = comparison.explain(expected, gradient)
     gradients = {"samples": dict(gradient), "penalty": {name: g * factors[name] for name, g in weighted.items()}}
     gradients["unattributed"] = {name: gradient[name] - expected[name] * factors[name] for name in unexplained}
     for cause in ("penalty", "unattributed"):  # the samples keep the optimizer's own rounding
         gradients["samples"] |= {name: gradients["samples"][name] - g for name, g in gradients[cause].items()}
-    return Reconciliation(factors, {cause: grads for cause, grads in gradients.items() if grads}, common)
+    return Reconciliation(factors, {cause: grads for cause, grads in gradients.items() if grads}, common, weight)

@@ -23,7 +23,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -38,11 +38,11 @@ from lpk._path.accountant import Accountant
 from lpk._path.footprint import footprint_warning
 from lpk._path.step import StepRecord
 from lpk._ranks import AnotherRankFailed, Ranks
-from lpk._recording.writer import RecordingWriter
 from lpk._tracking.accumulation import Accumulation
 from lpk._tracking.audit import is_audited
 from lpk._tracking.backward_pass import BackwardPass
 from lpk._tracking.batch_matcher import TrainingBatch
+from lpk._tracking.batch_recorder import SeenStep
 from lpk._tracking.capture import Capture
 from lpk._tracking.faults import (
     NO_BACKWARD,
@@ -56,6 +56,7 @@ from lpk._tracking.faults import (
 from lpk._tracking.loaders import Fetched
 from lpk._tracking.model_changes import ModelWatcher, Signatures, copies, edited_since
 from lpk._tracking.optimizer_reader import AfterUpdate, BeforeUpdate, OptimizerReader, skips_the_step
+from lpk._tracking.recorder import Recorded, Recorder
 from lpk._tracking.self_check import checked_batch
 from lpk._tracking.step_builder import StepBuilder
 from lpk._tracking.step_hooks import StepHooks
@@ -67,10 +68,10 @@ _OPEN: "weakref.WeakSet[TrackedLoop]" = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class _Made:
-    """`whole` is the record with the samples of all ranks, for a recording."""
+    """`recorded` has the samples of all ranks."""
 
     record: StepRecord
-    whole: StepRecord
+    recorded: Recorded
     delta: Weights
     signatures: Signatures
     edited: bool
@@ -78,17 +79,21 @@ class _Made:
 
 @dataclass(frozen=True)
 class _Update:
-    """One optimizer's. `before` is None for one that changes nothing."""
+    """One optimizer's. `before` is None for one that changes nothing. `groups` are for a recording of batches."""
 
     optimizer: Optimizer
     before: BeforeUpdate | None
+    groups: list[dict[str, Any]]
     after: AfterUpdate | None = None
 
 
 @dataclass(frozen=True)
 class _Step:
+    """While some optimizers are yet to step, `weights` are as the others left them."""
+
     number: int
     updates: dict[Optimizer, _Update]
+    weights: Weights | None = None
     made: _Made | None = None
 
     @property
@@ -106,12 +111,13 @@ class TrackedLoop:
         reader: OptimizerReader,
         watcher: ModelWatcher,
         accountant: Accountant,
-        recording: RecordingWriter | None,
+        recorder: Recorder | None,
         batches: Accumulation,
         ranks: Ranks,
     ) -> None:
         self._engine, self._model, self._reader, self._watcher = engine, engine.model, reader, watcher
-        self._accountant, self._recording, self._ranks = accountant, recording, ranks
+        self._accountant, self._recorder, self._ranks = accountant, recorder, ranks
+        self._of_batches = None if recorder is None else recorder.batches
         self._optimizers = reader.optimizers
         self._builder = StepBuilder(engine, all(isinstance(own, torch.optim.SGD) for own in self._optimizers), ranks)
         self._capture = Capture(engine.sandbox, wrapper, weakref.proxy(self))
@@ -207,9 +213,8 @@ class TrackedLoop:
         batch.mistake, batch.notes = fetched.mistake or batch.mistake, fetched.notes
         self._accountant.require_room_for(batch.batch)
         self._capture.expect(batch)
-        if (recording := self._recording) is not None and batch.mistake is None:
-            recording.require_resumed()
-            self._record(lambda: recording.begin(batch.batch, self._accountant.snapshot))
+        if self._recorder is not None and batch.mistake is None:
+            self._recorder.begin(batch.batch)
         return batch
 
     def _follow_parameters(self) -> None:
@@ -244,6 +249,7 @@ class TrackedLoop:
         self.catch_up()
         if self.is_tracking and self._update is None:  # a closure's later runs are inside a step
             backward.is_wanted, backward.audited = True, is_audited(self._accountant.totals.steps + 1)
+            self._capture.clips = None if self._of_batches is None else []
             backward.by_token = self._batches.by_token is not None
             cleared = self._attempt(lambda: self._batches.was_cleared(self._model))
             self._batches = replace(self._batches.emptied() if cleared else self._batches, backward=backward)
@@ -283,10 +289,15 @@ class TrackedLoop:
         if self._capture.unwrapped:
             self._refuse(LPKError(UNWRAPPED))
         elif before is None or self._batches.batches:
-            self._update = _Update(optimizer, before) if self.is_tracking else None
+            groups = (
+                None if (recorder := self._of_batches) is None else self._attempt(lambda: recorder.groups(optimizer))
+            )
+            self._update = _Update(optimizer, before, groups or []) if self.is_tracking else None
         elif all(grad.isfinite().all() for grad in before.gradient.values()):
             reason = self._why_no_shares or (NO_BACKWARD if self.matcher.expects_a_pass else NO_BATCH)
-            self._refuse(LPKError(f"{reason} {SEVERAL_OPTIMIZERS}" if len(self._optimizers) > 1 else reason))
+            self._refuse(
+                LPKError(f"{SEVERAL_OPTIMIZERS} If that was so: {reason}" if len(self._optimizers) > 1 else reason)
+            )
         else:
             self.fail(NotFinite())
 
@@ -320,7 +331,10 @@ class TrackedLoop:
         """And the step, if every optimizer has had its turn."""
         if (update := self._update) is not None:
             step = self._step or _Step(self._accountant.totals.steps + 1, {})
-            self._step = replace(step, updates=step.updates | {update.optimizer: update})
+            updates, weights = step.updates | {update.optimizer: update}, None
+            if len(updates) < len(self._optimizers):
+                weights = self._attempt(lambda: copies(self._model.parameters))
+            self._step = _Step(step.number, updates, weights) if self.is_tracking else None
             self._update = None
         if self._is_step_complete:
             self._finish_step()
@@ -337,11 +351,14 @@ class TrackedLoop:
             self._attempt(self._book, raise_mistakes=False)
         self.matcher.stepped(self._batches.batches)
         self._discard()
+        if self._recorder is not None and (refusal := self._recorder.refusal) is not None:
+            self._recorder.refusal = None
+            raise refusal
         if not warned and "other_loss" in self._accountant.totals.notes:
             warnings.warn(OTHER_LOSS, stacklevel=2)
         if not self._knows_footprint and self.is_tracking and self._accountant.totals.steps:
             self._knows_footprint = True
-            uses = self._accountant.uses() + ([self._recording.use()] if self._recording else [])
+            uses = self._accountant.uses() + ([self._recorder.writer.use()] if self._recorder else [])
             if self._ranks.rank == 0 and (warning := footprint_warning(uses)):
                 warnings.warn(warning, stacklevel=2)
 
@@ -354,8 +371,8 @@ class TrackedLoop:
         if made.edited:
             self._accountant.note("update")
         self._signatures = made.signatures
-        if (recording := self._recording) is not None:
-            self._record(lambda: recording.write(number, made.whole))
+        if self._recorder is not None:
+            self._recorder.write(number, made.recorded)
 
     def _made(self, step: _Step) -> _Made:
         before = reduce(BeforeUpdate.beside, step.befores)
@@ -363,12 +380,19 @@ class TrackedLoop:
         snapshot, signatures = self._accountant.snapshot, self._watcher.signatures()
         edited = edited_since(self._signatures or {}, signatures)
         changes = self._watcher.changes(snapshot, edited)
+        changes = changes if step.weights is None else replace(changes, weights=step.weights)
         self._delta = delta = changes.since(snapshot.weights, self._delta)
         samples = self._accountant.totals.samples
         batches = self._batches.noting("after_mean") if self._capture.scales_the_mean else self._batches
-        record = self._builder.build(batches, before, after, changes, delta, samples)
-        whole = record if self._recording is None else self._recording.whole(record)
-        return _Made(record, whole, delta, signatures, bool(edited))
+        record, outcome = self._builder.build(batches, before, after, changes, delta, samples)
+        recorded: Recorded = record
+        if self._of_batches is not None:
+            groups = {own: update.groups for own, update in step.updates.items() if update.before is not None}
+            seen = SeenStep(batches.passes or (), batches.weights, self._capture.clips or [], groups, batches.epsilon)
+            recorded = self._of_batches.step(seen, outcome, before.gradient, delta, samples)
+        elif self._recorder is not None:
+            recorded = self._recorder.writer.whole(record)
+        return _Made(record, recorded, delta, signatures, bool(edited))
 
     def _discard(self) -> None:
         self._capture.forget_derived()
@@ -422,21 +446,9 @@ class TrackedLoop:
         self._owes_ranks_a_report = not isinstance(error, AnotherRankFailed)
         self.stop_listening()
         self._release()
-        if self._recording is not None:
-            self._recording.close(stopped=stopped)
+        if self._recorder is not None:
+            self._recorder.close(stopped)
         warnings.warn(f"lpk stopped tracking. {stopped}", stacklevel=2)
-
-    def _record(self, work: Callable[[], None]) -> None:
-        """A fault here ends the recording and nothing else."""
-        assert self._recording is not None
-        try:
-            if self._accountant.totals.recording_stopped is None:
-                work()
-        except Exception as error:
-            stopped = f"The recording ended after {self._recording.steps} steps: {reason_for(error)}"
-            self._recording.close(finished=False)
-            self._accountant.note_recording_stopped(stopped)
-            warnings.warn(f"lpk stopped recording, and goes on tracking. {stopped}", stacklevel=2)
 
     # Results and states.
 
@@ -448,8 +460,8 @@ class TrackedLoop:
         except Exception as error:
             self._accountant.drop_kernel()
             self.fail(error)
-        if self.closed and self._recording is not None:
-            self._recording.close()
+        if self.closed and self._recorder is not None:
+            unobserved(self._recorder.close, self._model.device)
 
     def model_has_changed(self) -> bool:
         """Since the last step. It means nothing once tracking has stopped."""

@@ -5,8 +5,8 @@ That shows which rows of those outputs belong to which sample, and what gradient
 
 import functools
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,11 @@ class OwnLoss:
     gradients: dict[Output, Tensor] = field(default_factory=dict)
     rows: dict[Output, Rows | None] = field(default_factory=dict)
     is_doubtful: bool = False
+    asked: Sequence[tuple[ModuleCall, Any, Any]] = ()
+
+    def had_live_inputs(self) -> bool:
+        """Whether `loss_fn` passed each module that it `asked` for a result what the loop did."""
+        return all(call.had(args, kwargs) for call, args, kwargs in self.asked)
 
 
 def own_loss(sandbox: Sandbox, batch: TrainingBatch, outputs: Mapping[Output, ModuleCall]) -> OwnLoss:
@@ -68,11 +73,11 @@ def _own_loss(model: StandIn, batch: TrainingBatch, outputs: Mapping[Output, Mod
     }
     ownership = Ownership(losses, list(stand_ins), for_other_losses=True)
     gradients = {stand_ins[output]: grad for output, grad in ownership.gradients.items()}
-    rows = {stand_ins[output]: found for output, found in ownership.rows.items()}
-    labelled = {output: found for output, found in ownership.rows.items() if output not in ownership.proved}
+    rows = {stand_ins[output]: own for output, own in ownership.rows.items()}
+    labelled = {output: own for output, own in ownership.rows.items() if output not in ownership.proved}
     moves_rows = bool(labelled) and batch.plan.cuts or not all(map(_has_one_row_each, labelled, labelled.values()))
-    is_doubtful = moves_rows and not all(call.had(args, kwargs) for call, args, kwargs in asked)
-    return OwnLoss(losses.detach(), gradients, rows, is_doubtful)
+    found = OwnLoss(losses.detach(), gradients, rows, asked=asked)
+    return replace(found, is_doubtful=moves_rows and not found.had_live_inputs())
 
 
 def _has_one_row_each(output: Output, rows: Rows | None) -> bool:

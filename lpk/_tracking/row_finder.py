@@ -30,8 +30,8 @@ class RowFinder:
     def __init__(self, sandbox: Sandbox, batch: TrainingBatch, graph: Graph, origins: Origins) -> None:
         self._sandbox, self._batch, self._size = sandbox, batch, batch.batch.size
         returned = {output: call for output, call in origins.items() if isinstance(call, ModuleCall)}
-        self._module_calls = list(returned.values())
-        self._autocast = next((c.autocast for c in origins.values() if isinstance(c, Call) and c.autocast), None)
+        self.module_calls = sorted(set(returned.values()), key=lambda call: call.number)
+        self.autocast = next((c.autocast for c in origins.values() if isinstance(c, Call) and c.autocast), None)
         self.own_loss = OwnLoss()
         self._second_pass: SecondPass | None = None
         try:
@@ -49,7 +49,7 @@ class RowFinder:
 
     def in_second_pass(self, work: Callable[[StandIn, SecondPass], _T]) -> _T:
         def run(model: StandIn) -> _T:
-            return work(model, SecondPass(model, self._batch, self._module_calls, self._autocast))
+            return work(model, SecondPass(model, self._batch, self.module_calls, self.autocast))
 
         return self._sandbox.run(run, training=self._sandbox.model.training_modules())
 

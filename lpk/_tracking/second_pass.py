@@ -5,7 +5,7 @@ proved whatever the data, or it was given the same values as the live call.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,9 +46,9 @@ class SecondPass:
     """Make it inside a sandbox, with the modules in the modes that they trained in."""
 
     def __init__(
-        self, model: StandIn, batch: TrainingBatch, module_calls: Iterable[ModuleCall], autocast: torch.dtype | None
+        self, model: StandIn, batch: TrainingBatch, calls: Sequence[ModuleCall], autocast: torch.dtype | None
     ) -> None:
-        calls, tracer = sorted(set(module_calls), key=lambda call: call.number), _Tracer(model, batch)
+        tracer = _Tracer(model, batch)
         self._took_another_course = False
         settings = [*autocast_settings(model.device, autocast), *as_in_training()]
         for name in {call.module for call in calls}:

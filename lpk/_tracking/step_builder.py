@@ -39,7 +39,7 @@ class StepBuilder:
         changes: Changes,
         delta: Weights,
         samples: int,
-    ) -> StepRecord:
+    ) -> tuple[StepRecord, Reconciliation]:
         """`delta` is the move of the weights. Raises NotFinite."""
         preconditioner, world = after.preconditioner, self._ranks.size
         rates = preconditioner.metric()
@@ -97,7 +97,8 @@ class StepBuilder:
         )
         found = {name: momentum for name, momentum in before.momentum_found.items() if name in preconditioner.carries}
         shares = batches.shares if batches.by_token is None else batches.by_token
-        return StepRecord(summary, changes, shares, factors, outcome.gradients, preconditioner, found, samples)
+        record = StepRecord(summary, changes, shares, factors, outcome.gradients, preconditioner, found, samples)
+        return record, outcome
 
     def _share_sums(self, batches: Accumulation, like: Weights) -> Weights:
         """Averaged over ranks, as the gradient is."""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lpk._errors import LPKError, require_count
+from lpk._errors import LPKError, require_choice, require_count
 from lpk._files import PathLike
 from lpk._fingerprint import weights_fingerprint
 from lpk._gradients.batches import LossFn
@@ -31,10 +31,12 @@ from lpk._recording.writer import RecordingWriter
 from lpk._run.run import Run
 from lpk._tracking import tracker_state
 from lpk._tracking.accumulation import Accumulation
+from lpk._tracking.batch_recorder import BatchRecorder
 from lpk._tracking.loaders import Fetched, LoaderListener, as_ids
 from lpk._tracking.loop import TrackedLoop
 from lpk._tracking.model_changes import ModelWatcher
 from lpk._tracking.optimizer_reader import OptimizerReader, Penalty
+from lpk._tracking.recorder import Recorder
 from lpk._tracking.unwrapping import optimized_parameters, unwrap
 from lpk._tracking.watched_loader import WatchedLoader
 
@@ -66,6 +68,8 @@ class Tracker:
         num_samples: The size of the training set, where no dataset gives it.
         penalty: `penalty(model)` gives a regularizer that the loop adds to the loss.
         record: A folder to record the run in, for `lpk.replay`.
+        record_as: "shares" records all that a replay books. "batches" records what it takes to run the steps again,
+            which is far less, and serves `lpk.removal` too.
         if_recorded: What to do if `record` holds a recording: "refuse", "overwrite", or "resume" from the state
             that `load_state_dict` is about to get.
         memory_budget: Bytes for all that lpk works on and keeps between steps; 1 GiB by default.
@@ -88,12 +92,16 @@ class Tracker:
         num_samples: int | None = None,
         penalty: Penalty | None = None,
         record: PathLike | None = None,
+        record_as: str = "shares",
         if_recorded: str = "refuse",
         memory_budget: int | None = None,
         spill_dir: PathLike | None = None,
     ) -> None:
         options = Options.checked(quadrature, rtol, kernel, spill_dir)
         module, self._optimizers, self._ranks = unwrap(model, optimizer)
+        require_choice("record_as", record_as, ("shares", "batches"))
+        if record_as == "batches" and record is None:
+            raise LPKError('record_as="batches" was given without record; pass a folder to record in.')
         _require_usable(probes, {"probe_groups": probe_groups, "parts": parts}, num_samples, penalty)
         self._model = TrackedModel.of(module, optimized_parameters(module, self._optimizers))
         options = replace(options, parts=checked_patterns(parts, self._model), tokens=bool(tokens))
@@ -122,10 +130,11 @@ class Tracker:
         self._probe_samples = probes if needs_collating(engine.sandbox, probes) else None
 
         def wire() -> None:
+            of_batches = record_as == "batches"
             watcher = ModelWatcher(self._model, has_probes_or_will, self._ranks)
             origin = Origin(method, weights_fingerprint(module), self._model.epsilon())
             self._accountant = Accountant(
-                engine, origin, watcher.snapshot(), options, self._ranks, None, reader.may_stray
+                engine, origin, watcher.snapshot(), options, self._ranks, None, reader.may_stray or of_batches
             )
             if probes is not None and not isinstance(probes, str) and self._probe_samples is None:
                 self._accountant.add_probes(probes, probe_groups)
@@ -134,13 +143,15 @@ class Tracker:
             self._recording = None
             if record is not None:
                 self._recording = RecordingWriter(
-                    Path(record), if_recorded, engine.sandbox, origin, options.tokens, self._ranks
+                    Path(record), record_as, if_recorded, engine.sandbox, origin, options.tokens, self._ranks
                 )
             lists = [SpillList.empty(engine.budget.shares, options.spill_dir, self._model.device) for _ in range(2)]
-            batches = Accumulation(lists[0], lists[1] if tokens else None)
-            self._loop = TrackedLoop(
-                engine, model, reader, watcher, self._accountant, self._recording, batches, self._ranks
-            )
+            batches = Accumulation(lists[0], lists[1] if tokens else None, () if of_batches else None)
+            recorder = None
+            if self._recording is not None:
+                steps = BatchRecorder(self._model, loss_fn, penalty, self._optimizers, self._ranks)
+                recorder = Recorder(self._recording, steps if of_batches else None, self._accountant)
+            self._loop = TrackedLoop(engine, model, reader, watcher, self._accountant, recorder, batches, self._ranks)
 
         self._unobserved(wire)
 

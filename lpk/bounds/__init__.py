@@ -3,6 +3,7 @@
 from lpk._run.bound import Bound
 from lpk.bounds._baselines import Baseline, arora, cao_gu, infinite_width, spectral, vc
 from lpk.bounds._chord import ChordBound, chord
+from lpk.bounds._cross_validation import cross_validated_gap
 from lpk.bounds._gap import Gap, held_out_gap
 from lpk.bounds._rademacher import RademacherBound, rademacher
 from lpk.bounds._resample import resample
@@ -17,6 +18,7 @@ __all__ = [
     "arora",
     "cao_gu",
     "chord",
+    "cross_validated_gap",
     "held_out_gap",
     "infinite_width",
     "rademacher",

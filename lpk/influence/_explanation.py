@@ -13,15 +13,20 @@ from lpk._errors import LPKError
 from lpk._run.figures import OUTPUT, details_of
 from lpk._run.run import Run
 from lpk._run.selection import causes, listed, of_probe, probe_row, shortened, subject_of
-from lpk.influence._rankings import ranked
+from lpk.influence._rankings import ranked, removal_row, words_for
 from lpk.influence._table import Table
+from lpk.removal._effects import UNVERIFIED, Effects
 
 _SHOWN = 10
 # Contributions mostly cancel if their sizes add up to this many times their sum.
 _CANCELLING = 10
 
+_NONE_AGAINST = "No sample worked against the label. Add training samples like the probe, or train for longer."
+
 _BY_ALIGNMENT, _BY_OUTPUT, _BY_NORMALIZED = "alignment", "the output part", "normalized contributions"
+_BY_REMOVAL = "the effect of removal"
 _SCORES = {
+    _BY_REMOVAL: "the predicted change of the measure without the sample. Negative means that it would be lower",
     _BY_ALIGNMENT: "the cosine of a sample's gradient with the probe's. Positive is towards its label",
     _BY_OUTPUT: "what a sample did to the loss through the output layer. Negative lowered it",
     _BY_NORMALIZED: "a sample's contribution over the root of its self-influence. Negative lowered the loss",
@@ -32,8 +37,8 @@ _SCORES = {
 class Explanation:
     """`against` has all samples that worked against the probe's label, and `towards` the others; the strongest first.
 
-    `ranked_by` is "alignment", "the output part" or "normalized contributions". `causes` add up to the change in the
-    probe's loss. `warnings` and `next_steps` are sentences.
+    `ranked_by` is "alignment", "the output part", "normalized contributions" or "the effect of removal". For a run,
+    `causes` add up to the change in the probe's loss. `warnings` and `next_steps` are sentences.
     """
 
     against: Table
@@ -79,17 +84,21 @@ class Explanation:
 
 
 def explain(
-    run: Run, probe: int | None, *, alignment: Any = None, labels: Any = None, names: Any = None
+    run: Run | Effects, probe: int | None, *, alignment: Any = None, labels: Any = None, names: Any = None
 ) -> Explanation:
     """Why a probe's loss is what it is. None means the probes' mean loss. Print the result.
 
     Samples are ranked by `alignment`, the result of the function of that name, where it is given. Otherwise they are
     ranked by the output part or, if the run has none, by normalized contributions. `labels` and `names` have an entry
-    for each training sample.
+    for each training sample. Given the result of `removal.effects`, it ranks by those.
     """
-    contributions, subject = probe_row(run, probe)
+    contributions, subject = removal_row(run, probe) if isinstance(run, Effects) else probe_row(run, probe)
     given = {"label": labels, "name": names}
     words = {key: listed(values, len(contributions), f"{key}s") for key, values in given.items() if values is not None}
+    if isinstance(run, Effects):
+        if alignment is not None:
+            raise LPKError("The effects of removals are a ranking of their own; pass alignment with a Run.")
+        return _of_effects(run, probe, words)
     ranked_by, scores = _view(run, probe, alignment, contributions)
     harm = -scores if ranked_by == _BY_ALIGNMENT else scores
     trained_on = (run.times_seen > 0) | (contributions != 0)
@@ -101,17 +110,33 @@ def explain(
         return Table(ids.numpy(), contributions[ids], title, "sample", scores[ids])
 
     against, towards = table("against", ranked(harm, trained_on)), table("towards", ranked(-harm, trained_on))
-    initial, final = (float(of_probe(run, losses, probe)) for losses in (run.initial_loss, run.final_loss))
-    heading = f"The loss of {subject_of(run, probe)} went from {initial:.4g} to {final:.4g}"
+    initial, final = (float(of_probe(losses, probe)) for losses in (run.initial_loss, run.final_loss))
+    heading = f"The loss of {subject_of(run.contributions, probe)} went from {initial:.4g} to {final:.4g}"
     by_cause = causes(run, probe)
     warnings, next_steps = _warnings(run, contributions, by_cause), _next_steps(run, against, ranked_by, words)
     return Explanation(against, towards, ranked_by, by_cause, warnings, next_steps, heading, words)
 
 
+def _of_effects(effects: Effects, probe: int | None, words: dict[str, list[Any]]) -> Explanation:
+    row, subject = removal_row(effects, probe)
+
+    def table(direction: str, sign: int) -> Table:
+        ids, title = ranked(sign * row, row != 0), f"Samples {direction} the label of {subject}"
+        return Table(ids.numpy(), row[ids], title, "sample", None, *words_for(effects))
+
+    against, check = table("against", -1), effects.check
+    warnings = [UNVERIFIED] if check is None else [] if check else [f"The prediction does not verify: {check.cause}"]
+    first = against.keys[:_SHOWN].tolist()
+    change = f"Without the first {len(first)} against the label, it should change by {row[first].sum():+.4g}"
+    steps = [f"{change}. Check that with lpk.removal.retrain(..., without={first})."] if first else [_NONE_AGAINST]
+    heading = f"The measure of {subject} ended at {float(of_probe(effects.final, probe)):.4g}"
+    return Explanation(against, table("towards", 1), _BY_REMOVAL, {}, warnings, steps, heading, words)
+
+
 def _view(run: Run, probe: int | None, alignment: Any, contributions: Tensor) -> tuple[str, Tensor]:
     """The whole contribution is never used as it is: on a deep network the largest gradients would fill both lists."""
     if alignment is not None:
-        return _BY_ALIGNMENT, of_probe(run, _checked_alignment(alignment, run), probe)
+        return _BY_ALIGNMENT, of_probe(_checked_alignment(alignment, run), probe)
     if OUTPUT in (details_of(run).parts or {}) and (output := probe_row(run, probe, OUTPUT)[0]).any():
         return _BY_OUTPUT, output
     return _BY_NORMALIZED, torch.where(run.self_influence > 0, contributions / run.self_influence.sqrt(), 0)
@@ -159,9 +184,9 @@ def _next_steps(run: Run, against: Table, ranked_by: str, words: dict[str, list[
         if "label" in words:
             [(label, count)] = Counter(shortened(words["label"][sample], 40) for sample in first).most_common(1)
             look += f" {count} of the first {len(first)} have the label {label}." if count > 1 else ""
-        steps += [look, "Correct or drop those that are wrong, and train again: a ranking does not predict the effect."]
+        steps += [look, "Correct or drop those that are wrong, and train again: lpk.removal predicts the effect."]
     else:
-        steps.append("No sample worked against the label. Add training samples like the probe, or train for longer.")
+        steps.append(_NONE_AGAINST)
     if ranked_by == _BY_NORMALIZED:
         steps.append("Without an output part, wrong labels can be missed. Check lpk.influence.label_errors as well.")
     if ranked_by != _BY_ALIGNMENT:

@@ -13,13 +13,18 @@ _PRINTED_ROWS = 30
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Table:
-    """`keys`, shape (rows,), are sample ids or groups, and `contributions`, shape (rows,), is what each of them did."""
+    """`keys`, shape (rows,), are sample ids or groups, and `contributions`, shape (rows,), is what each of them did.
+
+    In a table of removal effects it is what removing each would do, so the sign means the opposite.
+    """
 
     keys: np.ndarray
     contributions: Tensor
     _title: str
     _key_name: str
     _scores: Tensor | None = None
+    _column: str = "contribution"
+    _unit: str = UNIT
 
     @property
     def scores(self) -> Tensor:
@@ -30,10 +35,10 @@ class Table:
         return len(self.keys)
 
     def _numbers(self) -> dict[str, Tensor]:
-        return {"contribution": self.contributions} | ({} if self._scores is None else {"score": self._scores})
+        return {self._column: self.contributions} | ({} if self._scores is None else {"score": self._scores})
 
     def to_numpy(self) -> np.ndarray:
-        """A structured array with the fields "sample" (or "group"), "contribution" and, if it differs, "score"."""
+        """Structured, with the fields "sample" (or "group"), "contribution" (or "if_removed"), and any "score"."""
         columns = {self._key_name: self.keys} | {name: column.numpy() for name, column in self._numbers().items()}
         array = np.empty(len(self), [(name, column.dtype) for name, column in columns.items()])
         for name, column in columns.items():
@@ -49,7 +54,7 @@ class Table:
     def __repr__(self) -> str:
         names, numbers = [str(key) for key in self.keys[:_PRINTED_ROWS]], self._numbers()
         width = max(map(len, [self._key_name, *names]))
-        unit = UNIT if self._scores is None else f"contributions in {UNIT}"
+        unit = self._unit if self._scores is None else f"contributions in {self._unit}"
         lines = [f"{self._title} ({unit})", f"  {self._key_name:<{width}}" + "".join(f"{name:>14}" for name in numbers)]
         for row, name in enumerate(names):
             lines.append(f"  {name:<{width}}" + "".join(f"{column[row]:+14.4g}" for column in numbers.values()))

@@ -55,7 +55,7 @@ def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None) -> "
     row, subject = probe_row(run, probe)
     terms = {"helpful samples": float(row.clamp(max=0).sum()), "harmful samples": float(row.clamp(min=0).sum())}
     terms |= {name: amount for name, amount in causes(run, probe).items() if name != "samples"}
-    terms["measured change"] = float(of_probe(run, run.final_loss - run.initial_loss, probe))
+    terms["measured change"] = float(of_probe(run.final_loss - run.initial_loss, probe))
     colors = [LOWERED if value < 0 else RAISED for value in terms.values()]
     ax = axes(ax)
     bars = ax.barh(range(len(terms)), list(terms.values()), color=[*colors[:-1], "0.3"])

@@ -45,7 +45,7 @@ def samples(
     if len(images) != n:
         raise LPKError(f"images has {len(images)} entries; pass one for each of the {n} training samples.")
     labels = None if labels is None else listed(labels, n, "labels")
-    cells = [(0.0, 0.8, _picture(probe_image), subject_of(run, probe), "black")]
+    cells = [(0.0, 0.8, _picture(probe_image), subject_of(run.contributions, probe), "black")]
     for row, (table, color) in enumerate(tables.values()):
         for column, (sample, score) in enumerate(zip(table.keys[:count].tolist(), table.scores, strict=False)):
             label = "" if labels is None else f": {shortened(labels[sample], 9)}"
@@ -74,7 +74,7 @@ def tokens(run: Run, probe: int | None, sample: int, words: Iterable[Any], *, ax
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import Normalize
 
-    values, table = of_probe(run, run.tokens(sample), probe), details_of(run).tokens
+    values, table = of_probe(run.tokens(sample), probe), details_of(run).tokens
     texts, values = _lined_up(words, values, None if table is None else table.pads_left())
     places, line, column = [], 0, 0
     for text in texts:
@@ -90,7 +90,7 @@ def tokens(run: Run, probe: int | None, sample: int, words: Iterable[Any], *, ax
         ax.text(column + len(text) / 2, row + 0.5, text, size=size, ha="center", va="center", parse_math=False, **style)
     ax.figure.colorbar(scale, ax=ax, location="bottom", label=UNIT, fraction=0.3, aspect=60, shrink=0.6)
     ax.set(xlim=(0, _COLUMNS), ylim=(line + 1, 0))
-    ax.set_title(f"Contributions of sample {int(sample)} to {subject_of(run, probe)}", size="medium")
+    ax.set_title(f"Contributions of sample {int(sample)} to {subject_of(run.contributions, probe)}", size="medium")
     ax.set_axis_off()
     return ax
 

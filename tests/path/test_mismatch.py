@@ -57,6 +57,31 @@ def test_a_steep_place_between_the_nodes_is_no_mismatch():
     assert run.verify().passed and not run.notes
 
 
+def test_torchs_own_fake_quantization_trains_as_it_does_untracked():
+    from torch.ao import quantization
+
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(10, 20), nn.ReLU(), nn.Linear(20, 3))
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    data = [(torch.randn(count, 10), torch.randint(3, (count,))) for count in (12, 3)]
+    run = Experiment(model=quantization.prepare_qat(model), data=data[0], probes=data[1]).tracked(probes=None)
+    assert run.times_seen.sum() == 24 and not run.stopped
+
+
+def test_rounding_in_a_first_tiny_step_leaves_no_note():
+    def warming_up(loop):
+        for number, batch in enumerate(batch for _ in range(4) for batch in loop.loader):
+            loop.optimizer.param_groups[0]["lr"] = 0.03 if number else 1e-4
+            loop.step(batch)
+
+    model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))
+    nn.init.constant_(model[2].bias, 100)
+    data = [(torch.randn(count, 4), 100 + torch.randn(count, 1) / 10) for count in (12, 6)]
+    experiment = Experiment(loop=warming_up, model=model, data=data[0], probes=data[1])
+    experiment.loss_fn = lambda model, batch: lpk.losses.squared_error(model, batch[:2])
+    run = experiment.tracked()
+    assert run.verify().passed and not run.notes
+
+
 def test_kinks_are_no_mismatch():
     experiment = digits_cnn(lambda parameters: torch.optim.SGD(parameters, 0.5))
     experiment.loop = lambda loop: plain_loop(loop, 5)

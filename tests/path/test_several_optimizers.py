@@ -184,6 +184,17 @@ def test_optimizers_may_take_turns():
     assert run.verify().passed and len(run.history.time) == 6 and not run.notes
 
 
+def test_an_edit_after_a_step_that_an_optimizer_left_out_is_no_part_of_it():
+    model, (batches, probes), sgd = mlp().double(), problem(), partial(SGD, lr=0.1)
+
+    def step(optimizers):
+        optimizers[0].step()
+        model[2].weight.data.mul_(0.5)
+
+    run = train(model, split(model, sgd, sgd), batches[:1], probes, step).result()
+    assert run.verify().passed and "changed after the last tracked step" in run.notes[0]
+
+
 def test_a_state_is_resumed():
     model, (batches, probes) = mlp().double(), problem()
     makers = partial(SGD, lr=0.05, momentum=0.9), partial(AdamW, lr=0.01)

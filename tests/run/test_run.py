@@ -14,7 +14,7 @@ import torch
 import lpk
 from lpk import _files
 from lpk._formats import VERSION
-from tests.models import cross_entropy, head, mlp
+from tests.models import Net, cross_entropy, head, mlp
 from tests.training import Experiment, adam, sgd
 
 DATA = Path(__file__).parents[1] / "data"
@@ -170,7 +170,7 @@ def test_parts_of_every_format_open_and_training_goes_on(folder):
     assert list(run.parts) == list(tracker.result().parts) == list(tracker.result().since(run).parts) == parts
 
 
-@pytest.mark.parametrize("folder", FORMATS[2:], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", FORMATS[2:3], ids=lambda folder: folder.name)
 def test_tokens_of_every_format_open(folder):
     model, probes = head(torch.nn.Embedding(11, 2), width=8).double(), (torch.arange(8).view(2, 4), torch.arange(2))
     replayed = lpk.replay(folder / "tokens", model, cross_entropy, probes)
@@ -216,3 +216,25 @@ def test_the_header_of_a_file_does_not_grow_with_its_tensors(count, tmp_path):
     _files.write(tmp_path / "state", "tracker state", tensors)
     assert int.from_bytes((tmp_path / "state").read_bytes()[:8], "little") < 300
     torch.testing.assert_close(_files.read(tmp_path / "state", "tracker state"), tensors)
+
+
+def normed_experts():
+    """Its shares have the forms that came with version 4."""
+    norm = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(12, 12, bias=False))
+    return Net(
+        lambda m, x: m.norm(x.repeat(1, 3) @ m.stack[1])[:, :3], norm=norm, stack=torch.randn(2, 12, 12)
+    ).double()
+
+
+@pytest.mark.parametrize("folder", FORMATS[3:], ids=lambda folder: folder.name)
+def test_batches_muon_and_newer_terms_of_every_format_open(folder):
+    for name, model in (("batches", mlp().double()), ("terms", normed_experts())):
+        replayed, run = (
+            lpk.replay(folder / name, model, cross_entropy, PROBES),
+            lpk.load(folder / name / "run.safetensors"),
+        )
+        torch.testing.assert_close((replayed.contributions, replayed.other), (run.contributions, run.other))
+    model = lpk.removal.retrain(folder / "batches", mlp().double(), cross_entropy)
+    torch.testing.assert_close(
+        cross_entropy(model, PROBES), lpk.load(folder / "batches" / "run.safetensors").final_loss
+    )

@@ -63,16 +63,29 @@ def test_every_way_to_set_the_precision_is_read_and_put_back(as_a_gpu):
     full, backends = torch.finfo(torch.float32).eps, torch.backends
     for owner, value, expected in [
         (backends, "none", [full, 2**-10]),
-        (backends, "ieee", [full, full]),
-        (backends, "tf32", [2**-10, 2**-10]),
+        (backends.cudnn.conv, "ieee", [full, full]),
         (backends.cuda.matmul, "tf32", [2**-10, 2**-10]),
     ]:
+        usual = owner.fp32_precision
         owner.fp32_precision = value
         try:
             before = switches("cuda")
             assert unobserved(roundings, torch.device("cpu")) == expected and switches("cuda") == before
         finally:
-            owner.fp32_precision = "none"
+            owner.fp32_precision = usual
+
+
+def test_a_model_may_use_torchs_older_switches(as_a_gpu):
+    def forward(m, x):
+        with torch.backends.cudnn.flags(enabled=False, allow_tf32=torch.backends.cuda.matmul.allow_tf32):
+            return m.net(x)
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert Experiment(model=Net(forward, net=mlp()).double()).tracked().verify().passed
+        assert torch.get_float32_matmul_precision() == "high" and torch.backends.cudnn.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_the_generator_of_cuda_is_never_written_to(monkeypatch):

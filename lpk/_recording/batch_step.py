@@ -1,0 +1,99 @@
+"""What a recording of batches holds: all that it takes to run a step again, and a digest of how it came out."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lpk._errors import LPKError
+from lpk._gradients.gradients import Weights
+from lpk._plain import stored_as
+
+_DIGEST_LENGTH, _SIGNS = 32, 2**12
+
+
+class NotRepeatable(LPKError):
+    """A step cannot be run again from `loss_fn` and its batch."""
+
+
+@stored_as("Pass")
+@dataclass(frozen=True)
+class Pass:
+    """One forward and backward pass, of the sum of `weights` times `loss_fn(model, batch)`.
+
+    `batch` is in its stored form. `module_states` pairs each outermost module that was called with the random state
+    that it began in, or with None where that follows from `random_state`. `in_eval` names the modules in eval mode.
+    """
+
+    batch: Any
+    ids: Tensor
+    weights: Tensor
+    random_state: list[Tensor]
+    module_states: list[Any]
+    in_eval: list[str]
+    autocast: str | None
+    rank: int
+
+
+@stored_as("Clip")
+@dataclass(frozen=True)
+class Clip:
+    """Of the gradients of the parameters `names`: by their joint norm of this `order`, or by value if that is None."""
+
+    names: list[str]
+    limit: float
+    order: float | None
+
+
+@stored_as("BatchStep")
+@dataclass(frozen=True)
+class BatchStep:
+    """The gradient is that of the `passes` and of `penalty` times the penalty, times `scale`, after the `clips`.
+
+    `groups` has each optimizer's parameter groups, with the names of the trained parameters under "params", and
+    `stepped` the numbers of the optimizers that stepped. `with_gradient` are the parameters that had a gradient, if
+    only of zeros. The digests are of the optimizers' gradient, which is good to `epsilon`, and of the weights' move.
+    """
+
+    passes: list[Pass]
+    penalty: float
+    scale: float
+    clips: list[Clip]
+    groups: list[list[dict[str, Any]]]
+    stepped: list[int]
+    with_gradient: list[str]
+    gradient_digest: Tensor
+    move_digest: Tensor
+    epsilon: float
+    samples: int
+
+    @property
+    def trained(self) -> list[str]:
+        return [name for groups in self.groups for group in groups for name in group["params"]]
+
+
+@stored_as("Checkpoint")
+@dataclass(frozen=True)
+class Checkpoint:
+    """The weights that have been trained, all buffers, and each parameter's state in its optimizer."""
+
+    weights: Weights
+    buffers: Weights
+    states: dict[str, dict[str, Any]]
+
+
+@functools.cache
+def _signs(device: torch.device) -> Tensor:
+    """From a formula, since a generator's numbers may change with torch's version."""
+    return ((torch.arange(_SIGNS, device="cpu") ** 2 * 2654435761 >> 17 & 1) * 2.0 - 1).to(device)
+
+
+def digest(tensors: Iterable[Tensor]) -> Tensor:
+    """A few sums of the elements under fixed signs. Two digests differ by about as much as the tensors do."""
+    vector = torch.cat([tensor.detach().to_dense().flatten() for tensor in tensors]).float()
+    rows = F.pad(vector, (0, -len(vector) % (_SIGNS * _DIGEST_LENGTH))).view(-1, _SIGNS, _DIGEST_LENGTH)
+    return (_signs(vector.device) @ rows).sum(0).cpu()

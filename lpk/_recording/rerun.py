@@ -1,0 +1,216 @@
+"""Running recorded steps again, on a twin of the model and with optimizers of its own."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lpk import _torch
+from lpk._errors import LPKError
+from lpk._gradients.batches import LossFn, map_tensors, require_losses
+from lpk._gradients.cutting import naming_failure
+from lpk._gradients.gradients import Weights, rounding_tolerance
+from lpk._gradients.interception import autocast_settings
+from lpk._gradients.model import SMALL_TENSOR_BYTES, TrackedModel
+from lpk._gradients.precision import as_in_training
+from lpk._gradients.randomness import set_random_state, without_drawing
+from lpk._gradients.twin import Twin, replaced_forward
+from lpk._recording.batch_step import BatchStep, Checkpoint, Clip, NotRepeatable, Pass, digest
+from lpk._recording.stored_batch import restored
+from lpk._recording.stored_optimizers import rebuilt, set_groups, states_of
+from lpk._restoring import Setting, with_settings
+
+_T = TypeVar("_T")
+# Other arithmetic may tip a ReLU, and Adam scales even a gradient that is mere rounding up to a full step.
+_GRADIENT_TOLERANCE, _MOVE_TOLERANCE = 0.02, 0.25
+
+
+class Rerun:
+    """`module` shares the given model's frozen weights, and nothing that it changes. Use it within `isolated`.
+
+    `kinds` and `optimizer` are as for `rebuilt`, and `first` is any step.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFn, penalty: Any, kinds: list[str], optimizer: Any, first: BatchStep
+    ) -> None:
+        self._twin = twin = Twin(model, SMALL_TENSOR_BYTES)
+        self.module, self.loss_fn, self.penalty = twin.model, self.adopted(loss_fn), penalty and self.adopted(penalty)
+        self.parameters: Weights = {
+            name: p for name, p in self.module.named_parameters() if twin.original_of(p) is not p
+        }
+        self._model = TrackedModel(self.module, self.parameters)
+        self.device, self._names = self._model.device, {id(p): name for name, p in self.parameters.items()}
+        trained = [[self.parameters[name] for group in own for name in group["params"]] for own in first.groups]
+        self.optimizers = rebuilt(kinds, optimizer, trained)
+        self._own: set[str] = set()  # the parameters that no longer share their memory
+        self._states: dict[str, dict[str, Any]] = {}  # of the parameters that are in no optimizer yet
+        self.set_buffers(self._model.buffers())
+
+    def adopted(self, function: Any) -> Any:
+        """A function of the user's, for use on `module`."""
+        if not callable(function):
+            raise LPKError(f"Expected a function of the model, and got a {type(function).__name__}.")
+        if self._twin.is_bypassed(function):
+            raise NotRepeatable(
+                f"{getattr(function, '__name__', 'A function')}, or a hook, refers to the model itself, as by a "
+                "closure, so it cannot be run on another. Let it use only the model that it is called with."
+            )
+        return self._twin.redirected(function)
+
+    def isolated(self, work: Callable[[], _T]) -> _T:
+        """With gradients, at the precision of training, and without using up random numbers."""
+        settings = [Setting(torch.set_grad_enabled, torch.is_grad_enabled(), True), _torch.direct_checkpoints()]
+        settings += [*as_in_training(), *autocast_settings(self.device, None)]
+        return without_drawing(lambda: with_settings(settings, work), self.device)
+
+    # The state.
+
+    def share(self, weights: Weights) -> None:
+        """Take these values without a copy, until they are trained."""
+        for name in weights.keys() & self.parameters.keys():
+            self.parameters[name].data = weights[name].detach().to(self.parameters[name])
+            self._own.discard(name)
+
+    def buffers(self) -> Weights:
+        return {name: buffer.detach().clone() for name, buffer in self._model.buffers().items()}
+
+    def set_buffers(self, buffers: Weights) -> None:
+        for name, slots, key in self._model.buffer_slots():
+            slots[key] = buffers.get(name, slots[key]).detach().to(slots[key].device, copy=True)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.share(checkpoint.weights)
+        self._own_copies(checkpoint.weights)
+        self.set_buffers(checkpoint.buffers)
+        self._states = map_tensors(torch.clone, checkpoint.states)
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
+
+    def _own_copies(self, names: Any) -> None:
+        for name in set(names) - self._own:
+            self.parameters[name].data = self.parameters[name].detach().clone()
+            self._own.add(name)
+
+    def checkpoint(self) -> Checkpoint:
+        weights = {name: self.parameters[name].detach().clone() for name in self.parameters if name in self._own}
+        waiting = map_tensors(torch.clone, self._states)
+        return Checkpoint(weights, self.buffers(), waiting | states_of(self.optimizers, self._names))
+
+    # A step.
+
+    def prepare(self, step: BatchStep) -> Weights:
+        """Set the optimizers as they were, and clear the gradients. Returns the parameters that are trained."""
+        trained = {name: self.parameters[name] for name in step.trained}
+        self._own_copies(trained)
+        for name, parameter in self.parameters.items():
+            parameter.requires_grad, parameter.grad = name in trained, None
+        for optimizer, groups in zip(self.optimizers, step.groups, strict=True):
+            set_groups(optimizer, groups, trained)
+            for group in groups:
+                for name in self._states.keys() & group["params"]:
+                    optimizer.state[trained[name]] = _placed(self._states.pop(name), group, self.device)
+        return trained
+
+    def losses(self, one: Pass, announce: Callable[[Any, Tensor], None] | None = None) -> Tensor:
+        """The forward pass. `announce` gets the batch and its ids just before."""
+        in_eval, data = set(one.in_eval), restored(one.batch, self.device)
+        for name, module in self.module.named_modules():
+            vars(module)["training"] = name not in in_eval
+        set_random_state(one.random_state, self.device)
+        if announce is not None:
+            announce(data, one.ids)
+        settings = autocast_settings(self.device, vars(torch)[one.autocast] if one.autocast else None)
+        for name in {name for name, state in one.module_states if state is not None}:
+            settings.append(self._starting_from(name, deque(s for own, s in one.module_states if own == name)))
+        losses = naming_failure(
+            "a recorded batch", lambda: with_settings(settings, lambda: self.loss_fn(self.module, data))
+        )
+        return require_losses(losses, len(one.ids))
+
+    def _starting_from(self, name: str, states: deque[Any]) -> Setting:
+        module = self.module.get_submodule(name)
+        forward = module.forward
+
+        def from_its_state(*args: Any, **kwargs: Any) -> Any:
+            if states and torch.is_grad_enabled():
+                set_random_state(states.popleft() or [], self.device)
+            return forward(*args, **kwargs)
+
+        return replaced_forward(module, from_its_state)
+
+    def backward(self, step: BatchStep, kept: Tensor | None = None, announce: Any = None) -> None:
+        """Leaves the gradient before clipping. `kept` has a factor on the loss terms of each sample."""
+        trained = list(self.prepare(step).values())
+        first = self.buffers() if step.passes[-1].rank else {}
+        left = first
+        for rank, passes in itertools.groupby(step.passes, lambda one: one.rank):
+            if rank:  # each rank begins with the buffers of rank 0, and those are the ones that stand
+                self.set_buffers(first)
+            for one in passes:
+                losses = self.losses(one, announce)
+                if not losses.requires_grad:
+                    raise NotRepeatable("loss_fn's result does not depend on the model that it was called with.")
+                weights = (one.weights if kept is None else one.weights * kept[one.ids]).to(losses)
+                if step.penalty and one is step.passes[-1]:
+                    ((losses * weights).sum() + step.penalty * self.penalty(self.module)).backward(inputs=trained)
+                else:
+                    losses.backward(weights, inputs=trained)
+            left = self.buffers() if first and not rank else left
+        if first:
+            self.set_buffers(left)
+        for name in step.with_gradient:
+            if (parameter := self.parameters[name]).grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        for parameter in trained if step.scale != 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.mul_(step.scale)
+
+    def clip(self, clip: Clip) -> None:
+        parameters = [self.parameters[name] for name in clip.names]
+        if clip.order is None:
+            nn.utils.clip_grad_value_(parameters, clip.limit)
+        else:
+            nn.utils.clip_grad_norm_(parameters, clip.limit, clip.order)
+
+    def update(self, step: BatchStep, checked: bool) -> None:
+        """From the clipped gradient. If `checked`, raises Differs unless it comes out as recorded."""
+        moved = [self.parameters[name].detach() for name in step.with_gradient]
+        if checked:
+            grads = [self.parameters[name].grad for name in step.with_gradient]
+            tolerance = max(_GRADIENT_TOLERANCE, 8 * rounding_tolerance(step.epsilon))
+            _require_close(
+                "gradient", digest(grad for grad in grads if grad is not None), step.gradient_digest, tolerance
+            )
+            before = [weight.clone() for weight in moved]
+        for number in step.stepped:
+            self.optimizers[number].step()
+        if checked:
+            moves = (weight - earlier for weight, earlier in zip(moved, before, strict=True))
+            _require_close("move of the weights", digest(moves), step.move_digest, _MOVE_TOLERANCE)
+
+    def step(self, step: BatchStep, kept: Tensor | None = None, announce: Any = None) -> None:
+        """It is checked against the recorded one, unless `kept` is given."""
+        self.backward(step, kept, announce)
+        for clip in step.clips:
+            self.clip(clip)
+        self.update(step, checked=kept is None)
+
+
+class Differs(LPKError):
+    """A step came out otherwise than it was recorded. The message is the rest of a sentence."""
+
+
+def _require_close(what: str, found: Tensor, recorded: Tensor, tolerance: float) -> None:
+    difference, size = float(torch.dist(found, recorded)), float(recorded.norm())
+    if not difference <= tolerance * size:
+        raise Differs(f"its {what} is {difference / (size or difference):.0%} away from the real one")
+
+
+def _placed(state: dict[str, Any], group: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """torch counts steps on the CPU, except in its fused and capturable optimizers."""
+    counting = device if group.get("fused") or group.get("capturable") else "cpu"
+    return {k: v.to(counting if k == "step" else device) if isinstance(v, Tensor) else v for k, v in state.items()}

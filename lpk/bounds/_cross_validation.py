@@ -1,0 +1,72 @@
+"""A measured generalization gap for a run without held-out data."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lpk._errors import LPKError, require_count, require_fraction
+from lpk._files import PathLike
+from lpk._gradients.batches import LossFn
+from lpk._recording.batch_recording import BatchRecording
+from lpk._tracking.loaders import LoaderListener
+from lpk.bounds._gap import Gap
+from lpk.bounds._training import measured_losses
+
+
+def cross_validated_gap(
+    folder: PathLike,
+    model: nn.Module,
+    loss_fn: LossFn,
+    train: Any,
+    *,
+    fraction: float = 0.1,
+    folds: int = 1,
+    measure: LossFn | None = None,
+    delta: float = 0.01,
+    penalty: Any = None,
+    optimizer: Any = None,
+) -> Gap:
+    """Retrain a recording of batches without each of some random `folds`, each a `fraction` of `train`.
+
+    The gap is how much more a fold's `measure`, by default its loss, rises than that of the other samples. `train` is
+    the training set: a batch, a Dataset or a DataLoader. The other arguments are as for `removal.retrain`.
+    """
+    from scipy.stats import t
+
+    require_fraction("fraction", fraction)
+    require_fraction("delta", delta)
+    require_count("folds", folds)
+    recording = BatchRecording.opened(folder, model, loss_fn, optimizer, penalty)
+    rerun, train = recording.rerun, getattr(train, "__wrapped__", train)
+    train = LoaderListener(train).in_order() if isinstance(train, DataLoader) else train
+    measure = rerun.adopted(loss_fn if measure is None else measure)
+
+    def losses() -> Tensor:
+        return measured_losses(rerun.module, measure, train, "train")
+
+    rerun.isolated(lambda: recording.go_to(len(recording)))
+    if (count := len(trained := losses())) != recording.samples:
+        raise LPKError(f"train has {count} samples, and the recording {recording.samples}; pass the training set.")
+    if not 2 <= (size := round(fraction * count)) < count - 1 or folds * size > count:
+        raise LPKError(
+            f"{folds} folds of {size} samples cannot be left out of {count}: each needs two or more, and they must not "
+            "overlap. Change fraction or folds."
+        )
+    rises = []
+    for fold in torch.randperm(count, generator=torch.Generator("cpu").manual_seed(0), device="cpu").split(size)[
+        :folds
+    ]:
+        kept = trained.new_ones(count).index_fill_(0, fold, 0)
+        rerun.isolated(lambda: recording.retrain(kept, 0))  # noqa: B023
+        rise = losses() - trained
+        rises.append(rise[fold] - rise[kept == 1].mean())
+    found = torch.cat(rises)
+    if not found.isfinite().all():
+        raise LPKError("A loss is NaN or infinite, so there is no gap to measure; check the model and the data.")
+    # Even a model that has learned nothing has a gap, from the luck of its training set; that is the second term.
+    error = math.sqrt(float(found.var()) / len(found) + float(trained.var()) / count)
+    value, margin = float(found.mean()), float(t.isf(delta / 2, len(found) - 1)) * error
+    return Gap(value, value - margin, value + margin, delta)

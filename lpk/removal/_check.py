@@ -1,0 +1,110 @@
+"""Whether predicted removals agree with retraining."""
+
+import textwrap
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._progress import progress_bar
+
+_RESAMPLES, _LEAST_CORRELATION = 1000, 0.5
+# Training is chaotic if so small a change of a subset's weights has this share of the effect of removing it.
+_NUDGE, _CHAOTIC = 1e-3, 0.25
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class EffectsCheck:
+    """`predicted` and `retrained`, shape (subsets, probes), are changes of the measure without each subset.
+
+    `correlation` is the probes' mean rank correlation between the two, also called the linear datamodeling score.
+    `slope` is that of the retrained changes against the predicted ones. Each interval has 95% of the results from
+    resampling the subsets. `cause` is None if it passed.
+    """
+
+    passed: bool
+    correlation: float
+    correlation_interval: tuple[float, float]
+    slope: float
+    slope_interval: tuple[float, float]
+    chaotic: bool
+    cause: str | None
+    predicted: Tensor
+    retrained: Tensor
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Prediction {'passed' if self.passed else 'FAILED'}, by retraining without {len(self.predicted)} subsets"
+        ]
+        for name, value, (low, high) in (
+            ("rank correlation", self.correlation, self.correlation_interval),
+            ("slope", self.slope, self.slope_interval),
+        ):
+            lines.append(f"  {name:<18}{value:.2f}  (95% interval {low:.2f} to {high:.2f})")
+        if self.cause:
+            lines.append(textwrap.fill(f"Cause: {self.cause}", 100, initial_indent="  ", subsequent_indent="  "))
+        return "\n".join(lines)
+
+
+def _figures(predicted: np.ndarray, retrained: np.ndarray) -> np.ndarray:
+    """The correlation and the slope, over the last two axes. A probe that is not predicted to move is left out."""
+    from scipy.stats import rankdata
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return values - values.mean(-2, keepdims=True)
+
+    x, y = centred(predicted), centred(retrained)
+    a, b = (centred(rankdata(values, axis=-2)) for values in (predicted, retrained))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        correlations = (a * b).sum(-2) / np.sqrt((a * a).sum(-2) * np.maximum((b * b).sum(-2), 1e-9))
+        slopes = np.where((a * a).sum(-2) > 0, (x * y).sum(-2) / (x * x).sum(-2), np.nan)
+        return np.nan_to_num(np.stack([np.nanmean(correlations, -1), np.nanmedian(slopes, -1)], -1))
+
+
+def checked(
+    if_removed: Tensor,
+    subsets: list[Tensor],
+    change: Callable[[Tensor], Tensor],
+    later_start: int | None,
+    progress: bool,
+) -> EffectsCheck:
+    """`change(kept)` retrains with a factor on each sample's loss terms, and gives the change in the measure."""
+
+    def without(ids: Tensor, share: float = 1.0) -> Tensor:
+        return change(if_removed.new_ones(if_removed.shape[1]).index_fill_(0, ids, 1 - share))
+
+    predicted = torch.stack([if_removed[:, ids].sum(1) for ids in subsets])
+    retrained = torch.stack([without(ids) for ids in progress_bar(progress, "retraining", subsets, unit="subset")])
+    x, y = predicted.numpy(), retrained.nan_to_num(0.0, 0.0, 0.0).numpy()
+    draws = np.random.default_rng(0).integers(len(x), size=(_RESAMPLES, len(x)))
+    resampled = np.concatenate([_figures(x[rows], y[rows]) for rows in np.array_split(draws, 1 + x.size // 500)])
+    (correlation, slope), intervals = _figures(x, y).tolist(), np.quantile(resampled, [0.025, 0.975], axis=0).T.tolist()
+    diverged = not retrained.isfinite().all()
+    passed, chaotic, cause = correlation >= _LEAST_CORRELATION and intervals[0][0] > 0 and not diverged, False, None
+    later = (
+        "" if later_start is None else f" Predict for the last steps alone, with a later start such as {later_start}."
+    )
+    if not passed:
+        noise = float((without(subsets[0], _NUDGE).abs() / retrained.square().mean(0).sqrt()).nanmedian())
+        chaotic = noise > _CHAOTIC
+        if diverged:
+            cause = f"Training diverges without some of the subsets.{later}"
+        elif chaotic:
+            cause = (
+                f"Training is too chaotic for any prediction: lowering a subset's weight by {_NUDGE:.1%} already moves "
+                f"the measure by {noise:.0%} of what removing it does.{later}"
+            )
+        elif correlation >= _LEAST_CORRELATION:
+            cause = "The subsets are too few to tell the correlation from chance; verify with more."
+        else:
+            cause = f"The effects of single samples do not add up to that of a subset. Try a smaller fraction.{later}"
+    return EffectsCheck(
+        passed, correlation, tuple(intervals[0]), slope, tuple(intervals[1]), chaotic, cause, predicted, retrained
+    )

@@ -1,0 +1,147 @@
+"""The predicted effect of removing each training sample on each probe."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lpk._errors import LPKError, require_count, require_fraction
+from lpk._files import PathLike
+from lpk._gradients.batches import LossFn
+from lpk._gradients.engine import Engine
+from lpk._gradients.gradients import Weights
+from lpk._gradients.model import TrackedModel
+from lpk._gradients.samples import Samples
+from lpk._gradients.sandbox import Sandbox, StandIn
+from lpk._gradients.terms import spans
+from lpk._memory import Budget, require_memory
+from lpk._progress import progress_bar
+from lpk._recording.batch_recording import BatchRecording
+from lpk.removal._check import EffectsCheck, checked
+from lpk.removal._statistics import running_statistics, with_statistics
+from lpk.removal._sweep import PROBE_COPIES, Sweep
+from lpk.removal._update_adjoint import require_differentiable
+
+SIGN = "predicted change of the measure without the sample; positive means that it would be higher"
+UNVERIFIED = "The prediction is unverified: call verify() before you act on it."
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Effects:
+    """`if_removed`, shape (probes, samples), predicts how each probe's `final` measure changes without each sample.
+
+    Positive means that the measure would be higher. The removal is from all but the first `start` steps.
+    """
+
+    if_removed: Tensor
+    final: Tensor
+    start: int
+    _recording: BatchRecording
+    _probes: Samples
+    _checks: list[EffectsCheck] = field(default_factory=list)
+
+    @property
+    def check(self) -> EffectsCheck | None:
+        """What `verify` last found, or None if it has not been called."""
+        return self._checks[-1] if self._checks else None
+
+    def verify(self, *, subsets: int = 10, fraction: float = 0.02, progress: bool = True) -> EffectsCheck:
+        """Retrain without so many random `subsets`, each a `fraction` of the samples, and compare. Print the result.
+
+        It passes if the rank correlation is at least 0.5, and its interval is above 0.
+        """
+        require_count("subsets", subsets)
+        require_fraction("fraction", fraction)
+        if subsets < 4:
+            raise LPKError(f"subsets={subsets} is too few for a rank correlation; pass at least 4.")
+        recording, generator = self._recording, torch.Generator("cpu").manual_seed(0)
+        steps = recording.steps(self.start, len(recording))
+        seen = torch.zeros(recording.samples, dtype=torch.bool, device="cpu")
+        for one in (one for _, step in steps for one in step.passes):
+            seen[one.ids] = True
+        ids = seen.nonzero()[:, 0]
+        orders = (torch.randperm(len(ids), generator=generator, device="cpu") for _ in range(subsets))
+        drawn = [ids[order[: max(1, round(fraction * len(ids)))]] for order in orders]
+
+        def change(kept: Tensor) -> Tensor:
+            recording.rerun.isolated(lambda: recording.retrain(kept, self.start))
+            return self._probes.losses() - self.final
+
+        later = self.start + 2 * (len(recording) - self.start) // 3
+        self._checks.append(checked(self.if_removed, drawn, change, later if later > self.start else None, progress))
+        return self._checks[-1]
+
+    def __repr__(self) -> str:
+        probes, samples = self.if_removed.shape
+        steps = f"steps {self.start + 1} to {len(self._recording)}"
+        heading = (
+            f"Effects of removing each of {samples} samples from {steps}, on {probes} probes\n  if_removed: {SIGN}"
+        )
+        return f"{heading}\n{UNVERIFIED if self.check is None else self.check}"
+
+
+def effects(
+    folder: PathLike,
+    model: nn.Module,
+    loss_fn: LossFn,
+    probes: Any,
+    *,
+    measure: LossFn | None = None,
+    probe_groups: Any = None,
+    start: int = 0,
+    penalty: Any = None,
+    optimizer: Any = None,
+    memory_budget: int | None = None,
+    progress: bool = True,
+) -> Effects:
+    """Predict, to first order, how `retrain(without=[i], start=start)` would change each probe's final measure.
+
+    `measure(model, batch)` gives a number for each probe, in eval mode; by default it is `loss_fn`. `probes` and
+    `probe_groups` are as for `Tracker`, and the other arguments as for `retrain`. Call `verify()` on the result.
+    """
+    if probes is None or isinstance(probes, str):
+        raise LPKError("effects needs probes as a batch or a DataLoader; a recording does not hold the training set.")
+    budget = Budget.of(memory_budget)
+    recording = BatchRecording.opened(folder, model, loss_fn, optimizer, penalty, require_differentiable)
+    rerun, start = recording.rerun, recording.checked_start(start)
+    rerun.isolated(lambda: recording.go_to(len(recording)))
+    final = rerun.checkpoint()
+    trained = {name: rerun.parameters[name].requires_grad_() for name in final.weights}
+    sandbox = Sandbox(TrackedModel(rerun.module, trained), rerun.adopted(loss_fn if measure is None else measure))
+    samples = Samples(Engine(sandbox, budget), probes, "probes", probe_groups)
+    what = f"The effects of {recording.samples} samples on {samples.size} probes"
+    require_memory(16 * recording.samples * samples.size, what, "Pass fewer probes, or group them with probe_groups.")
+    measured, rows = samples.losses(), []
+    each = PROBE_COPIES * sum(weight.nbytes for weight in final.weights.values())
+    blocks = list(spans(samples.size, each, budget.total - 2 * budget.work))
+    with progress_bar(progress, "effects", total=len(blocks) * (len(recording) - start), unit="step") as bar:
+        for block in blocks:
+            recording.restore(final)
+            sweep = Sweep(recording, *sandbox.run(lambda stand_in: _gradients(stand_in, samples, block)), budget)  # noqa: B023
+            rerun.isolated(lambda: sweep.run(start, bar.update))  # noqa: B023
+            rows.append(sweep.derivatives.neg_())
+    if not measured.isfinite().all():
+        raise LPKError("A probe's measure is NaN or infinite at the end of training; check the probes.")
+    if not (if_removed := torch.cat(rows)).isfinite().all():
+        raise LPKError(
+            "Training is too chaotic for any prediction: the derivatives overflow on their way back through it. "
+            f"Predict for the last steps alone, with a later start such as {start + 2 * (len(recording) - start) // 3}."
+        )
+    return Effects(if_removed, measured, start, recording, samples)
+
+
+def _gradients(model: StandIn, probes: Samples, rows: slice) -> tuple[Weights, Weights]:
+    """Of these rows' measures: at the weights, and at the running statistics of each BatchNorm."""
+    statistics = running_statistics(model.module)
+    inputs = [*model.parameters.values(), *statistics.values()]
+    found = [tensor.new_zeros(rows.stop - rows.start, *tensor.shape) for tensor in inputs]
+    for place, row in enumerate(range(rows.start, rows.stop)):
+        batches = probes.row(row)
+        for batch in batches:
+            total = with_statistics(model.module, statistics, lambda: model.losses(batch)).sum()  # noqa: B023
+            grads = torch.autograd.grad(total / sum(own.size for own in batches), inputs, materialize_grads=True)
+            for table, grad in zip(found, grads, strict=True):
+                table[place] += grad.to_dense()
+    count = len(model.parameters)
+    return dict(zip(model.parameters, found[:count], strict=True)), dict(zip(statistics, found[count:], strict=True))

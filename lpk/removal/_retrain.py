@@ -1,0 +1,44 @@
+"""The model that training would have given without some samples."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from lpk._files import PathLike
+from lpk._gradients.batches import LossFn
+from lpk._gradients.model import TrackedModel
+from lpk._recording.batch_recording import BatchRecording
+from lpk._run.selection import chosen
+
+
+def retrain(
+    folder: PathLike,
+    model: nn.Module,
+    loss_fn: LossFn,
+    *,
+    without: Any = (),
+    start: int = 0,
+    penalty: Any = None,
+    optimizer: Any = None,
+) -> nn.Module:
+    """A new model, trained on the recorded batches, random numbers and schedule, but `without` some samples.
+
+    Their loss terms are set to zero after the first `start` steps, and the other terms keep their weights. `without`
+    has sample ids, or a boolean for each sample. `model` supplies only the architecture, and is left as it was.
+    `loss_fn` and any `penalty` are those that were trained with; `optimizer` is needed if it is not torch's own.
+    """
+    recording = BatchRecording.opened(folder, model, loss_fn, optimizer, penalty)
+    kept = (~chosen(() if without is None else without, recording.samples, "without")).double()
+    rerun, start = recording.rerun, recording.checked_start(start)
+    rerun.isolated(lambda: recording.retrain(kept, start))
+    own = dict(model.named_parameters())
+    trained = {id(own[name]): _like(own[name], parameter) for name, parameter in rerun.parameters.items()}
+    result, buffers = copy.deepcopy(model, trained), rerun.buffers()  # the memo stands for the parameters' copies
+    for name, slots, key in TrackedModel(result, dict(result.named_parameters())).buffer_slots():
+        slots[key] = buffers[name]
+    return result
+
+
+def _like(parameter: nn.Parameter, values: Any) -> nn.Parameter:
+    return nn.Parameter(values.detach().clone(), parameter.requires_grad)
