@@ -15,7 +15,7 @@ import lpk
 from lpk import _files
 from lpk._formats import VERSION
 from tests.models import Net, cross_entropy, head, mlp
-from tests.training import Experiment, adam, sgd
+from tests.training import Experiment, adam, sgd, without_ids
 
 DATA = Path(__file__).parents[1] / "data"
 PROBES = torch.arange(-6, 6, dtype=torch.float64).view(3, 4) / 8, torch.arange(3)
@@ -228,13 +228,8 @@ def normed_experts():
 
 @pytest.mark.parametrize("folder", FORMATS[3:], ids=lambda folder: folder.name)
 def test_batches_muon_and_newer_terms_of_every_format_open(folder):
-    for name, model in (("batches", mlp().double()), ("terms", normed_experts())):
-        replayed, run = (
-            lpk.replay(folder / name, model, cross_entropy, PROBES),
-            lpk.load(folder / name / "run.safetensors"),
-        )
+    loss_fn = without_ids(cross_entropy)
+    for name, model in (("terms", normed_experts()), ("batches", mlp().double())):
+        replayed, run = lpk.replay(folder / name, model, loss_fn, PROBES), lpk.load(folder / name / "run.safetensors")
         torch.testing.assert_close((replayed.contributions, replayed.other), (run.contributions, run.other))
-    model = lpk.removal.retrain(folder / "batches", mlp().double(), cross_entropy)
-    torch.testing.assert_close(
-        cross_entropy(model, PROBES), lpk.load(folder / "batches" / "run.safetensors").final_loss
-    )
+    torch.testing.assert_close(loss_fn(lpk.removal.retrain(folder / name, model, loss_fn), PROBES), run.final_loss)
