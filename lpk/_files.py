@@ -19,14 +19,18 @@ from lpk._plain import TENSOR, checksum, cpu_copy, from_plain, raw_bytes, to_pla
 PathLike = str | os.PathLike[str]
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Whatever stops the process, `path` holds either its old content or all of the new."""
+def write_atomically(path: Path, content: bytes, synced: bool = True) -> None:
+    """Whatever stops the process, `path` holds either its old content or all of the new.
+
+    If it is `synced`, that holds when the machine stops too.
+    """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            if synced:
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         raise DiskFull(f"Could not write {path}: {error.strerror}. Any earlier file there is unchanged.") from error
@@ -44,7 +48,7 @@ def write(path: PathLike, kind: str, value: Any) -> None:
         tensors, metadata["content"] = _listed(plain)
     else:
         tensors = _packed(plain)
-    write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
+    write_atomically(Path(path), safetensors.torch.save(tensors, metadata), synced=kind != "batch step")
 
 
 def _listed(plain: Any) -> tuple[dict[str, Tensor], str]:

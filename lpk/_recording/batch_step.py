@@ -95,5 +95,7 @@ def _signs(device: torch.device) -> Tensor:
 def digest(tensors: Iterable[Tensor]) -> Tensor:
     """A few sums of the elements under fixed signs. Two digests differ by about as much as the tensors do."""
     vector = torch.cat([tensor.detach().to_dense().flatten() for tensor in tensors]).float()
-    rows = F.pad(vector, (0, -len(vector) % (_SIGNS * _DIGEST_LENGTH))).view(-1, _SIGNS, _DIGEST_LENGTH)
-    return (_signs(vector.device) @ rows).sum(0).cpu()
+    rows, signs = F.pad(vector, (0, -len(vector) % _DIGEST_LENGTH)).view(-1, _DIGEST_LENGTH), _signs(vector.device)
+    whole = len(rows) - len(rows) % _SIGNS
+    repeated = signs @ rows[:whole].view(-1, _SIGNS, _DIGEST_LENGTH)
+    return (repeated.sum(0) + signs[: len(rows) - whole] @ rows[whole:]).cpu()
