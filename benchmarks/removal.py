@@ -28,7 +28,11 @@ from lpk.losses import cross_entropy
 SUBSETS, PROBES = 20, 16
 
 
-def mlp(dropout=0.0):
+def mlp():
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def deeper_mlp(dropout=0.0):
     layers = nn.Linear(784, 128), nn.ReLU(), nn.Dropout(dropout), nn.Linear(128, 64), nn.ReLU(), nn.Dropout(dropout)
     return nn.Sequential(nn.Flatten(), *layers, nn.Linear(64, 10))
 
@@ -77,7 +81,8 @@ STABLE = {
     "CNN, Adam": Setting(cnn, partial(Adam, lr=1e-3)),
 }
 UNSTABLE = {
-    "CNN, momentum": Setting(cnn, partial(SGD, lr=0.02, momentum=0.9)),
+    "Deeper MLP, momentum": Setting(deeper_mlp, partial(SGD, lr=0.02, momentum=0.9)),
+    "Deeper MLP, Adam": Setting(deeper_mlp, partial(Adam, lr=1e-3)),
     "MLP, SGD at 0.5": Setting(mlp, partial(SGD, lr=0.5)),
     "CNN with BatchNorm, momentum at 0.1": Setting(partial(cnn, nn.BatchNorm2d), partial(SGD, lr=0.1, momentum=0.9)),
 }
@@ -102,7 +107,7 @@ def by_kronfluence(model, data, probes):
         analyzer = Analyzer("margins", model, task, cpu=True, disable_tqdm=True, output_dir=folder)
         analyzer.fit_all_factors("ekfac", train, 250)
         analyzer.compute_pairwise_scores("scores", "ekfac", TensorDataset(*probes), train, len(probes[1]), 250)
-        return -analyzer.load_pairwise_scores("scores")["all_modules"].double()
+        return analyzer.load_pairwise_scores("scores")["all_modules"].double()
 
 
 def predictions(setting, data, probes, folder):
@@ -158,7 +163,7 @@ def unstable(path):
 
 def new_seeds(path):
     """dattri's setting: each subset is half of the samples, and is trained on alone, from new weights."""
-    setting = Setting(partial(mlp, 0.1), partial(SGD, lr=0.01, momentum=0.9), 5000, 50)
+    setting = Setting(partial(deeper_mlp, 0.1), partial(SGD, lr=0.01, momentum=0.9), 5000, 50)
     data, probes = split(path, setting.samples, 32)
     with tempfile.TemporaryDirectory() as folder:
         found, _ = predictions(setting, data, probes, folder)

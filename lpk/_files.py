@@ -2,11 +2,13 @@
 
 import json
 import os
+import sys
+import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -17,26 +19,54 @@ from lpk._formats import VERSION, migrated
 from lpk._plain import TENSOR, checksum, cpu_copy, from_plain, raw_bytes, to_plain
 
 PathLike = str | os.PathLike[str]
+# So much of a name goes into that of its temporary file, which must be no longer than a name can be.
+_NAME_LENGTH = 50
 
 
-def write_atomically(path: Path, content: bytes, synced: bool = True) -> None:
+def write_atomically(path: Path, content: bytes, of_recording: bool = False, synced: bool = True) -> None:
     """Whatever stops the process, `path` holds either its old content or all of the new.
 
-    If it is `synced`, that holds when the machine stops too.
+    If it is `synced`, that holds when the machine stops too. A recording has many files, and tidies its own folder.
     """
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{path.name[:_NAME_LENGTH]}.{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            if synced:
-                os.fsync(file.fileno())
-        partial.replace(path)
+        if not of_recording:
+            remove_abandoned(path.parent)
+        with ExitStack() as held:
+            with partial.open("xb") as file:
+                if sys.platform != "win32":  # there, a file that is open cannot be removed anyway
+                    _lock(held.enter_context(partial.open("rb")), wait=True)
+                file.write(content)
+                file.flush()
+                if synced:
+                    os.fsync(file.fileno())
+            partial.replace(path)
     except OSError as error:
         raise DiskFull(f"Could not write {path}: {error.strerror}. Any earlier file there is unchanged.") from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _lock(file: IO[bytes], wait: bool) -> bool:
+    """Until it is closed, or its process ends. False if another holds it, or the file system has no locks."""
+    import fcntl
+
+    with suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def remove_abandoned(folder: Path) -> None:
+    """The temporary files that killed saves have left. A live save has locked its own before it writes to it."""
+    for partial in folder.glob(f".*.{'[0-9a-f]' * 32}.partial"):
+        with suppress(OSError):
+            with partial.open("rb") as file:
+                is_begun = (found := partial.stat()).st_size > 0 or time.time() - found.st_mtime > 60
+                is_abandoned = is_begun and (sys.platform == "win32" or _lock(file, wait=False))
+            if is_abandoned:
+                partial.unlink()
 
 
 def write(path: PathLike, kind: str, value: Any) -> None:
@@ -48,7 +78,9 @@ def write(path: PathLike, kind: str, value: Any) -> None:
         tensors, metadata["content"] = _listed(plain)
     else:
         tensors = _packed(plain)
-    write_atomically(Path(path), safetensors.torch.save(tensors, metadata), synced=kind != "batch step")
+    write_atomically(
+        Path(path), safetensors.torch.save(tensors, metadata), kind.endswith("step"), synced=kind != "batch step"
+    )
 
 
 def _listed(plain: Any) -> tuple[dict[str, Tensor], str]:

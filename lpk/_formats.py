@@ -22,8 +22,9 @@ RECORDS = {
     "History": "time loss predicted_loss complexity rkhs_norm kernel",
     "Details": (
         "method quadrature rtol epsilon notes stopped loss_range quadrature_error output_influence recording_stopped "
-        "audits parts part_of tokens whole_change"
+        "audits parts part_of tokens whole_change source"
     ),
+    "Source": "rows total probes names labels",
     "Audits": "steps failed_step failed_parameter",
     "Tokens": "credit marks unplaced lengths parameters",
     "Score": "loss complexity parameters diverged baseline",
@@ -44,7 +45,7 @@ RECORDS = {
     "Sides": "by_name",
     "Side": "values on_left rounding",
     "BatchStep": "passes penalty scale clips groups stepped with_gradient gradient_digest move_digest epsilon samples",
-    "Pass": "batch ids weights random_state module_states in_eval autocast rank",
+    "Pass": "batch ids weights random_state module_states in_eval numbers autocast rank",
     "Clip": "names limit order",
     "Checkpoint": "weights buffers states",
     # A tracker's state.
@@ -172,5 +173,8 @@ _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
         "rank state": _rank_2,
         "search": _search_2,
     },
-    3: {"recording": lambda start: start | {"record_as": "shares"}},
+    3: {
+        "run": lambda run: run | {"_details": run["_details"] | {"source": None}},
+        "recording": lambda start: start | {"record_as": "shares"},
+    },
 }

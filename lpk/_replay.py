@@ -1,7 +1,6 @@
 """The ledger of a recorded run, for probes chosen after training."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from lpk._tracking.tracker import Tracker
 _MOST_DRIFT = 1e-5
 
 
+@torch.inference_mode(False)
 def replay(
     path: PathLike,
     model: nn.Module,
@@ -52,7 +52,7 @@ def replay(
     options = Options.checked(quadrature, rtol, kernel, spill_dir)
     if probes is None or isinstance(probes, str):
         raise LPKError("replay needs probes as a batch or a DataLoader; a recording does not hold the training set.")
-    reader = opened_for(Path(path), model, loss_fn)
+    reader = opened_for(path, model, loss_fn)
     options = replace(options, tokens=reader.start["tokens"] if tokens is None else bool(tokens))
     if reader.start["record_as"] == "shares":
         return replay_shares(

@@ -220,12 +220,17 @@ CLAMPS = frozenset({torch.clamp, Tensor.clamp_, torch._foreach_clamp_min_})
 
 
 def running_clip() -> dict[str, Any] | None:
-    """The variables of a call of `clip_grad_norm_` or `clip_grad_value_` that the caller is in."""
+    """The variables of a call of `clip_grads_with_norm_` or `clip_grad_value_` that the caller is in.
+
+    `clip_grad_norm_` calls the first, and so does accelerate.
+    """
     frame: types.FrameType | None = caller_frame()
     for _ in range(12):
         if frame is None:
             break
-        if frame.f_code.co_name in ("clip_grad_norm_", "clip_grad_value_") and frame.f_globals is vars(clip_grad):
+        if frame.f_code.co_name in ("_clip_grads_with_norm_", "clip_grad_value_") and frame.f_globals is vars(
+            clip_grad
+        ):
             return frame.f_locals
         frame = frame.f_back
     return None

@@ -14,7 +14,7 @@ import lpk
 from lpk import LPKError, plot
 from tests.models import gpt2, next_token_loss
 from tests.run.test_tokens import collator, texts, tracked
-from tests.training import sgd
+from tests.training import Experiment, sgd
 
 NOT_MATH = r"$\nope{$"  # matplotlib raises on drawing this, if it takes it for mathtext
 
@@ -170,3 +170,23 @@ def test_refusals_leave_no_figure_open(run, data, call, message):
     with pytest.raises(LPKError, match=message):
         call(run, data)
     assert plt.get_fignums() == before
+
+
+@pytest.mark.parametrize("draw", [lpk.plot.equivalence, lpk.plot.residual, lpk.plot.bound])
+def test_two_runs_on_one_axes(draw):
+    first, second = (Experiment().tracked() for _ in range(2))
+    ax = draw(first, label="SGD", lw=3)
+    count = len(ax.lines)
+    draw(second, ax=ax, label="Adam")
+    own = [{line.get_color() for line in lines if line.get_gid()} for lines in (ax.lines[:count], ax.lines[count:])]
+    assert len(own[0]) == len(own[1]) == 1 and own[0] != own[1] and ax.lines[0].get_linewidth() == 3
+    texts = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert len(texts) == len(set(texts)) and {"SGD", "Adam"} <= {text.partition(":")[0] for text in texts}
+    assert "run 2: " in str(draw(second, ax=draw(first)).get_legend().get_texts()[-1])
+
+
+def test_gaps_are_drawn_with_their_intervals():
+    run, gap = Experiment().tracked(), lpk.bounds.Gap(0.2, 0.1, 0.4, 0.01)
+    for given, times in ((gap, [float(run.history.time[-1])]), ({0.1: gap, 0.3: gap}, [0.1, 0.3])):
+        [bars] = lpk.plot.bound(run, given).collections
+        assert np.allclose(bars.get_segments(), [[[time, 0.1], [time, 0.4]] for time in times])

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lpk._cli.problem import Problem, size
+from lpk._cli.problem import Problem
 from lpk._errors import LPKError, NotFinite
 from lpk._flow.flow import gradient_flow
 from lpk._flow.kinked import FINEST_RTOL
@@ -24,7 +23,9 @@ from lpk._tracking.tracker import Tracker
 from lpk.bounds import ChordBound, chord
 
 _FLOW_ROWS = 21
-_MOST_HALVINGS = 60
+_MOST_HALVINGS, _MOST_TRIALS = 60, 10
+# A trial has blown up if its loss has risen by this many times the first.
+_BLOWN_UP = 1.0
 _HOPELESS = 1e-2  # on a gradient that is not the loss's, the flow spends all its refinement and fails too
 
 
@@ -55,12 +56,16 @@ def check_saved(run: Run, rtol: float | None) -> Check:
 
 def train_and_check(problem: Problem, steps: int | None, rate: float | None, rtol: float | None) -> list[Check]:
     """Both runs start from the model's present weights, and cover the same time."""
-    steps, rate = steps or problem.steps, rate or _stable_rate(problem)
-    probes = _loader([*_first(problem.train, problem.probes), *_first(problem.held_out, problem.probes)])
+    steps = steps or problem.steps
+    rate = rate or _lasting_rate(problem, _stable_rate(problem), steps)
+    train, held_out = problem.train.first(problem.probes), problem.held_out.first(problem.probes)
+    probes = _loader([*train.batches, *held_out.batches])
+    called = [*(f"row {row}" for row in train.rows), *(f"held-out row {row}" for row in held_out.rows)]
     options: dict[str, Any] = {} if rtol is None else {"rtol": rtol}
     initial = copy.deepcopy(problem.model.state_dict())
 
     def checked(name: str, title: str, run: Run) -> Check:
+        run = replace(run, _details=replace(details_of(run), source=replace(problem.source, probes=called)))
         return Check(name, title, run, *judge(run, rtol), _gap(problem, run), _chord(problem, initial, run))
 
     run = _descend(problem, probes, steps, rate, options)
@@ -74,29 +79,57 @@ def train_and_check(problem: Problem, steps: int | None, rate: float | None, rto
 
     problem.model.load_state_dict(initial)
     times = np.linspace(0, steps * rate, _FLOW_ROWS)
-    run = gradient_flow(problem.model, problem.loss_fn, _loader(problem.train), probes, times=times, **options)
+    run = gradient_flow(problem.model, problem.loss_fn, _loader(problem.train.batches), probes, times=times, **options)
     return [checked("flow", f"Gradient flow to time {times[-1]:g}", run), sgd]
 
 
 def _descend(problem: Problem, probes: DataLoader[Any], steps: int, rate: float, options: dict[str, Any]) -> Run:
-    model, loss_fn, samples = problem.model.train(), problem.loss_fn, size(problem.train)
-    optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], rate)
-    ids = torch.arange(samples).split([batch.size for batch in problem.train])
-    epochs = (torch.randperm(len(ids)).tolist() for _ in itertools.count())
-    order = list(itertools.islice(itertools.chain.from_iterable(epochs), steps))
-    with Tracker(model, optimizer, loss_fn, probes, kernel="none", num_samples=samples, **options) as tracker:
-        for place in progress_bar(True, "SGD", order):
-            tracker.observe(problem.train[place].data, ids[place])
-            optimizer.zero_grad()
-            loss_fn(model, problem.train[place].data).mean().backward()
-            optimizer.step()
+    optimizer, samples = _sgd(problem, rate), len(problem.train)
+    with Tracker(
+        problem.model, optimizer, problem.loss_fn, probes, kernel="none", num_samples=samples, **options
+    ) as tracker:
+        for batch, ids in progress_bar(True, "SGD", _schedule(problem, steps)):
+            tracker.observe(batch.data, ids)
+            _step(problem, optimizer, batch)
     return tracker.result()
+
+
+def _sgd(problem: Problem, rate: float) -> torch.optim.SGD:
+    return torch.optim.SGD(
+        [parameter for parameter in problem.model.train().parameters() if parameter.requires_grad], rate
+    )
+
+
+def _schedule(problem: Problem, steps: int) -> list[tuple[Batch, np.ndarray]]:
+    batches, generator = problem.train.mini_batches(), np.random.default_rng(0)
+    epochs = (generator.permutation(len(batches)) for _ in itertools.count())
+    return [batches[place] for place in itertools.islice(itertools.chain.from_iterable(epochs), steps)]
+
+
+def _step(problem: Problem, optimizer: torch.optim.SGD, batch: Batch) -> None:
+    optimizer.zero_grad()
+    problem.loss_fn(problem.model, batch.data).mean().backward()
+    optimizer.step()
+
+
+def _lasting_rate(problem: Problem, rate: float, steps: int) -> float:
+    """Lowered until an untracked run does not blow up. Unscaled targets can make a loss far sharper on the way."""
+    initial, first = copy.deepcopy(problem.model.state_dict()), _mean_loss(problem, problem.train.batches)
+    for tried in (rate / 4**power for power in range(_MOST_TRIALS)):
+        optimizer, highest = _sgd(problem, tried), first + _BLOWN_UP * abs(first)
+        for batch, _ in _schedule(problem, steps):
+            _step(problem, optimizer, batch)
+        last = _mean_loss(problem, problem.train.batches)
+        problem.model.load_state_dict(initial)
+        if last <= highest:
+            return tried
+    return rate  # no rate is to blame, and the verdict will say what is
 
 
 def _stable_rate(problem: Problem) -> float:
     """Halved until a step of twice the rate still lowers the loss by half of what its gradient promises."""
     parameters = [parameter for parameter in problem.model.parameters() if parameter.requires_grad]
-    batch, rate = problem.train[:1], problem.largest_rate
+    batch, rate = [problem.train.mini_batches()[0][0]], problem.largest_rate
     loss = problem.loss_fn(problem.model.eval(), batch[0].data).mean()
     if not loss.isfinite() or not loss.requires_grad:
         seen = "has no gradient" if loss.isfinite() else f"is {loss.item()}"
@@ -118,12 +151,12 @@ def _stable_rate(problem: Problem) -> float:
 
 def _gap(problem: Problem, run: Run) -> Tensor | None:
     """Held-out less training loss. Where every sample is a probe, the history has it for the whole run."""
-    train, held_out = size(problem.train), size(problem.held_out)
+    train, held_out = len(problem.train), len(problem.held_out)
     if not held_out or details_of(run).stopped:
         return None
     if max(train, held_out) <= problem.probes:
         return run.history.loss[:, train:].mean(1) - run.history.loss[:, :train].mean(1)
-    return torch.tensor([_mean_loss(problem, problem.held_out) - _mean_loss(problem, problem.train)])
+    return torch.tensor([_mean_loss(problem, problem.held_out.batches) - _mean_loss(problem, problem.train.batches)])
 
 
 def _chord(problem: Problem, initial: dict[str, Tensor], run: Run) -> ChordBound | None:
@@ -131,7 +164,7 @@ def _chord(problem: Problem, initial: dict[str, Tensor], run: Run) -> ChordBound
     if details_of(run).stopped:
         return None
     try:
-        return chord(problem.model, initial, problem.loss_fn, _loader(problem.train))
+        return chord(problem.model, initial, problem.loss_fn, _loader(problem.train.batches))
     except NotFinite:
         return None
 
@@ -140,13 +173,6 @@ def _mean_loss(problem: Problem, batches: list[Batch]) -> float:
     model = problem.model.eval()
     with torch.no_grad():
         return float(torch.cat([problem.loss_fn(model, batch.data) for batch in batches]).double().mean())
-
-
-def _first(batches: list[Batch], count: int) -> Iterator[Batch]:
-    for batch in batches:
-        if count > 0:
-            yield batch.take(range(min(count, batch.size))) if batch.cuttable else batch
-        count -= batch.size
 
 
 def _loader(batches: list[Batch]) -> DataLoader[Any]:

@@ -1,5 +1,6 @@
 """The files and folders named on the command line, and the limits on their size."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from lpk._errors import LPKError
@@ -42,6 +43,20 @@ def read_lines(path: Path | None, count: int, members: str) -> list[str] | None:
     if len(lines) < count or any(lines[count:]):
         raise LPKError(f"{path} has {len(lines)} lines; it needs {expected}, in their order and with no header.")
     return lines[:count]
+
+
+def require_replaceable(path: Path, beginning: str, what: str, inputs: Iterable[Path | None]) -> None:
+    """A file is only ever replaced by one of its own kind, which has this `beginning`."""
+    if not path.exists():
+        return
+    if any(source and path.samefile(source) for source in inputs):
+        raise LPKError(f"The {what} would replace {path}, which it is made from. Name another file.")
+    if path.is_file():
+        with path.open("rb") as file:
+            found = file.read(len(expected := beginning.encode()))
+        if found.lower() in (b"", expected):
+            return
+    raise LPKError(f"{path} exists, and is not an earlier {what}. Name another file, or remove that one.")
 
 
 def make_folder(path: Path) -> None:

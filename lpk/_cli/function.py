@@ -4,21 +4,24 @@ import contextlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from lpk import _torch
 from lpk._cli.files import MOST_TEXT_BYTES, require_file
-from lpk._cli.problem import Problem, mini_batches, size
+from lpk._cli.problem import Drawn, Problem
 from lpk._errors import LossFailed, LPKError
 from lpk._gradients.batches import Batch
 from lpk._gradients.engine import Engine
+from lpk._run.figures import Source
+from lpk._tracking.loaders import Fetched, LoaderListener
+from lpk.bounds._drawing import ids_drawn_on, places_drawn
 
 SAMPLES, STEPS = 128, 30
 _PROBES = 8
@@ -64,14 +67,17 @@ def problem(path: Path, name: str, samples: int | None) -> Problem:
         )
     engine = Engine.of(model, loss_fn)
     model.eval()
-    train = _subsample(engine, train, "train", samples or SAMPLES)
-    held_out = [] if held_out is None else _subsample(engine, held_out, "held_out", samples or SAMPLES)
+    train, total = _subsample(engine, train, "train", samples or SAMPLES)
+    held_out = (
+        Drawn([], np.arange(0)) if held_out is None else _subsample(engine, held_out, "held_out", samples or SAMPLES)[0]
+    )
     parameters = sum(parameter.numel() for parameter in engine.model.parameters.values())
     description = (
         f"{type(model).__name__} with {parameters} trainable parameters, from {path.name}:{name}: "
-        f"{size(train)} training and {size(held_out)} held-out samples (up to {samples or SAMPLES} of each are taken)."
+        f"{len(train)} training and {len(held_out)} held-out samples (up to {samples or SAMPLES} of each are taken)."
     )
-    return Problem(description, model, loss_fn, train, held_out, _PROBES, STEPS, largest_rate=0.1)
+    source = Source(train.rows.tolist(), total, [], None, None)
+    return Problem(description, model, loss_fn, train, held_out, source, _PROBES, STEPS, largest_rate=0.1)
 
 
 def _function(path: Path, name: str) -> Any:
@@ -100,20 +106,53 @@ def _parts(returned: Any, call: str) -> tuple[Any, Any, Any, Any]:
     return model, loss_fn, train, held_out
 
 
-def _subsample(engine: Engine, data: Any, what: str, samples: int) -> list[Batch]:
-    """Random rows of a batch or a Dataset, or the first that a DataLoader gives."""
+def _subsample(engine: Engine, data: Any, what: str, samples: int) -> tuple[Drawn, int]:
+    """Random rows in their order, or the first of a stream; and how many rows there are, as far as that is known."""
     if isinstance(data, Dataset):
-        indexed = isinstance(data, Sized) and not isinstance(data, IterableDataset) and len(data) > 0
-        data = DataLoader(data, samples, shuffle=indexed)
-    batches: list[Batch] = []
-    for item in data if isinstance(data, DataLoader) else [data]:
-        batch = engine.batch(item, what)
-        rows = np.random.default_rng(0).permutation(batch.size)[: samples - size(batches)]
-        if len(rows) > 1 or not batches or batches[0].size == 1:  # BatchNorm refuses a last batch of one
-            batches += mini_batches(batch.take(rows) if batch.cuttable else batch)
-        if samples - size(batches) <= (batches[0].size > 1):
-            break
-    if not batches:
+        data = DataLoader(data, samples)
+    if not isinstance(data, DataLoader):
+        batch = engine.batch(data, what)
+        rows = places_drawn(batch.size, samples if batch.cuttable else batch.size)
+        drawn, total = Drawn([batch.take(rows) if batch.cuttable else batch], rows), batch.size
+    elif ids := ids_drawn_on(data):
+        drawn, total = _fetched(engine, data, np.array(ids)[places_drawn(len(ids), samples)], what), len(data.dataset)  # type: ignore[arg-type]
+    else:
+        drawn = _first_of_stream(engine, data, what, samples)
+        total = len(drawn)
+    if not drawn.batches:
         raise LPKError(f"{what} is empty; it needs at least one sample.")
-    engine.losses(batches[0])
-    return batches
+    engine.losses(drawn.batches[0])
+    return drawn, total
+
+
+def _fetched(engine: Engine, loader: DataLoader[Any], rows: np.ndarray, what: str) -> Drawn:
+    """As `loader` makes its batches, with any that its `collate_fn` reorders put back in order."""
+    size = loader.batch_size or getattr(loader.sampler, "batch_size", None) or 32
+    lists = [own.tolist() for own in np.array_split(rows, max(1, len(rows) // size))]  # never a last batch of one
+    order: dict[str, Any] = {"batch_sampler": lists} if loader.batch_sampler else {"batch_size": None, "sampler": lists}
+    listener = LoaderListener(DataLoader(loader.dataset, collate_fn=loader.collate_fn, **order))
+    found = listener.listening(lambda: [listener.identify(data, lambda: 0) for data in listener.loader])
+    pieces = [_in_order(engine, fetched, what) for fetched in found if fetched is not None]
+    return Drawn([batch for batch, _ in pieces], np.concatenate([own for _, own in pieces] or [rows[:0]]))
+
+
+def _in_order(engine: Engine, fetched: Fetched, what: str) -> tuple[Batch, np.ndarray]:
+    if fetched.mistake is not None:
+        raise fetched.mistake
+    batch, rows = engine.batch(fetched.data, what), fetched.ids.numpy()
+    if batch.size != len(rows):
+        raise LPKError(f"A batch of {len(rows)} samples from {what} has {batch.size} losses; it needs one for each.")
+    return (batch.take(rows.argsort()), np.sort(rows)) if batch.cuttable else (batch, rows)
+
+
+def _first_of_stream(engine: Engine, loader: DataLoader[Any], what: str, samples: int) -> Drawn:
+    batches, count = list[Batch](), 0
+    for item in loader:
+        batch = engine.batch(item, what)
+        size = min(batch.size, samples - count) if batch.cuttable else batch.size
+        if size == 1 and batches and batches[0].size > 1:  # BatchNorm refuses a last batch of one
+            break
+        batches.append(batch.take(range(size)) if batch.cuttable else batch)
+        if (count := count + size) >= samples:
+            break
+    return Drawn(batches, np.arange(count))

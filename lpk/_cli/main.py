@@ -10,10 +10,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from lpk._cli import arrays, checks, files, function, report, summary
+from lpk._cli import arrays, checks, files, function, network, report, scores, summary, tables
+from lpk._cli.words import Words
 from lpk._errors import LPKError, require_count, require_fraction, require_positive
 
-PASSED, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+PASSED, FAILED, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 0, 1, 2, 130, 141
+_TABLE_FLAGS = ("column", "id", "ignore", "separator", "decimal", "skip_rows", "encoding", "missing")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,18 +24,30 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        status = _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's own flush would fail again
+        return CLOSED_PIPE
+
+
+def _run(arguments: list[str]) -> int:
     try:
         options = _parser().parse_args(arguments)
         return _verify(options) if options.command == "verify" else _report(options)
-    except LPKError as error:
-        message = " ".join(str(error).split())
+    except BrokenPipeError:
+        raise
+    except (LPKError, OSError) as error:
+        said = f"Could not use {error.filename or 'a file'}: {error.strerror}." if isinstance(error, OSError) else error
+        message = " ".join(str(said).split())
         print(f"lpk: {message}", file=sys.stderr)
         if "--json" in arguments:
             print(json.dumps({"passed": False, "relative_error": None, "error": message}))
         return BAD_INPUT
-    except KeyboardInterrupt:
-        return INTERRUPTED
 
 
 def _parser() -> _Parser:
@@ -43,7 +57,8 @@ def _parser() -> _Parser:
 
     about = "check that the training samples' contributions add up to the measured change in loss"
     epilog = "Exit status: 0 passed, 1 failed, 2 bad input."
-    add = commands.add_parser("verify", help=about, description=about, epilog=epilog, allow_abbrev=False).add_argument
+    verify = commands.add_parser("verify", help=about, description=about, epilog=epilog, allow_abbrev=False)
+    add = verify.add_argument
     add(
         "target",
         nargs="?",
@@ -51,19 +66,31 @@ def _parser() -> _Parser:
         help="a saved run, or a function that returns (model, loss_fn, train[, held_out]); "
         "by default, a two-layer network on scikit-learn's digits",
     )
-    add("--data", type=Path, metavar="FILE.npz", help="x and y, or x_train and y_train, for the two-layer network")
+    add("--data", type=Path, metavar="FILE", help="for the two-layer network: a table, or an .npz with x and y")
+    add("--task", choices=("classes", "regression"), help="what the data's target is (chosen from its values)")
+    add("--held-out", type=float, metavar="FRACTION", help="the share of the data to hold out (a third); it may be 0")
     add("--out", type=Path, metavar="DIR", help="write the figure and the runs there")
     add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
     add("--rtol", type=float, help="the relative error to accept (1e-5 for a flow, 1e-3 with kinks, 1e-2 for SGD)")
-    add("--samples", type=int, help=f"most samples to train on ({arrays.SAMPLES}; {function.SAMPLES} for a function)")
-    add("--steps", type=int, help=f"SGD steps ({arrays.STEPS}; {function.STEPS} for a function)")
+    add("--samples", type=int, help=f"most samples to train on ({network.SAMPLES}; {function.SAMPLES} for a function)")
+    add("--steps", type=int, help=f"SGD steps ({network.STEPS}; {function.STEPS} for a function)")
     add("--lr", type=float, help="SGD's learning rate (a stable one); the flow runs for a time of steps * lr")
+    add = verify.add_argument_group("for a CSV or TSV file").add_argument
+    add("--target", dest="column", metavar="COLUMN", help="the column to predict")
+    add("--id", metavar="COLUMN", help="a column of ids or names; it labels the report, and is not trained on")
+    add("--ignore", action="append", metavar="COLUMN", help="a column to leave out; it may be repeated")
+    add("--separator", metavar="CHARACTER", help='between the cells, or "tab" (found from the header)')
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or , (.)")
+    add("--skip-rows", type=int, metavar="N", help="lines above the header (0)")
+    add("--encoding", help="of the text (utf-8)")
+    add("--missing", action="append", metavar="TEXT", help="what stands for a missing cell; it may be repeated")
 
     about = "write one self-contained HTML page about a saved run"
     add = commands.add_parser("report", help=about, description=about, allow_abbrev=False).add_argument
     add("run", type=Path, metavar="RUN", help="a file that run.save() wrote")
     add("--out", type=Path, metavar="FILE.html", help="the page, or a folder for it; by default it goes beside RUN")
-    add("--names", type=Path, metavar="FILE", help="text with one line for each training sample: its name")
+    add("--csv", type=Path, metavar="FILE.csv", help="also write each training sample's scores there")
+    add("--names", type=Path, metavar="FILE", help="text with one line for each row of the data: its name")
     add("--labels", type=Path, metavar="FILE", help="the same, with each sample's class or source")
     add("--probe-names", type=Path, metavar="FILE", help="text with one line for each probe: its name")
     add("--probe-labels", type=Path, metavar="FILE", help="the same, with each probe's class")
@@ -89,40 +116,71 @@ def _checks(options: argparse.Namespace) -> tuple[str, list[checks.Check]]:
     """What was checked, in words, and the results."""
     target, training = options.target, (options.steps, options.lr, options.rtol)
     if target is None:
-        problem = arrays.problem(options.data, options.samples)
+        problem = network.problem(_data(options), options.samples, options.held_out, options.task)
         return problem.description, checks.train_and_check(problem, *training)
+    _refuse(options, ("task", "held_out", *_TABLE_FLAGS), f"is for --data, and {target} brings its own")
     if options.data is not None:
         raise LPKError(f"--data is for the built-in network, and {target} brings its own data. Pass only one of them.")
-    if target.lower().endswith(".npz"):
+    if target.lower().endswith((".npz", ".csv", ".tsv")):
         raise LPKError(f"{target} is named like data, not like a saved run. Pass it as --data {target}.")
     if target.endswith(".py") or ".py:" in target:
         path, name = function.split(target)
         with function.running(path):
             problem = function.problem(path, name, options.samples)
             return problem.description, checks.train_and_check(problem, *training)
-    for name in ("samples", "steps", "lr"):
-        if getattr(options, name) is not None:
-            raise LPKError(f"--{name} sets up training, and a saved run is not trained again. Leave it out.")
+    _refuse(options, ("samples", "steps", "lr"), "sets up training, and a saved run is not trained again")
     return f"The saved run {target}.", [checks.check_saved(files.read_run(Path(target)), options.rtol)]
+
+
+def _refuse(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if getattr(options, name) is not None:
+            raise LPKError(f"--{'target' if name == 'column' else name.replace('_', '-')} {reason}. Leave it out.")
+
+
+def _data(options: argparse.Namespace) -> network.Data:
+    path = options.data
+    if options.held_out is not None and not 0 <= options.held_out < 1:
+        raise LPKError(f"--held-out={options.held_out} is out of range; pass a share of at least 0 and below 1.")
+    suffix = ".npz" if path is None else path.suffix.lower()
+    if suffix == ".npz" or options.column is None and suffix not in (".csv", ".tsv", ".txt"):
+        _refuse(options, _TABLE_FLAGS, "is for a table, given as --data FILE.csv")
+        return arrays.read(path)
+    if options.column is None:
+        raise LPKError(f"{path} is a table, so it needs --target COLUMN: the name of the column to predict.")
+    separator = "\t" if options.separator in ("tab", "\\t") else options.separator
+    if (options.skip_rows or 0) < 0 or separator is not None and len(separator) != 1:
+        raise LPKError('--skip-rows must be at least 0, and --separator one character or "tab".')
+    layout = tables.Layout(
+        target=options.column,
+        id=options.id,
+        ignore=options.ignore or [],
+        separator=separator,
+        decimal=options.decimal or ".",
+        skip_rows=options.skip_rows or 0,
+        encoding=options.encoding or "utf-8",
+        missing=options.missing or [],
+    )
+    return tables.read(path, layout)
 
 
 def _report(options: argparse.Namespace) -> int:
     run, out = files.read_run(options.run), options.out or options.run.parent
-    probes, samples = run.contributions.shape
-    words = report.Words(
-        names=files.read_lines(options.names, samples, "training samples"),
-        labels=files.read_lines(options.labels, samples, "training samples"),
-        probe_names=files.read_lines(options.probe_names, probes, "probes"),
-        probe_labels=files.read_lines(options.probe_labels, probes, "probes"),
-    )
+    lists = options.names, options.labels, options.probe_names, options.probe_labels
+    words = Words.read(run, *lists)
     if out.is_dir() or not out.suffix:
         out = out / options.run.with_suffix(".html").name
-    inputs = (options.run, options.names, options.labels, options.probe_names, options.probe_labels)
-    if out.exists() and any(path and out.samefile(path) for path in inputs):
-        raise LPKError(f"The page would replace {out}, which it is made from. Pass another --out.")
+    files.require_replaceable(out, report.BEGINNING, "page", (options.run, *lists))
+    if options.csv is not None:
+        if options.csv.resolve() == out.resolve():
+            raise LPKError(f"--csv and --out both name {out}; give each a file of its own.")
+        files.require_replaceable(options.csv, scores.FIRST_CELL, "table of scores", (options.run, *lists))
+        files.make_folder(options.csv.parent)
     files.make_folder(out.parent)
     report.write(run, options.run.name, words, out)
-    print(f"Wrote {out}")
+    if options.csv is not None:
+        scores.write(run, words, options.csv)
+    print(*(f"Wrote {path}" for path in (out, options.csv) if path), sep="\n")
     return PASSED
 
 

@@ -6,13 +6,49 @@ import numpy as np
 from torch import nn
 
 from lpk._gradients.batches import Batch, LossFn
+from lpk._run.figures import Source
 
 _BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
+class Drawn:
+    """Samples in the order of the user's data, with the number of each one's row there."""
+
+    batches: list[Batch]
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def first(self, count: int) -> "Drawn":
+        """A batch that cannot be cut is taken whole."""
+        batches, left = [], count
+        for batch in self.batches:
+            if left > 0:
+                batches.append(batch.take(range(min(left, batch.size))) if batch.cuttable else batch)
+            left -= batch.size
+        return Drawn(batches, self.rows[: sum(batch.size for batch in batches)])
+
+    def mini_batches(self) -> list[tuple[Batch, np.ndarray]]:
+        """With their samples' places among these. They are random, since data is often sorted by class.
+
+        They have nearly equal sizes, so that none is left with the single sample that BatchNorm refuses.
+        """
+        found, start, generator = [], 0, np.random.default_rng(0)
+        for batch in self.batches:
+            if batch.cuttable:
+                pieces = np.array_split(generator.permutation(batch.size), -(-batch.size // _BATCH_SIZE))
+                found += [(batch.take(rows), start + rows) for rows in pieces]
+            else:
+                found.append((batch, start + np.arange(batch.size)))
+            start += batch.size
+        return found
+
+
+@dataclass(frozen=True)
 class Problem:
-    """`train` holds SGD's mini-batches. The first `probes` samples of `train` and of `held_out` are the probes.
+    """The first `probes` samples of `train` and of `held_out` are the probes.
 
     `steps` is the default number of steps, and `largest_rate` is where the search for a learning rate starts.
     """
@@ -20,19 +56,9 @@ class Problem:
     description: str
     model: nn.Module
     loss_fn: LossFn
-    train: list[Batch]
-    held_out: list[Batch]
+    train: Drawn
+    held_out: Drawn
+    source: Source
     probes: int
     steps: int
     largest_rate: float
-
-
-def size(batches: list[Batch]) -> int:
-    return sum(batch.size for batch in batches)
-
-
-def mini_batches(batch: Batch) -> list[Batch]:
-    """Of nearly equal sizes, so that none is left with the single sample that BatchNorm refuses."""
-    if not batch.cuttable:
-        return [batch]
-    return [batch.take(rows) for rows in np.array_split(np.arange(batch.size), -(-batch.size // _BATCH_SIZE))]

@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,15 @@ from typing import Any
 from lpk import influence, plot
 from lpk._cli.checks import judge
 from lpk._cli.summary import png
+from lpk._cli.words import Words
 from lpk._files import write_atomically
 from lpk._run.figures import ledger_terms
 from lpk._run.run import Run
-from lpk._run.verification import leeway
+from lpk._run.verification import leeway, reason_for_verdict
 
 _PROBES_SHOWN, _GROUPS_SHOWN = 5, 30
 _UNIT = "Amounts are in loss units. Negative means that the loss was lowered."
+BEGINNING = "<!doctype html>"
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -40,16 +41,6 @@ th:last-child, td:last-child { text-align: right; white-space: nowrap }
 </style>"""
 
 
-@dataclass(frozen=True)
-class Words:
-    """The user's text for each training sample and for each probe."""
-
-    names: list[str] | None
-    labels: list[str] | None
-    probe_names: list[str] | None
-    probe_labels: list[str] | None
-
-
 def write(run: Run, name: str, words: Words, path: Path) -> None:
     parts = [_HEAD, _text("title", f"lpk report: {name}"), _verdict(run, name)]
     if len(run.initial_loss):
@@ -64,9 +55,12 @@ def _verdict(run: Run, name: str) -> str:
     if len(run.initial_loss):
         check, note = judge(run)
         style, heading = ("passed", "Equivalence passed") if check else ("failed", "Equivalence FAILED")
+        reason = reason_for_verdict(check)
+        error = f"The ledger {'adds' if check else 'does not add'} up to the measured change in the probes' losses"
         lines = [
-            f"The ledger {'adds' if check else 'does not add'} up to the measured change in the probes' losses: "
-            f"relative error {check.relative_error:.2e}, at rtol {check.rtol:g}.",
+            f"{error}: {reason}, at rtol {check.rtol:g}."
+            if reason.startswith("relative")
+            else f"{reason.capitalize()}.",
             leeway(run) if check and check.relative_error > check.rtol else None,
             check.cause and f"Cause: {check.cause}",
             note,
@@ -147,7 +141,9 @@ def _label_errors(run: Run, words: Words) -> list[str]:
 
 def _samples(caption: str, ids: list[int], quantity: str, values: list[str], words: Words) -> str:
     known = {name: texts for name, texts in (("name", words.names), ("label", words.labels)) if texts}
-    rows = [(i, *(texts[i] for texts in known.values()), value) for i, value in zip(ids, values, strict=True)]
+    rows = [
+        (words.rows[i], *(texts[i] for texts in known.values()), value) for i, value in zip(ids, values, strict=True)
+    ]
     return _table(caption, ("sample", *known, quantity), rows)
 
 

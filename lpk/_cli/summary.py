@@ -11,6 +11,8 @@ from lpk import plot
 from lpk._cli.checks import Check
 from lpk._files import write_atomically
 from lpk._run.bound import Bound
+from lpk._run.figures import details_of
+from lpk._run.verification import reason_for_verdict
 from lpk.bounds import ChordBound
 
 if TYPE_CHECKING:
@@ -21,6 +23,9 @@ def as_text(subject: str, checks: list[Check], written: list[Path]) -> str:
     lines = [subject]
     for check in checks:
         parts = [repr(check.verification), *([f"  {check.note}"] if check.note else [])]
+        if (source := details_of(check.run).source) is not None:
+            worst = int(check.verification.residual.abs().nan_to_num(math.inf).argmax())
+            parts.append(f"  Probe {worst} is {source.probes[worst]} of the data, counting from 0.")
         parts += [repr(bound) for bound in (_bound(check), check.chord) if bound is not None]
         if check.gap is not None:
             parts.append(f"Measured gap (held-out less training loss): {check.gap[-1]:.4g}")
@@ -48,7 +53,7 @@ def write(checks: list[Check], folder: Path) -> list[Path]:
     figure = Figure(figsize=(11, 3.3 * len(checks)), layout="constrained")
     for row, check in zip(figure.subfigures(len(checks), squeeze=False).flat, checks, strict=True):
         verdict = "passed" if check.verification else "FAILED"
-        title = f"{check.title}: {verdict}, relative error {check.verification.relative_error:.1e}"
+        title = f"{check.title}: {verdict}, {reason_for_verdict(check.verification)}"
         row.suptitle(title, fontweight="bold", parse_math=False)
         left, middle, right = row.subplots(1, 3)
         plot.equivalence(check.run, ax=left)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -48,7 +47,7 @@ class BatchRecording:
         require: Callable[[list[str]], None] = lambda kinds: None,
     ) -> "BatchRecording":
         """`require` may refuse the kinds of the optimizers. Warns of a recording that ended early."""
-        reader = opened_for(Path(folder), model, loss_fn)
+        reader = opened_for(folder, model, loss_fn)
         require(reader.start.get("optimizers", []))
         recording = BatchRecording(reader, model, loss_fn, optimizer, penalty)
         if reason := recording.reader.tracking_stopped() or recording.reader.cut_short():

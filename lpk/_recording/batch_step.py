@@ -27,6 +27,7 @@ class Pass:
 
     `batch` is in its stored form. `module_states` pairs each outermost module that was called with the random state
     that it began in, or with None where that follows from `random_state`. `in_eval` names the modules in eval mode.
+    `numbers` has the module, the name and the value of each attribute that is a float, such as a dropout rate.
     """
 
     batch: Any
@@ -35,6 +36,7 @@ class Pass:
     random_state: list[Tensor]
     module_states: list[Any]
     in_eval: list[str]
+    numbers: list[Any]
     autocast: str | None
     rank: int
 

@@ -11,7 +11,7 @@ from lpk import _files
 from lpk._errors import LPKError
 
 START, STOP, LOCK = "start.safetensors", "stop.safetensors", ".recording.lock"
-# An empty file that is there until the recording is closed. On a full disk, no file could be written to say so later.
+# It is there until the recording is closed, since on a full disk no file could be written later. It may hold a reason.
 UNFINISHED = "unfinished"
 _OWN_FILE = re.compile(r"\.?(start|stop|(step|checkpoint)-\d+)\.safetensors(\.\w+\.partial)?|" + UNFINISHED)
 
@@ -53,6 +53,8 @@ class RecordingReader:
     def cut_short(self) -> str | None:
         if not (self.folder / UNFINISHED).exists() or (self.folder / STOP).exists():
             return None
+        if reason := (self.folder / UNFINISHED).read_text("utf-8", "replace"):
+            return f"The recording is cut short. {reason}"
         return (
             f"The recording is cut short after {self._length} steps: the disk failed or ran out of space, the process "
             "was killed, or the tracker is not closed yet."

@@ -1,5 +1,6 @@
 """How a recording knows its model again: by its parameters, and by one call of a module with its result."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lpk._errors import LPKError, require_module
+from lpk._files import PathLike
 from lpk._gradients.batches import Batch, LossFn, leaves, map_tensors
 from lpk._gradients.gradients import Weights, rounding_tolerance, working_dtype
 from lpk._gradients.interception import Interceptor, Listener
@@ -63,11 +65,13 @@ def take_reference_call(model: StandIn, batch: Batch) -> ReferenceCall | None:
     return ReferenceCall(module, list(args), kwargs, _outputs(model, module, args, kwargs))
 
 
-def opened_for(folder: Path, model: nn.Module, loss_fn: LossFn) -> RecordingReader:
+def opened_for(folder: PathLike, model: nn.Module, loss_fn: LossFn) -> RecordingReader:
     """The recording in `folder`, on the model's device. Refuses a model other than the recorded one."""
+    if not isinstance(folder, str | os.PathLike):
+        raise LPKError(f"Expected the folder that was given to Tracker as record, and got a {type(folder).__name__}.")
     require_module(model)
     parameters = Weights(model.named_parameters())
-    recording = RecordingReader(folder, TrackedModel.of(model, parameters).device)
+    recording = RecordingReader(Path(folder), TrackedModel.of(model, parameters).device)
     start = recording.start
     initial = Values(start["tracked"] | start["untracked"], start["buffers"])
     _require_same_parameters(parameters, initial.weights)

@@ -118,8 +118,12 @@ class Rerun:
     def losses(self, one: Pass, announce: Callable[[Any, Tensor], None] | None = None) -> Tensor:
         """The forward pass. `announce` gets the batch and its ids just before."""
         in_eval, data = set(one.in_eval), restored(one.batch, self.device)
-        for name, module in self.module.named_modules():
+        modules = dict(self.module.named_modules())
+        for name, module in modules.items():
             vars(module)["training"] = name not in in_eval
+        for name, key, value in one.numbers:
+            if name in modules and key in vars(modules[name]):
+                vars(modules[name])[key] = value
         set_random_state(one.random_state, self.device)
         if announce is not None:
             announce(data, one.ids)

@@ -104,6 +104,7 @@ class RecordingWriter:
                 earlier.taken_over = True
                 earlier.close()
             self._claim = _Claim(folder)
+            _files.remove_abandoned(folder)
         except TimeoutError:
             return f"Another tracker is recording in {folder}. Close it first, or record elsewhere."
         except OSError as error:
@@ -124,7 +125,7 @@ class RecordingWriter:
             raise LPKError(f"{folder} lacks some of the {steps} steps of this state, so it cannot be continued.")
         self.token, self.steps, self._begun = token, steps, True
         if self._claim is not None:
-            (folder / UNFINISHED).touch()
+            (folder / UNFINISHED).write_bytes(b"")
             self._claim.holds_own_recording = True
             later = [number for number in step_numbers(folder, "checkpoint") if number > steps]
             for name in (*map(checkpoint_name, later), *map(step_name, reversed(step_numbers(folder)[steps:])), STOP):
@@ -222,9 +223,12 @@ class RecordingWriter:
         remedy = 'pass record_as="batches"' if self._record_as == "shares" else "record a shorter run"
         return Use(what, remedy, disk=self._step_bytes * steps)
 
-    def close(self, finished: bool = True, stopped: str | None = None) -> None:
-        """`stopped` says why tracking ended early. A recording that is not `finished` is marked as cut short."""
+    def close(self, finished: bool = True, stopped: str | None = None, cut_short: str | None = None) -> None:
+        """`stopped` says why tracking ended early, and `cut_short` why a recording is not `finished`."""
         if (claim := self._claim) is not None:
+            if cut_short is not None and claim.holds_own_recording and self._record_as == "batches":
+                with suppress(OSError):
+                    (self._folder / UNFINISHED).write_text(cut_short, "utf-8")
             if stopped is not None and claim.holds_own_recording:
                 try:
                     _files.write(self._folder / STOP, "stop", stopped)

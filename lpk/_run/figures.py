@@ -53,6 +53,28 @@ class Audits:
         return replace(first, steps=max(audits.steps for audits in ranks))
 
 
+@stored_as("Source")
+@dataclass(frozen=True)
+class Source:
+    """For a run that the command made: each training sample's row among the `total` of the user's data.
+
+    `probes` says which row each probe is. `names` and `labels` are the training samples', where the data had them.
+    """
+
+    rows: list[int]
+    total: int
+    probes: list[str]
+    names: list[str] | None
+    labels: list[str] | None
+
+    def fits(self, probes: int, samples: int) -> bool:
+        texts = [own for own in (self.names, self.labels) if own is not None]
+        are_rows = all(type(row) is int and 0 <= row < self.total for row in self.rows)
+        are_texts = all(isinstance(text, str) for own in (self.probes, *texts) for text in own)
+        are_whole = len(self.rows) == samples and all(len(own) == samples for own in texts)
+        return are_rows and are_texts and are_whole and len(self.probes) == probes
+
+
 @stored_as("Details")
 @dataclass(frozen=True, eq=False)
 class Details:
@@ -82,6 +104,7 @@ class Details:
     part_of: dict[str, str] | None = None
     tokens: Tokens | None = None
     whole_change: float | None = None
+    source: Source | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)

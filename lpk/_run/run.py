@@ -14,7 +14,7 @@ from lpk._run.bound import Bound, one_run_bound
 from lpk._run.figures import Details, Figures, History, details_of, ledger_terms, parts_of
 from lpk._run.notes import NOTICES, failed_audit, unplaced_shares
 from lpk._run.stretch import since
-from lpk._run.verification import Verification, verify
+from lpk._run.verification import Verification, reason_for_verdict, verify
 
 __all__ = ["Details", "History", "Run", "load"]  # a pickled run names its parts by this module
 
@@ -80,7 +80,7 @@ class Run(Figures):
         lines = [f"Run: {course or f'{rows} steps of {method}'}, {samples} training samples, {probes} probes"]
         if probes:
             check = self.verify()
-            lines.append(f"  verify(): {'passed' if check else 'FAILED'}, relative error {check.relative_error:.2e}")
+            lines.append(f"  verify(): {'passed' if check else 'FAILED'}, {reason_for_verdict(check)}")
             lines.append(f"  mean probe loss: {self.initial_loss.mean():.4g} -> {self.final_loss.mean():.4g}")
             lines += [f"    {term.mean():+11.4g}  {name}" for name, term in ledger_terms(self).items()]
         if rows:
@@ -130,4 +130,5 @@ def _is_whole(run: Run) -> bool:
         and all(isinstance(number, int | float) for number in numbers)
         and all(isinstance(text, str) for text in (*texts, *(details.part_of or {}).values()))
         and (details.tokens is None or details.tokens.fits(m, n))
+        and (details.source is None or details.source.fits(m, n))
     )

@@ -11,6 +11,7 @@ from lpk._errors import LPKError, checked_place, require_choice
 from lpk._run.figures import ledger_terms, parts_of
 from lpk._run.run import Run
 
+_MOST_CHARACTERS = 2**20
 UNIT = "loss units; negative lowered the loss"
 
 
@@ -86,6 +87,12 @@ def shortened(value: Any, length: int) -> str:
 
 def grouped(groups: Any, size: int, name: str, members: str) -> tuple[np.ndarray, Tensor]:
     """The distinct values in sorted order, and each entry's place among them, shape (size,)."""
+    if isinstance(groups, list | tuple) and len(groups) == size and all(isinstance(text, str) for text in groups):
+        place_of = {text: place for place, text in enumerate(sorted(set(groups)))}
+        is_wide = len(place_of) * max(map(len, place_of), default=0) > _MOST_CHARACTERS  # numpy pads all to the longest
+        return np.array([*place_of], object if is_wide else str), torch.tensor(
+            [place_of[text] for text in groups], device="cpu"
+        )
     try:
         values = np.asarray(groups.detach().cpu() if isinstance(groups, Tensor) else groups)
         keys, places = np.unique(values, return_inverse=True)

@@ -29,13 +29,15 @@ class Verification:
     audited_steps: int = 0
     _steps: int = 0
     _leeway: str = ""
+    _objection: str | None = None
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __repr__(self) -> str:
         verdict = "passed" if self.passed else "FAILED"
-        lines = [f"Equivalence {verdict}: relative error {self.relative_error:.2e} (rtol {self.rtol:g})"]
+        rtol = "" if self._objection else f" (rtol {self.rtol:g})"
+        lines = [f"Equivalence {verdict}: {reason_for_verdict(self)}{rtol}"]
         if self.passed and self.relative_error > self.rtol:
             lines.append(f"  {self._leeway}")
         worst = int(self.residual.abs().nan_to_num(math.inf).argmax())
@@ -50,6 +52,21 @@ class Verification:
         if self.cause:
             lines.append(textwrap.fill(f"Cause: {self.cause}", 100, initial_indent="  ", subsequent_indent="  "))
         return "\n".join(lines)
+
+
+def reason_for_verdict(verification: Verification) -> str:
+    """The relative error, unless something else made it fail."""
+    return verification._objection or f"relative error {verification.relative_error:.2e}"
+
+
+def _objection(run: Figures) -> str | None:
+    """What fails a run whatever its error."""
+    details = details_of(run)
+    if details.audits.failed_step is not None:
+        return f"the audit of step {details.audits.failed_step} found credit given to the wrong samples"
+    if details.stopped is not None:
+        return "tracking stopped early" if "steps" in details.notes else "the flow stopped early"
+    return None if len(run.history.time) else "the run has no steps"
 
 
 def rounding_floor(losses: Tensor, epsilon: float) -> float:
@@ -74,10 +91,11 @@ def verify(run: Figures, rtol: float | None) -> Verification:
     residual = change - run.contributions.sum(1) - sum(run.other.values())
     error, scale = float(residual.norm()), float(change.norm())
     allowed = max(rtol * scale, rtol * (details.whole_change or 0), rounding_floor(run.initial_loss, details.epsilon))
-    passed = error <= allowed < math.inf and details.stopped is None and details.audits.failed_step is None
+    passed = error <= allowed < math.inf and _objection(run) is None
     relative_error = error / scale if scale else (math.inf if error else 0.0)
     cause, steps = None if passed else _cause(run, residual, rtol), len(run.history.time) * ("steps" in details.notes)
-    return Verification(passed, relative_error, residual, rtol, cause, change, details.audits.steps, steps, leeway(run))
+    audited, words = details.audits.steps, (leeway(run), _objection(run))
+    return Verification(passed, relative_error, residual, rtol, cause, change, audited, steps, *words)
 
 
 def _cause(run: Figures, residual: Tensor, rtol: float) -> str:
@@ -86,6 +104,8 @@ def _cause(run: Figures, residual: Tensor, rtol: float) -> str:
         return failed_audit(details.audits)
     if details.stopped is not None:
         return f"{details.stopped} The run holds the steps before it."
+    if not len(run.history.time):
+        return "no optimizer step was tracked, so there is nothing to check. Train while the tracker is open."
     parts = (run.unattributed, details.quadrature_error, residual - run.unattributed - details.quadrature_error)
     unattributed, quadrature, rest = (float(part.norm().nan_to_num(math.inf)) for part in parts)
     seen = [f"From step {step}, {CAUSES[key]}." for key, step in details.notes.items() if key in CAUSES]

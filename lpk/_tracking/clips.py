@@ -1,23 +1,23 @@
 """Noting the limits of the loop's clipping. Its effect is measured anyway, but a changed run needs the limits."""
 
+import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from lpk import _torch
+from lpk._gradients.gradients import rounding_tolerance
 from lpk._gradients.model import TrackedModel
 from lpk._recording.batch_step import Clip
 
 
 @dataclass(frozen=True)
 class SeenClip:
-    """`norm` is that of the gradients, if they were clipped by it."""
+    """`factor` is what clipping by norm multiplied the gradients by."""
 
     clip: Clip
-    norm: Tensor | None = None
-
-    def factor(self) -> float:
-        return 1.0 if self.norm is None else min(1.0, self.clip.limit / (float(self.norm) + 1e-6))
+    factor: float = 1.0
 
 
 def note_clip(clips: list[SeenClip], clamped: list[Tensor], model: TrackedModel) -> None:
@@ -25,10 +25,20 @@ def note_clip(clips: list[SeenClip], clamped: list[Tensor], model: TrackedModel)
     if (call := _torch.running_clip()) is None:
         return
     with _torch.NoFunctionModes():
-        if "clip_value" in call:
-            names = [name for name, p in model.parameters.items() if any(p.grad is grad for grad in clamped)]
-            clips.append(SeenClip(Clip(names, float(call["clip_value"]), None)))
-        else:
-            known = {id(parameter): name for name, parameter in model.parameters.items()}
-            names = [known[id(parameter)] for parameter in call["parameters"] if id(parameter) in known]
-            clips.append(SeenClip(Clip(names, float(call["max_norm"]), float(call["norm_type"])), call["total_norm"]))
+        by_value = "clip_value" in call
+        clipped = set(map(id, clamped if by_value else call["grads"]))
+        grads = {name: p.grad for name, p in model.parameters.items() if p.grad is not None and id(p.grad) in clipped}
+        if by_value:
+            clips.append(SeenClip(Clip(list(grads), float(call["clip_value"]), None)))
+        elif grads and (order := _order_of(norm := float(call["total_norm"]), list(grads.values()))) is not None:
+            limit = float(call["max_norm"])
+            clips.append(SeenClip(Clip(list(grads), limit, order), min(1.0, limit / (norm + 1e-6))))
+
+
+def _order_of(norm: float, grads: list[Tensor]) -> float | None:
+    """torch is only told the norm. None if it is not one of these gradients'."""
+    tolerance = 4 * rounding_tolerance(torch.finfo(grads[0].dtype).eps)
+    for order in (2.0, math.inf, 1.0):
+        if abs(float(torch.nn.utils.get_total_norm(grads, order)) - norm) <= tolerance * norm:
+            return order
+    return None

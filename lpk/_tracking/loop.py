@@ -477,11 +477,13 @@ class TrackedLoop:
         self._signatures = None
 
     def close(self) -> None:
-        self.closed = True
+        was_open, self.closed = not self.closed, True
         _OPEN.discard(self)
         _let_go(self._capture.interceptor, self._hooks)
         self.settle()
         self._release()
+        if was_open and self._recorder is not None:
+            self._recorder.warn_if_outdated(lambda: unobserved(self.model_has_changed, self._model.device))
 
     def _release(self) -> None:
         """What only further steps would need."""

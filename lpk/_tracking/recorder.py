@@ -12,6 +12,11 @@ from lpk._recording.writer import RecordingWriter
 from lpk._tracking.batch_recorder import BatchRecorder
 from lpk._tracking.faults import reason_for
 
+_STEPS_BETWEEN_CHECKS = 32
+_OUTDATED = (
+    "The model was changed after its last step, as by loading a checkpoint or by a forward pass in training mode. The "
+    "recording, and so lpk.removal, ends with the model as that step left it."
+)
 # A step as it is written, or why it cannot be.
 Recorded = StepRecord | BatchStep | str
 
@@ -42,11 +47,18 @@ class Recorder:
             assert self.batches is not None
             self.writer.write(number, self.batches.checked(step, self._accountant.totals.notes))
             snapshot = self._accountant.snapshot
-            if self.writer.is_checkpoint_due(3 * sum(weight.nbytes for weight in snapshot.weights.values())):
-                self.writer.write_checkpoint(self.batches.checkpoint(snapshot))
+            is_due = self.writer.is_checkpoint_due(3 * sum(weight.nbytes for weight in snapshot.weights.values()))
+            if is_due or number % _STEPS_BETWEEN_CHECKS == 0:
+                self.batches.check_next(checkpoint := self.batches.checkpoint(snapshot))
+                if is_due:
+                    self.writer.write_checkpoint(checkpoint)
             return None
 
         self._attempt(work)
+
+    def warn_if_outdated(self, model_has_changed: Callable[[], bool]) -> None:
+        if self.batches is not None and self._accountant.totals.recording_stopped is None and model_has_changed():
+            warnings.warn(_OUTDATED, stacklevel=2)
 
     def close(self, stopped: str | None = None) -> None:
         """`stopped` says why tracking ended early. Otherwise the last step gets a checkpoint."""
@@ -60,7 +72,7 @@ class Recorder:
                 work()
         except Exception as error:
             stopped = f"The recording ended after {self.writer.steps} steps: {reason_for(error)}"
-            self.writer.close(finished=False)
+            self.writer.close(finished=False, cut_short=stopped)
             self._accountant.note_recording_stopped(stopped)
             if isinstance(error, NotRepeatable) and self.batches is not None and not self.batches.is_checked:
                 advice = 'Or else use record_as="shares", which takes any loop and serves replay alone.'

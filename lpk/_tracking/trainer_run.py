@@ -135,6 +135,10 @@ class TrainerRun:
     def batch_ended(self) -> None:
         self._adopt().batch_ended()
 
+    def figures(self) -> dict[str, float]:
+        """For the framework's logger."""
+        return {} if self.tracker is None else {f"lpk/{name}": value for name, value in self.tracker.progress().items()}
+
     def state(self) -> dict[str, Any]:
         """For the framework's checkpoint, which is better saved without it than not at all."""
         try:

@@ -11,11 +11,13 @@ from lpk._errors import LPKError, require_count, require_fraction
 from lpk._files import PathLike
 from lpk._gradients.batches import LossFn
 from lpk._recording.batch_recording import BatchRecording
+from lpk._recording.stored_batch import restored
 from lpk._tracking.loaders import LoaderListener
 from lpk.bounds._gap import Gap
 from lpk.bounds._training import measured_losses
 
 
+@torch.inference_mode(False)
 def cross_validated_gap(
     folder: PathLike,
     model: nn.Module,
@@ -32,7 +34,8 @@ def cross_validated_gap(
     """Retrain a recording of batches without each of some random `folds`, each a `fraction` of `train`.
 
     The gap is how much more a fold's `measure`, by default its loss, rises than that of the other samples. `train` is
-    the training set: a batch, a Dataset or a DataLoader. The other arguments are as for `removal.retrain`.
+    the training set in the order of its ids: a batch, a Dataset, or a DataLoader of one. The other
+    arguments are as for `removal.retrain`.
     """
     from scipy.stats import t
 
@@ -50,6 +53,10 @@ def cross_validated_gap(
     rerun.isolated(lambda: recording.go_to(len(recording)))
     if (count := len(trained := losses())) != recording.samples:
         raise LPKError(f"train has {count} samples, and the recording {recording.samples}; pass the training set.")
+    first = recording.reader.step(1).passes[0]
+    _require_in_order(
+        measured_losses(rerun.module, measure, restored(first.batch, rerun.device), "a batch"), first.ids, trained
+    )
     if not 2 <= (size := round(fraction * count)) < count - 1 or folds * size > count:
         raise LPKError(
             f"{folds} folds of {size} samples cannot be left out of {count}: each needs two or more, and they must not "
@@ -70,3 +77,12 @@ def cross_validated_gap(
     error = math.sqrt(float(found.var()) / len(found) + float(trained.var()) / count)
     value, margin = float(found.mean()), float(t.isf(delta / 2, len(found) - 1)) * error
     return Gap(value, value - margin, value + margin, delta)
+
+
+def _require_in_order(of_batch: Tensor, ids: Tensor, of_train: Tensor) -> None:
+    """A recorded batch's losses may not be found in `train` at all, if it was augmented. They must not be elsewhere."""
+    nearest = torch.stack([(of_train - loss).abs().min() for loss in of_batch])
+    blur = 1e-5 * of_batch.abs() + 1e-7
+    is_found = (nearest <= blur).all() and nearest.median() < 0.01 * of_train.std() / len(of_train)  # not by chance
+    if is_found and ((of_batch - of_train[ids]).abs() > 100 * blur).any():
+        raise LPKError("train is in another order than in training; its row i must be the sample whose id was i.")

@@ -23,21 +23,21 @@ def drawn(engine: Engine, cutter: Cutter, train: Any, count: int) -> tuple[int, 
     """How many samples `train` has, and `count` of them, or all."""
     train = batch_or_loader(engine.sandbox, train, BATCH_SIZE)
     loader = getattr(train, "base_dataloader", train)  # accelerate's wrapper
-    if isinstance(loader, DataLoader) and (ids := _ids(loader)) is not None:
-        chosen = [ids[place] for place in _places(len(ids), count).tolist()]
+    if isinstance(loader, DataLoader) and (ids := ids_drawn_on(loader)) is not None:
+        chosen = [ids[place] for place in places_drawn(len(ids), count).tolist()]
         return len(ids), cutter.joined(map(cutter.sized, _loader_of(loader, chosen)))
     source = loader if isinstance(loader, DataLoader) else [train]
     size = sum(cutter.sized(batch).size for batch in source)
-    return size, cutter.joined(_rows_at(_places(size, count), map(cutter.sized, source)))
+    return size, cutter.joined(_rows_at(places_drawn(size, count), map(cutter.sized, source)))
 
 
-def _places(size: int, count: int) -> np.ndarray:
+def places_drawn(size: int, count: int) -> np.ndarray:
     if not size:
         raise LPKError("train is empty; it needs at least one sample.")
     return np.sort(np.random.default_rng(0).choice(size, min(size, count), replace=False))
 
 
-def _ids(loader: DataLoader[Any]) -> Sequence[Any] | None:
+def ids_drawn_on(loader: DataLoader[Any]) -> Sequence[Any] | None:
     """The indices that `loader` draws on. None if its samples cannot be fetched one by one."""
     batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.dataset, Sized):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lpk._run.selection import UNIT
+from lpk._run.selection import UNIT, shortened
 
 _PRINTED_ROWS = 30
 
@@ -52,7 +52,7 @@ class Table:
         return pandas.DataFrame(self.to_numpy())
 
     def __repr__(self) -> str:
-        names, numbers = [str(key) for key in self.keys[:_PRINTED_ROWS]], self._numbers()
+        names, numbers = [shortened(key, 60) for key in self.keys[:_PRINTED_ROWS]], self._numbers()
         width = max(map(len, [self._key_name, *names]))
         unit = self._unit if self._scores is None else f"contributions in {self._unit}"
         lines = [f"{self._title} ({unit})", f"  {self._key_name:<{width}}" + "".join(f"{name:>14}" for name in numbers)]

@@ -24,6 +24,7 @@ except ImportError as error:
 __all__ = ["track"]
 
 _STATE_FILE = "lpk_state.safetensors"
+_WRAPPED = ("train", "get_train_dataloader", "get_resumed_dataloader", "get_batch_samples", "training_step", "log")
 
 
 def track(
@@ -32,7 +33,8 @@ def track(
     """Track each later `trainer.train()`. Returns an object whose `result()` is the latest one's `Run`.
 
     `loss_fn` gets the model and a batch as the Trainer's collator makes it. The options are `Tracker`'s, and
-    `exact_checkpoints` is the `exact` of its `state_dict`.
+    `exact_checkpoints` is the `exact` of its `state_dict`. Beside the loss it logs "lpk/bound" and, with probes,
+    "lpk/residual" and "lpk/relative_error".
     """
     if not isinstance(trainer, Trainer):
         raise LPKError(f"trainer is a {type(trainer).__name__}; it must be a transformers.Trainer.")
@@ -44,13 +46,13 @@ def track(
 
 
 class _Tracking(TrainerCallback):
-    """No callback event is given the batch or the loader, so five of the Trainer's methods are wrapped as well."""
+    """No callback event is given the batch or the loader, so six of the Trainer's methods are wrapped as well."""
 
     def __init__(self, trainer: Any, fit: TrainerRun) -> None:
         self._trainer, self._fit = trainer, fit
         self._checkpoint: str | None = None
         self._training = False
-        for name in ("train", "get_train_dataloader", "get_resumed_dataloader", "get_batch_samples", "training_step"):
+        for name in _WRAPPED:
             self._wrap(name)
         trainer.add_callback(self)
 
@@ -92,6 +94,12 @@ class _Tracking(TrainerCallback):
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._fit.observe(inputs)
         return step(model, inputs, *args, **kwargs)
+
+    def _log(self, log: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """A callback would come too late for the loggers that were added before it."""
+        if self._training and not logs.keys().isdisjoint(("loss", "train_loss")):
+            logs.update(self._fit.figures())
+        return log(logs, *args, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = None

@@ -4,13 +4,19 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
+import tempfile
+import uuid
+import warnings
+import weakref
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from lpk._errors import LPKError, MissingExtra
 from lpk._gradients.batches import LossFn
-from lpk._run.run import Run
+from lpk._run.run import Run, load
 from lpk._tracking.trainer_run import TrainerRun
 from lpk._tracking.unwrapping import refuse_sharding
 
@@ -26,6 +32,16 @@ if not _BASES:
 
 _Callback: Any = type("_Callback", _BASES, {"__module__": __name__})
 _SHARDING = {"FSDPStrategy": "FSDP", "ModelParallelStrategy": "Model parallelism", "DeepSpeedStrategy": "DeepSpeed"}
+_SPAWNING = "_MultiProcessingLauncher"
+
+
+def _kinds(value: object) -> set[str]:
+    return {kind.__name__ for kind in type(value).__mro__}
+
+
+def _remove(handover: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        handover.unlink(missing_ok=True)
 
 
 class LPKCallback(_Callback):
@@ -39,21 +55,28 @@ class LPKCallback(_Callback):
         super().__init__()
         self._fit = TrainerRun(loss_fn, probes, options, exact_checkpoints)
         self._state: dict[str, Any] | None = None
+        # Where a worker that was spawned or forked leaves the result for the process that made the callback.
+        self._handover = Path(tempfile.gettempdir(), f"lpk-{uuid.uuid4().hex}.safetensors")
+        self._owner, self._handed_over = os.getpid(), list[Run]()
+        weakref.finalize(self, _remove, self._handover, self._owner)
 
     def result(self) -> Run:
         """The latest `fit`. While that is running on several ranks, all of them must call this."""
-        return self._fit.result()
+        if os.getpid() == self._owner and self._handover.exists():
+            self._handed_over = [load(self._handover)]
+            self._handover.unlink()
+        return self._handed_over[0] if self._handed_over else self._fit.result()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
         strategy = trainer.strategy
-        for kind in type(strategy).__mro__:
-            if kind.__name__ in _SHARDING:
-                raise refuse_sharding(_SHARDING[kind.__name__])
+        for kind in _kinds(strategy) & _SHARDING.keys():
+            raise refuse_sharding(_SHARDING[kind])
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
             raise LPKError("A training_step that takes dataloader_iter hides its batches from lpk; take a batch.")
-        self._state = None
+        self._state, self._handed_over = None, []
+        _remove(self._handover, self._owner)
         self._stop_intercepting(trainer)
         process, convert = strategy.process_dataloader, trainer.precision_plugin.convert_input
 
@@ -88,12 +111,17 @@ class LPKCallback(_Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._fit.batch_ended()
-        pl_module.log_dict(self._figures(), on_step=True, on_epoch=False, batch_size=1)
+        pl_module.log_dict(self._fit.figures(), on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._fit.end(completed=True)
+        if os.getpid() != self._owner and trainer.is_global_zero and _SPAWNING in _kinds(trainer.strategy.launcher):
+            try:
+                self._fit.result().save(self._handover)
+            except LPKError as error:
+                warnings.warn(f"lpk could not hand its result over to the main process: {error}", stacklevel=2)
         for logger in trainer.loggers:
-            logger.log_metrics(self._figures(), trainer.global_step)
+            logger.log_metrics(self._fit.figures(), trainer.global_step)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -108,10 +136,6 @@ class LPKCallback(_Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The optimizer does not exist yet, so the state waits for the start of training."""
         self._state = state_dict
-
-    def _figures(self) -> dict[str, float]:
-        assert self._fit.tracker is not None
-        return {f"lpk/{name}": value for name, value in self._fit.tracker.progress().items()}
 
     @staticmethod
     def _stop_intercepting(trainer: Any) -> None:

@@ -1,11 +1,15 @@
-"""The axes and colours that all figures share."""
+"""The axes, colours, legend and fonts that all figures share."""
 
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 LOWERED, RAISED = "#2166ac", "#b2182b"
+# The lines of each run have an id that begins so.
+_MARK = "lpk run "
 
 
 def axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4)) -> "Axes":
@@ -14,3 +18,66 @@ def axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4)) -> "Axes":
     import matplotlib.pyplot as plt
 
     return plt.subplots(figsize=size, layout="constrained")[1]
+
+
+class Overlay:
+    """One run's lines, on axes that may show others. `style` has matplotlib's keywords for lines.
+
+    A run that is alone and has no label keeps each figure's own colours. Any other has one colour for all its lines.
+    """
+
+    def __init__(self, ax: "Axes", label: str | None, style: dict[str, Any]) -> None:
+        from matplotlib import cbook, colors, rcParams
+        from matplotlib.lines import Line2D
+
+        self._ax, self._style = ax, cbook.normalize_kwargs(style, Line2D)
+        self._mark = f"{_MARK}{len({line.get_gid() for line in ax.lines if str(line.get_gid()).startswith(_MARK)}) + 1}"
+        self._label = label if label is not None or self._mark == f"{_MARK}1" else self._mark.removeprefix("lpk ")
+        if self._label is not None:
+            taken = {colors.to_hex(line.get_color()) for line in ax.lines}
+            cycle = [*rcParams["axes.prop_cycle"].by_key().get("color", []), "black"]
+            self._style.setdefault("color", next((own for own in cycle if colors.to_hex(own) not in taken), "black"))
+
+    def draw(self, x: Any, y: Any, meaning: str | None, yerr: Any = None, **own: Any) -> None:
+        """`own` is the line's style. Its dashes or marks tell it from the run's other lines, and so they stay."""
+        kept: dict[str, Any] = {key: own[key] for key in ("linestyle", "marker") if key in own}
+        label = meaning and (meaning if self._label is None else f"{self._label}: {meaning}")
+        style: dict[str, Any] = {"gid": self._mark, "label": label, **own, **self._style, **kept}
+        [line] = self._ax.plot(x, y, **style)
+        if yerr is not None:
+            self._ax.errorbar(x, y, yerr, fmt="none", ecolor=line.get_color(), capsize=3)
+
+    def finish(self, **labels: str) -> "Axes":
+        self._ax.set(**labels)
+        handles, texts = self._ax.get_legend_handles_labels()
+        texts, font = drawable(texts)
+        legend = self._ax.legend(
+            [*dict(zip(texts, handles, strict=True)).values()], [*dict.fromkeys(texts)], fontsize="small", frameon=False
+        )
+        for text in legend.get_texts():
+            text.set(**font)
+        return self._ax
+
+
+@functools.cache
+def _characters(path: str) -> frozenset[int]:
+    from matplotlib import font_manager
+
+    return frozenset(font_manager.get_font(path).get_charmap())
+
+
+def drawable(texts: Sequence[str], family: str | None = None) -> tuple[list[str], dict[str, Any]]:
+    """Users' texts, and the keywords to draw them with. A character that no installed font has becomes its code."""
+    from matplotlib import font_manager, rcParams
+
+    families = list(rcParams["font.family"]) if family is None else [family]
+    first = font_manager.findfont(font_manager.FontProperties(family=families))
+    lacking = {ord(character) for text in texts for character in text if character != "\n"} - _characters(first)
+    for font in font_manager.fontManager.ttflist:
+        if not lacking:
+            break
+        if "Last Resort" not in font.name and lacking & _characters(font.fname):
+            families.append(font.name)
+            lacking -= _characters(font_manager.findfont(font_manager.FontProperties(family=[font.name])))
+    codes = {number: f"<{number:X}>" for number in lacking}
+    return [text.translate(codes) for text in texts], {"family": families}

@@ -1,5 +1,6 @@
 """Figures of a whole run: its losses, ledger, bound and kernel."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from lpk._run.bound import confidence_term
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import UNIT, causes, grouped, of_probe, probe_row, shortened
-from lpk.plot._canvas import LOWERED, RAISED, axes
+from lpk.bounds import Gap
+from lpk.plot._canvas import LOWERED, RAISED, Overlay, axes, drawable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,38 +21,39 @@ if TYPE_CHECKING:
 _MOST_TICKS = 30
 
 
-def equivalence(run: Run, *, count: int = 5, ax: "Axes | None" = None) -> "Axes":
-    """The measured and the predicted loss over time, for `count` probes spread evenly by their change in loss."""
+def equivalence(
+    run: Run, *, count: int = 5, ax: "Axes | None" = None, label: str | None = None, **style: Any
+) -> "Axes":
+    """The measured and the predicted loss over time, for `count` probes spread evenly by their change in loss.
+
+    `label` names the run in the legend, and `style` has matplotlib's keywords for lines.
+    """
     require_count("count", count)
     time, measured, predicted = _course(run)
     order = (run.final_loss - run.initial_loss).argsort()
     shown = order[((torch.arange(count, device="cpu") + 0.5) * len(order) / count).long().unique()]
     marked = np.unique(np.linspace(0, len(time) - 1, 20).round().astype(int))
-    ax = axes(ax)
+    lines = Overlay(axes(ax), label, style)
     for place, probe in enumerate(shown):
-        ax.plot(time, measured[:, probe], color=f"C{place}", linewidth=1.2, label=None if place else "measured")
-        dots: dict[str, Any] = {"color": f"C{place}", "fillstyle": "none", "markersize": 4.5}
-        ax.plot(time[marked], predicted[marked, probe], "o", label=None if place else "predicted", **dots)
-    ax.set(title=f"Loss of {len(shown)} of {len(order)} probes", xlabel=_time_label(run), ylabel="loss")
-    ax.legend(fontsize="small", frameon=False)
-    return ax
+        lines.draw(time, measured[:, probe], None if place else "measured", color=f"C{place}", linewidth=1.2)
+        dots: dict[str, Any] = {"linestyle": "none", "marker": "o", "fillstyle": "none", "markersize": 4.5}
+        lines.draw(time[marked], predicted[marked, probe], None if place else "predicted", color=f"C{place}", **dots)
+    return lines.finish(title=f"Loss of {len(shown)} of {len(order)} probes", xlabel=_time_label(run), ylabel="loss")
 
 
-def residual(run: Run, *, ax: "Axes | None" = None) -> "Axes":
+def residual(run: Run, *, ax: "Axes | None" = None, label: str | None = None, **style: Any) -> "Axes":
     """The measured less the predicted loss over time, beside the change in loss, as norms over the probes."""
     time, measured, predicted = _course(run)
-    ax = axes(ax)
-    curves = {"change in loss": measured - run.initial_loss, "measured − predicted": measured - predicted}
-    for (name, values), color in zip(curves.items(), ("0.3", RAISED), strict=True):
-        ax.plot(time, values.norm(dim=1), color=color, linewidth=1.2, label=name)
-    if any(values.any() for values in curves.values()):
+    change, error = (measured - run.initial_loss).norm(dim=1), (measured - predicted).norm(dim=1)
+    lines = Overlay(ax := axes(ax), label, style)
+    lines.draw(time, change, "change in loss", color="0.3", linestyle="--", linewidth=1.2)
+    lines.draw(time, error, "measured − predicted", color=RAISED, linewidth=1.2)
+    if change.any() or error.any():
         ax.set_yscale("log", nonpositive="mask")
-    ax.set(title="Residual", xlabel=_time_label(run), ylabel="norm over probes (loss units)")
-    ax.legend(fontsize="small", frameon=False)
-    return ax
+    return lines.finish(title="Residual", xlabel=_time_label(run), ylabel="norm over probes (loss units)")
 
 
-def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None) -> "Axes":
+def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
     """What changed a probe's loss, term by term, above the measured change. None means the probes' mean loss."""
     row, subject = probe_row(run, probe)
     terms = {"helpful samples": float(row.clamp(max=0).sum()), "harmful samples": float(row.clamp(min=0).sum())}
@@ -58,7 +61,8 @@ def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None) -> "
     terms["measured change"] = float(of_probe(run.final_loss - run.initial_loss, probe))
     colors = [LOWERED if value < 0 else RAISED for value in terms.values()]
     ax = axes(ax)
-    bars = ax.barh(range(len(terms)), list(terms.values()), color=[*colors[:-1], "0.3"])
+    style.setdefault("color", [*colors[:-1], "0.3"])
+    bars = ax.barh(range(len(terms)), list(terms.values()), **style)
     ax.bar_label(bars, fmt="%+.3g", padding=3, fontsize="small")
     ax.set_yticks(range(len(terms)), list(terms), parse_math=False)
     ax.axvline(0, color="black", linewidth=0.6)
@@ -68,32 +72,54 @@ def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None) -> "
     return ax
 
 
-def bound(run: Run, gap: Any = None, *, delta: float = 0.01, ax: "Axes | None" = None) -> "Axes":
+def bound(
+    run: Run, gap: Any = None, *, delta: float = 0.01, ax: "Axes | None" = None, label: str | None = None, **style: Any
+) -> "Axes":
     """`run.bound(delta)` over time, against the measured `gap`: held-out less training loss.
 
-    `gap` is one number, for the end of the run, or one for each row of the history.
+    `gap` is a `Gap` or a number for the end of the run, a dict from times to those, or one for each row of the history.
     """
     run.bound(delta)  # it refuses a run that has none
     time, complexity = run.history.time, run.history.complexity
-    if gap is not None:
-        gap = torch.as_tensor(gap, device="cpu").detach().flatten()
-        if len(gap) not in (1, len(time)):
-            raise LPKError(f"gap has {len(gap)} values; pass one, or one for each of the history's {len(time)} rows.")
+    gaps = None if gap is None else _gaps(gap, time)
     values = 2 * complexity + confidence_term(delta, len(run.times_seen))
-    ax = axes(ax)
-    ax.plot(time, values, color=RAISED, label=f"bound at δ = {delta:g}")
-    ax.plot(time, 2 * complexity, "--", color=RAISED, linewidth=1, label="2 × complexity")
-    if gap is not None:
-        ax.plot(time[-len(gap) :], gap, "o" if len(gap) == 1 else "-", color=LOWERED, label="measured gap")
+    lines = Overlay(ax := axes(ax), label, style)
+    lines.draw(time, values, f"bound at δ = {delta:g}", color=RAISED)
+    lines.draw(time, 2 * complexity, "2 × complexity", color=RAISED, linestyle="--", linewidth=1)
+    if gaps is not None:
+        times, found, low, high = gaps
+        is_curve = len(times) == len(time) > 1 and (low == high).all()
+        marks: dict[str, Any] = {"linestyle": "-."} if is_curve else {"linestyle": "none", "marker": "o"}
+        errors = np.stack([found - low, high - found]) if (low < high).any() else None
+        lines.draw(times, found, "measured gap", errors, color=LOWERED, **marks)
     ax.update_datalim([(0, 1.3 * float(values.max()))])  # room for the legend
     if values.max() > 1:
         ax.axhline(1, color="0.5", linestyle=":", label="vacuous above 1")
-    ax.set(title="Bound (an estimate)", xlabel=_time_label(run), ylabel="loss units")
-    ax.legend(fontsize="small", frameon=False)
-    return ax
+    return lines.finish(title="Bound (an estimate)", xlabel=_time_label(run), ylabel="loss units")
 
 
-def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None) -> "Axes":
+def _gaps(gap: Any, time: Tensor) -> np.ndarray:
+    """Shape (4, gaps): their times, their values, and the ends of their intervals."""
+    if isinstance(gap, list | tuple) and gap and all(isinstance(pair, tuple) and len(pair) == 2 for pair in gap):
+        gap = dict(gap)
+    if not isinstance(gap, Mapping):
+        has_gaps = isinstance(gap, list | tuple) and any(isinstance(own, Gap) for own in gap)
+        values = (
+            [gap] if isinstance(gap, Gap) else gap if has_gaps else torch.as_tensor(gap).detach().flatten().tolist()
+        )
+        if len(values) not in (1, len(time)):
+            raise LPKError(
+                f"gap has {len(values)} values; pass one, one for each of the history's {len(time)} rows, or a dict "
+                "from times in run.history.time to gaps."
+            )
+        pairs = list(zip(time[-len(values) :], values, strict=True))
+    elif not (pairs := list(gap.items())):
+        raise LPKError("gap is empty; pass a dict from times in run.history.time to gaps.")
+    rows = [(at, *((own.value, own.low, own.high) if isinstance(own, Gap) else [own] * 3)) for at, own in pairs]
+    return np.array([list(map(float, row)) for row in rows]).T
+
+
+def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
     """The cosines K(z, z') / sqrt(K(z, z) K(z', z')) among the probes, ordered by `labels`, one for each probe."""
     if run.kernel is None or not len(run.kernel):
         raise LPKError('This run has no kernel. Make it with probes, and with kernel="final".')
@@ -104,7 +130,8 @@ def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None) -> "Axes":
         order = classes.argsort(stable=True)
         cosines = cosines[order][:, order]
     ax = axes(ax)
-    image = ax.imshow(cosines.numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
+    style = {"cmap": "RdBu_r", "vmin": -1, "vmax": 1, **style}
+    image = ax.imshow(cosines.numpy(), **style)
     ax.figure.colorbar(image, ax=ax, label="cosine (positive: mutual help)", shrink=0.9)
     axis_label = "probe" if labels is None else "probes by class"
     ax.set(title="Loss path kernel", xlabel=axis_label, ylabel=axis_label)
@@ -112,9 +139,11 @@ def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None) -> "Axes":
         ax.locator_params(integer=True)
         return ax
     sizes, every = classes.bincount(), -(-len(names) // _MOST_TICKS)
-    middles, texts = (sizes.cumsum(0) - sizes / 2 - 0.5)[::every], [shortened(name, 20) for name in names[::every]]
-    ax.set_xticks(middles, texts, parse_math=False, rotation=90 if max(map(len, texts)) > 2 else 0)
-    ax.set_yticks(middles, texts, parse_math=False)
+    middles = (sizes.cumsum(0) - sizes / 2 - 0.5)[::every]
+    texts, font = drawable([shortened(name, 20) for name in names[::every]])
+    texts = [shortened(text, 24) for text in texts]
+    ax.set_xticks(middles, texts, parse_math=False, rotation=90 if max(map(len, texts)) > 2 else 0, **font)
+    ax.set_yticks(middles, texts, parse_math=False, **font)
     return ax
 
 

@@ -13,7 +13,7 @@ from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import UNIT, listed, of_probe, shortened, subject_of
 from lpk.influence import explain
-from lpk.plot._canvas import LOWERED, RAISED, axes
+from lpk.plot._canvas import LOWERED, RAISED, axes, drawable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,7 +57,10 @@ def samples(
         extent = (left + 0.5 - width, left + 0.5 + width, top + 0.5 + height, top + 0.5 - height)
         ax.imshow(picture, cmap="gray", vmin=0, vmax=1, extent=extent)
         ax.fill(np.take(extent, [0, 1, 1, 0]), np.take(extent, [2, 2, 3, 3]), fill=False, edgecolor=color)
-        ax.text(left + 0.5, top + 1.07, caption, color=color, ha="center", va="top", size="small", parse_math=False)
+        [text], font = drawable([caption])
+        ax.text(
+            left + 0.5, top + 1.07, text, color=color, ha="center", va="top", size="small", parse_math=False, **font
+        )
     for row, (name, (_, color)) in enumerate(tables.items()):
         ax.text(1.52, 1.6 * row + 0.5, name, color=color, rotation=90, ha="center", va="center", size="small")
     ax.set(xlim=(-0.1, 1.65 + 1.15 * count), ylim=(3.1, -0.1))
@@ -76,6 +79,7 @@ def tokens(run: Run, probe: int | None, sample: int, words: Iterable[Any], *, ax
 
     values, table = of_probe(run.tokens(sample), probe), details_of(run).tokens
     texts, values = _lined_up(words, values, None if table is None else table.pads_left())
+    texts, font = drawable(texts, "monospace")
     places, line, column = [], 0, 0
     for text in texts:
         line, column = (line + 1, 0) if column and column + len(text) > _COLUMNS else (line, column)
@@ -86,7 +90,7 @@ def tokens(run: Run, probe: int | None, sample: int, words: Iterable[Any], *, ax
     size = ax.bbox.width / ax.figure.dpi * 72 / _COLUMNS / _CHARACTER_WIDTH
     for text, value, color, (column, row) in zip(texts, values, scale.to_rgba(values.numpy()), places, strict=True):
         ax.fill_between([column, column + len(text)], row + 0.08, row + 0.92, facecolor=color, edgecolor="white")
-        style: dict[str, Any] = {"color": "white" if abs(value) > 0.6 * largest else "black", "family": "monospace"}
+        style: dict[str, Any] = {"color": "white" if abs(value) > 0.6 * largest else "black", **font}
         ax.text(column + len(text) / 2, row + 0.5, text, size=size, ha="center", va="center", parse_math=False, **style)
     ax.figure.colorbar(scale, ax=ax, location="bottom", label=UNIT, fraction=0.3, aspect=60, shrink=0.6)
     ax.set(xlim=(0, _COLUMNS), ylim=(line + 1, 0))

@@ -46,6 +46,7 @@ class Effects:
         """What `verify` last found, or None if it has not been called."""
         return self._checks[-1] if self._checks else None
 
+    @torch.inference_mode(False)
     def verify(self, *, subsets: int = 10, fraction: float = 0.02, progress: bool = True) -> EffectsCheck:
         """Retrain without so many random `subsets`, each a `fraction` of the samples, and compare. Print the result.
 
@@ -81,6 +82,7 @@ class Effects:
         return f"{heading}\n{UNVERIFIED if self.check is None else self.check}"
 
 
+@torch.inference_mode(False)
 def effects(
     folder: PathLike,
     model: nn.Module,
@@ -97,6 +99,7 @@ def effects(
 ) -> Effects:
     """Predict, to first order, how `retrain(without=[i], start=start)` would change each probe's final measure.
 
+    Each batch's curvature is taken as its Gauss-Newton matrix, so this is not the exact derivative.
     `measure(model, batch)` gives a number for each probe, in eval mode; by default it is `loss_fn`. `probes` and
     `probe_groups` are as for `Tracker`, and the other arguments as for `retrain`. Call `verify()` on the result.
     """
@@ -109,7 +112,12 @@ def effects(
     final = rerun.checkpoint()
     trained = {name: rerun.parameters[name].requires_grad_() for name in final.weights}
     sandbox = Sandbox(TrackedModel(rerun.module, trained), rerun.adopted(loss_fn if measure is None else measure))
-    samples = Samples(Engine(sandbox, budget), probes, "probes", probe_groups)
+    try:
+        samples = Samples(Engine(sandbox, budget), probes, "probes", probe_groups)
+    except LPKError as error:
+        if measure is None:
+            raise
+        raise LPKError(f"measure must be differentiable, and in all else like a loss_fn. As one: {error}") from error
     what = f"The effects of {recording.samples} samples on {samples.size} probes"
     require_memory(16 * recording.samples * samples.size, what, "Pass fewer probes, or group them with probe_groups.")
     measured, rows = samples.losses(), []

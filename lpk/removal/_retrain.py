@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from torch import nn
 
 from lpk._files import PathLike
@@ -12,6 +13,7 @@ from lpk._recording.batch_recording import BatchRecording
 from lpk._run.selection import chosen
 
 
+@torch.inference_mode(False)
 def retrain(
     folder: PathLike,
     model: nn.Module,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from lpk._cli import arrays
+from lpk._cli import arrays, network
 from lpk._cli.files import MOST_DATA_BYTES
 
 X = np.random.default_rng(0).integers(0, 256, (30, 12))
@@ -14,8 +14,8 @@ Y = np.arange(30) % 2
 
 def loaded(**contents):
     np.savez_compressed("data.npz", **contents)
-    problem = arrays.problem(Path("data.npz"), None)
-    return [batch.data for batch in problem.train + problem.held_out]
+    problem = network.problem(arrays.read(Path("data.npz")), None, None, None)
+    return [batch.data for batch in problem.train.batches + problem.held_out.batches]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_file_verifies(verify, x):
         ({"a": X, "y": Y}, "holds a, y; it needs x and y"),
         ({"x": X, "y": Y[:-1]}, "each of the 30 rows"),
         ({"x": X, "y": np.ones((30, 2))}, "each of the 30 rows"),
-        ({"x": X, "y": Y / 2}, "0.5 in sample 1"),
+        ({"x": X, "y": np.where(Y, np.inf, 0)}, "inf in sample 1"),
         ({"x": X, "y": Y * 0}, "one label"),
         ({"x": X, "y": Y * 1j}, "complex"),
         ({"x": X.astype(str), "y": Y}, "real numbers"),

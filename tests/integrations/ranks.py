@@ -87,6 +87,20 @@ def main(folder):
     for name in ("sgd", "adam_shared_probes"):
         fail_on_one_rank(name, rank)
 
+    model, dataset, probes = problem("batch_norm")
+    loader, light = DataLoader(dataset, 2, sampler=DistributedSampler(dataset)), folder / "batches"
+    train(
+        "batch_norm",
+        DistributedDataParallel(model),
+        loader,
+        probes,
+        record=light,
+        record_as="batches",
+        if_recorded="resume",
+    )
+    if rank == 0:
+        torch.save(model.state_dict(), folder / "trained")
+
     wrapper = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters())
     with pytest.raises(lpk.LPKError, match="different probes"):

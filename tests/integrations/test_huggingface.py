@@ -157,3 +157,25 @@ def test_the_search_for_a_batch_size_goes_on_when_memory_runs_out(tmp_path):
     run = tracking.result()
     assert run.verify().passed and run.times_seen.tolist() == [3] * 11
     assert lpk.replay(tmp_path / "steps", Model(), loss_fn, probes).verify().passed
+
+
+def test_it_logs_and_its_default_clipping_is_retrained(tmp_path):
+    def trained(without=(), **options):
+        (x, y), probes = classifier.data()
+        dataset = [{"x": row, "labels": -100 if i in without else int(y[i])} for i, row in enumerate(x)]
+
+        class Counting(Model):
+            def forward(self, x, labels):
+                logits = self.net(x)
+                return {"loss": F.cross_entropy(logits, labels, reduction="none").mean(), "logits": logits}
+
+        trainer = Trainer(model := Counting(), arguments(tmp_path, max_grad_norm=0.5, logging_steps=4), None, dataset)
+        if options:
+            huggingface.track(trainer, loss_fn, {"x": probes[0], "labels": probes[1]}, **options)
+        trainer.train()
+        return model, trainer.state.log_history
+
+    model, logged = trained(record=tmp_path / "run", record_as="batches")
+    assert len(logged) == 3 and all({"lpk/bound", "lpk/residual", "lpk/relative_error"} <= own.keys() for own in logged)
+    again = lpk.removal.retrain(tmp_path / "run", model, loss_fn, without=[1, 4])
+    torch.testing.assert_close(again.state_dict(), trained(without=(1, 4))[0].state_dict())

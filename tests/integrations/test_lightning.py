@@ -1,5 +1,7 @@
 import importlib
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from lpk.integrations.lightning import LPKCallback
 from tests import reference
 from tests.integrations import classifier
 
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:.*lightning", "ignore::FutureWarning")
 
 
@@ -240,3 +243,18 @@ def test_a_second_fit_with_a_recording_is_refused_before_it_trains(tmp_path):
     with pytest.raises(lpk.LPKError, match="holds a recording"):
         trainer(tracking).fit(module := Module(), data)
     assert not module.windows and tracking.result().times_seen.sum() == 11
+
+
+def test_a_recording_of_batches_with_clipping_and_accumulation(tmp_path):
+    _, Module, data, trainer = program()
+    tracking = callback(record=tmp_path, record_as="batches")
+    trainer(tracking, gradient_clip_val=0.5, accumulate_grad_batches=2).fit(Module(), data)
+    replayed = lpk.replay(tmp_path, Module(), loss_fn, classifier.data()[1], quadrature="trapezoid")
+    torch.testing.assert_close(replayed.contributions, tracking.result().contributions)
+
+
+def test_spawned_workers_hand_their_result_over():
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.integrations.spawned"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "12 passed" in done.stdout, done.stderr[-3000:]

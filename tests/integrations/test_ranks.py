@@ -42,6 +42,13 @@ def test_two_ranks_match_one_process(tmp_path):
         assert_same(lpk.replay(tmp_path / name, model, cross_entropy, probes), run)
         if name != "batch_norm":  # each rank has statistics of its own, so one process trains differently
             assert_same(run, ranks.train(name, model, DataLoader(dataset, 4, sampler=BothRanks(dataset, 2, 0)), probes))
+    (model, _, probes), run = ranks.problem("batch_norm"), lpk.load(tmp_path / "batch_norm-0")
+    torch.testing.assert_close(
+        lpk.replay(tmp_path / "batches", model, cross_entropy, probes).contributions, run.contributions
+    )
+    next(iter(sorted((tmp_path / "batches").glob("checkpoint-*"), reverse=True))).unlink()
+    again = lpk.removal.retrain(tmp_path / "batches", model, cross_entropy)
+    torch.testing.assert_close(again.state_dict(), torch.load(tmp_path / "trained"))
     windows = zip(*(torch.load(tmp_path / f"windows-{rank}") for rank in (0, 1)), strict=True)
     expected = classifier.plain_run([first + second for first, second in windows], 2, schedule=schedule)
     classifier.assert_agree(lpk.load(tmp_path / "lightning"), expected)

@@ -180,5 +180,7 @@ def test_the_cross_validated_gap_is_the_held_out_gap(tmp_path):
     assert gap == lpk.bounds.cross_validated_gap(tmp_path, model, cross_entropy, train[:], folds=5)
     with pytest.raises(lpk.LPKError, match="train has 9 samples, and the recording 200"):
         lpk.bounds.cross_validated_gap(tmp_path, model, cross_entropy, train[:9])
+    with pytest.raises(lpk.LPKError, match="another order"):
+        lpk.bounds.cross_validated_gap(tmp_path, model, cross_entropy, [part.flip(0) for part in train[:]])
     with pytest.raises(lpk.LPKError, match="must not overlap"):
         lpk.bounds.cross_validated_gap(tmp_path, model, cross_entropy, train, folds=11)

@@ -15,7 +15,7 @@ from torch.optim import SGD, AdamW, RMSprop
 import lpk
 from lpk.removal import retrain
 from tests import reference
-from tests.models import cross_entropy, floats, mlp
+from tests.models import Net, cross_entropy, floats, mlp
 from tests.removal.loops import Training, by_norm, by_value, everything_in, ridge, two_optimizers, uneven
 from tests.training import adam, sgd
 
@@ -145,7 +145,7 @@ def test_a_loop_that_changes_later_keeps_its_earlier_steps_and_goes_on_training(
     with pytest.warns(UserWarning, match="ended after 4 steps.*augmentation"):
         trained = training.record(tmp_path)
     assert torch.equal(everything_in(trained), everything_in(training.run()))
-    with pytest.warns(UserWarning, match="Only the recording's 4 steps.*cut short"):
+    with pytest.warns(UserWarning, match="Only the recording's 4 steps.*cut short.*augmentation"):
         retrain(*training.arguments(tmp_path))
 
 
@@ -168,6 +168,47 @@ def test_noise_in_loss_fn_micro_batches_and_a_scaled_loss_are_repeated(tmp_path)
     model, _ = observed(tmp_path, loss_fn, pairs(), build(), step)
     (tmp_path / "checkpoint-00000003.safetensors").unlink()
     assert reference.worst_entry(everything_in(retrain(tmp_path, build(), loss_fn)), everything_in(model)) < 2e-3
+
+
+def test_class_weights_and_clipping_by_hand_under_bfloat16(tmp_path):
+    def weighted(model, x, y):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.cross_entropy(model(x), y, torch.tensor([1, 1.1, 0.9]))
+
+    model, _ = observed(tmp_path / "weights", cross_entropy, pairs(), step=trains(weighted))
+    (tmp_path / "weights" / "checkpoint-00000003.safetensors").unlink()
+    again = retrain(tmp_path / "weights", mlp(), cross_entropy)
+    assert reference.worst_entry(everything_in(again), everything_in(model)) < 1e-3
+    by_hand = trains(weighted, lambda m: [p.grad.mul_(0.0712) for p in m.parameters()])
+    with pytest.raises(lpk.LPKError, match="clip_grad_norm_"):
+        observed(tmp_path / "clipped", cross_entropy, pairs(), step=by_hand)
+
+
+def test_a_rate_of_dropout_is_followed_and_a_counter_is_caught(tmp_path):
+    def step(model, optimizer, batch, number):
+        model.drop.p, model.late = 0.1 * (number % 3), int(number > 20)
+        plain(model, *batch).backward(), optimizer.step()
+
+    def build():
+        return Net(lambda m, x: m.net(m.drop(x)) * (1 + m.late), net=mlp(), drop=nn.Dropout(), late=0)
+
+    model, _ = observed(tmp_path / "rate", cross_entropy, pairs(5), build(), step)
+    (tmp_path / "rate" / "checkpoint-00000005.safetensors").unlink()
+    assert torch.equal(everything_in(retrain(tmp_path / "rate", build(), cross_entropy)), everything_in(model))
+    with pytest.warns(UserWarning, match="ended after 32 steps.*no state but buffers"):
+        observed(tmp_path / "counter", cross_entropy, pairs(34), build(), step)
+
+
+def test_a_model_that_is_changed_after_its_last_step_is_warned_of(tmp_path):
+    def step(model, optimizer, batch, number):
+        plain(model, *batch).backward(), optimizer.step()
+        model[0].bias.data.zero_()
+
+    with pytest.warns(UserWarning, match="changed after its last step"):
+        observed(tmp_path, cross_entropy, pairs(1), step=step)
+    model = mlp()
+    with torch.inference_mode():
+        assert retrain(tmp_path, model, cross_entropy, without=[0])[0].bias.all()
 
 
 def test_a_parameter_that_is_unfrozen_later(tmp_path):

@@ -128,6 +128,9 @@ def test_a_process_killed_while_saving_leaves_the_old_file(run, tmp_path):
     process.start(), process.join()
     assert process.exitcode == -signal.SIGKILL
     assert_same(run, lpk.load(tmp_path / "run"))
+    assert len(list(tmp_path.iterdir())) == 2
+    run.save(tmp_path / "run")
+    assert list(tmp_path.iterdir()) == [tmp_path / "run"]
 
 
 FORMATS = [DATA / f"format{version}" for version in range(1, VERSION + 1)]

@@ -1,0 +1,41 @@
+"""What a report calls each training sample and each probe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lpk._cli import files
+from lpk._run.figures import Source, details_of
+from lpk._run.run import Run
+
+
+@dataclass(frozen=True)
+class Words:
+    """`rows` has each training sample's row in the user's data. The others are the user's text, if there is any."""
+
+    rows: Sequence[int]
+    names: list[str] | None
+    labels: list[str] | None
+    probe_names: list[str] | None
+    probe_labels: list[str] | None
+
+    @staticmethod
+    def read(
+        run: Run, names: Path | None, labels: Path | None, probe_names: Path | None, probe_labels: Path | None
+    ) -> "Words":
+        """From files with a line for each row or probe, or else from what `lpk verify` stored with the run."""
+        probes, samples = run.contributions.shape
+        source = details_of(run).source or Source(list(range(samples)), samples, [], None, None)
+        members = "training samples" if source.total == samples else f"rows of its data, of which {samples} were drawn"
+
+        def of_rows(path: Path | None, stored: list[str] | None) -> list[str] | None:
+            lines = files.read_lines(path, source.total, members)
+            return stored if lines is None else [lines[row] for row in source.rows]
+
+        return Words(
+            source.rows,
+            of_rows(names, source.names),
+            of_rows(labels, source.labels),
+            files.read_lines(probe_names, probes, "probes") or source.probes or None,
+            files.read_lines(probe_labels, probes, "probes"),
+        )
