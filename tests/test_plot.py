@@ -182,7 +182,9 @@ def test_two_runs_on_one_axes(draw):
     assert len(own[0]) == len(own[1]) == 1 and own[0] != own[1] and ax.lines[0].get_linewidth() == 3
     texts = [text.get_text() for text in ax.get_legend().get_texts()]
     assert len(texts) == len(set(texts)) and {"SGD", "Adam"} <= {text.partition(":")[0] for text in texts}
-    assert "run 2: " in str(draw(second, ax=draw(first)).get_legend().get_texts()[-1])
+    ax = draw(second, ax=draw(first))
+    assert {"run 1", "run 2"} <= {text.get_text().partition(":")[0] for text in ax.get_legend().get_texts()}
+    assert len({(line.get_gid(), line.get_color()) for line in ax.lines if line.get_gid()}) == 2
 
 
 def test_gaps_are_drawn_with_their_intervals():
@@ -190,3 +192,5 @@ def test_gaps_are_drawn_with_their_intervals():
     for given, times in ((gap, [float(run.history.time[-1])]), ({0.1: gap, 0.3: gap}, [0.1, 0.3])):
         [bars] = lpk.plot.bound(run, given).collections
         assert np.allclose(bars.get_segments(), [[[time, 0.1], [time, 0.4]] for time in times])
+    with pytest.raises(LPKError, match="has the time 100"):
+        lpk.plot.bound(run, {100: gap})

@@ -15,7 +15,7 @@ from lpk._cli.words import Words
 from lpk._errors import LPKError, require_count, require_fraction, require_positive
 
 PASSED, FAILED, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 0, 1, 2, 130, 141
-_TABLE_FLAGS = ("column", "id", "ignore", "separator", "decimal", "skip_rows", "encoding", "missing")
+_TABLE_FLAGS = ("target", "id", "ignore", "separator", "decimal", "skip_rows", "encoding", "missing")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,7 +60,7 @@ def _parser() -> _Parser:
     verify = commands.add_parser("verify", help=about, description=about, epilog=epilog, allow_abbrev=False)
     add = verify.add_argument
     add(
-        "target",
+        "subject",
         nargs="?",
         metavar="RUN | FILE.py:FUNCTION",
         help="a saved run, or a function that returns (model, loss_fn, train[, held_out]); "
@@ -76,7 +76,7 @@ def _parser() -> _Parser:
     add("--steps", type=int, help=f"SGD steps ({network.STEPS}; {function.STEPS} for a function)")
     add("--lr", type=float, help="SGD's learning rate (a stable one); the flow runs for a time of steps * lr")
     add = verify.add_argument_group("for a CSV or TSV file").add_argument
-    add("--target", dest="column", metavar="COLUMN", help="the column to predict")
+    add("--target", metavar="COLUMN", help="the column to predict")
     add("--id", metavar="COLUMN", help="a column of ids or names; it labels the report, and is not trained on")
     add("--ignore", action="append", metavar="COLUMN", help="a column to leave out; it may be repeated")
     add("--separator", metavar="CHARACTER", help='between the cells, or "tab" (found from the header)')
@@ -114,28 +114,28 @@ def _verify(options: argparse.Namespace) -> int:
 
 def _checks(options: argparse.Namespace) -> tuple[str, list[checks.Check]]:
     """What was checked, in words, and the results."""
-    target, training = options.target, (options.steps, options.lr, options.rtol)
-    if target is None:
+    subject, training = options.subject, (options.steps, options.lr, options.rtol)
+    if subject is None:
         problem = network.problem(_data(options), options.samples, options.held_out, options.task)
         return problem.description, checks.train_and_check(problem, *training)
-    _refuse(options, ("task", "held_out", *_TABLE_FLAGS), f"is for --data, and {target} brings its own")
+    _refuse(options, ("task", "held_out", *_TABLE_FLAGS), f"is for --data, and {subject} brings its own")
     if options.data is not None:
-        raise LPKError(f"--data is for the built-in network, and {target} brings its own data. Pass only one of them.")
-    if target.lower().endswith((".npz", ".csv", ".tsv")):
-        raise LPKError(f"{target} is named like data, not like a saved run. Pass it as --data {target}.")
-    if target.endswith(".py") or ".py:" in target:
-        path, name = function.split(target)
+        raise LPKError(f"--data is for the built-in network, and {subject} brings its own data. Pass only one of them.")
+    if subject.lower().endswith((".npz", ".csv", ".tsv")):
+        raise LPKError(f"{subject} is named like data, not like a saved run. Pass it as --data {subject}.")
+    if subject.endswith(".py") or ".py:" in subject:
+        path, name = function.split(subject)
         with function.running(path):
             problem = function.problem(path, name, options.samples)
             return problem.description, checks.train_and_check(problem, *training)
     _refuse(options, ("samples", "steps", "lr"), "sets up training, and a saved run is not trained again")
-    return f"The saved run {target}.", [checks.check_saved(files.read_run(Path(target)), options.rtol)]
+    return f"The saved run {subject}.", [checks.check_saved(files.read_run(Path(subject)), options.rtol)]
 
 
 def _refuse(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
     for name in names:
         if getattr(options, name) is not None:
-            raise LPKError(f"--{'target' if name == 'column' else name.replace('_', '-')} {reason}. Leave it out.")
+            raise LPKError(f"--{name.replace('_', '-')} {reason}. Leave it out.")
 
 
 def _data(options: argparse.Namespace) -> network.Data:
@@ -143,16 +143,16 @@ def _data(options: argparse.Namespace) -> network.Data:
     if options.held_out is not None and not 0 <= options.held_out < 1:
         raise LPKError(f"--held-out={options.held_out} is out of range; pass a share of at least 0 and below 1.")
     suffix = ".npz" if path is None else path.suffix.lower()
-    if suffix == ".npz" or options.column is None and suffix not in (".csv", ".tsv", ".txt"):
+    if suffix == ".npz" or options.target is None and suffix not in (".csv", ".tsv", ".txt"):
         _refuse(options, _TABLE_FLAGS, "is for a table, given as --data FILE.csv")
         return arrays.read(path)
-    if options.column is None:
+    if options.target is None:
         raise LPKError(f"{path} is a table, so it needs --target COLUMN: the name of the column to predict.")
     separator = "\t" if options.separator in ("tab", "\\t") else options.separator
     if (options.skip_rows or 0) < 0 or separator is not None and len(separator) != 1:
         raise LPKError('--skip-rows must be at least 0, and --separator one character or "tab".')
     layout = tables.Layout(
-        target=options.column,
+        target=options.target,
         id=options.id,
         ignore=options.ignore or [],
         separator=separator,

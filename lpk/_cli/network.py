@@ -41,6 +41,8 @@ def problem(data: Data, samples: int | None, held_out: float | None, task: str |
     usable = np.arange(len(data.targets)) if data.usable is None else data.usable
     share = HELD_OUT if held_out is None else Fraction(str(held_out))
     count = min(samples or SAMPLES, math.ceil((1 - share) * len(usable)))
+    if count < 2:
+        raise LPKError(f"--samples and --held-out leave {count} of {len(usable)} rows to train on; it takes 2 or more.")
     drawn = usable[np.random.default_rng(0).permutation(len(usable))[: count + math.ceil(count * share / (1 - share))]]
     train, others = np.sort(drawn[:count]), np.sort(drawn[count:])
     rows, (task, reason) = np.concatenate([train, others]), _task(data.targets[usable], task, data.source)

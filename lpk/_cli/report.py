@@ -99,6 +99,7 @@ def _figures(run: Run, words: Words) -> list[str]:
 
 def _top_samples(run: Run, words: Words) -> list[str]:
     caveat = "They describe the path that training took, not what would happen without a sample."
+    caveat += " A sample goes by its row in the data, counted from 0."
     parts = [_text("h2", "Top samples"), _text("p", f"{_UNIT} {caveat}"), _text("h3", "For the probes' mean loss")]
     parts += _explanation(run, None, 10, words)
     if words.labels is not None:
@@ -120,14 +121,14 @@ def _top_samples(run: Run, words: Words) -> list[str]:
 
 
 def _explanation(run: Run, probe: int | None, count: int, words: Words) -> list[str]:
-    """What to try next is said once, for the mean."""
+    """Of what to try next, the rest is for Python."""
     explanation, tables = influence.explain(run, probe, labels=words.labels), []
     for caption, table in (("Against the label", explanation.against), ("Towards the label", explanation.towards)):
         scores = [f"{score:+.4g}" for score in table.scores[:count]]
         tables.append(_samples(caption, table.keys[:count].tolist(), "score", scores, words))
     causes = ", ".join(f"{cause} {amount:+.4g}" for cause, amount in explanation.causes.items())
     before = [f"By cause: {causes}.", *explanation.warnings, f"Ranked by {explanation.ranked_by}."]
-    after = explanation.next_steps if probe is None else []
+    after = explanation.next_steps[:1] if probe is not None else []
     return [*(_text("p", text) for text in before), _row(*tables), *(_text("p", text) for text in after)]
 
 

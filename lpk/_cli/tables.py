@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,15 @@ from lpk._errors import LPKError
 from lpk._run.selection import shortened
 
 MOST_COLUMNS = 2000
-# In a column of numbers, these stand for a missing one.
-_NO_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none")
-# A column with this share of numbers is meant as numbers, and one of text with more values than this holds names.
+# In any case, these stand for a missing target, and the second for a missing number.
+_NO_TARGET = ("", "na", "n/a", "#n/a", "nan", "null")
+_NO_NUMBER = (*_NO_TARGET, "none")
+# A column is meant as numbers if this share of its cells or of its values are. Text with more values is names.
 _MOSTLY, _MOST_CATEGORIES = 0.8, 50
 _LAYOUT = "If there are lines above the header, pass --skip-rows N; if the columns are not split right, --separator."
+# In order of preference, since a comma may be part of a column's name.
+_SEPARATORS = ("\t", ";", ",", "|")
+_WRITTEN_NUMBER = r"[-+−(]?[$€£]?\s?\d+([.,'\s]\d{3})*([.,]\d+)?\s?[%$€£)]?"
 
 
 @dataclass(frozen=True)
@@ -55,13 +60,16 @@ def read(path: Path, layout: Layout) -> Data:
     names = None if named is None else cells[named].to_numpy(object)
     cells = cells.mask(cells.isin(layout.missing), "")
     targets = _numbers(cells[target], layout.target, layout.decimal)
-    has_target = (cells[target] != "").to_numpy() if targets is None else ~np.isnan(targets)
+    has_target = ~cells[target].str.lower().isin(_NO_TARGET).to_numpy() if targets is None else ~np.isnan(targets)
     if has_target.sum() < 3:
         raise LPKError(f"{path} has {has_target.sum()} rows with a {layout.target!r}; it needs 3 or more.")
 
-    columns, filled, categorical, left_out = [], 0, [], []
+    columns, filled, categorical, left_out, unnamed = [], 0, [], [], 0
     for place, name in enumerate(header):
-        if place in skipped or (cells[place] == "").all():
+        if place in skipped or cells[place].str.lower().isin(_NO_TARGET).all():
+            continue
+        if not name:  # such as the index that pandas writes
+            unnamed += 1
             continue
         if (numbers := _numbers(cells[place], name, layout.decimal)) is not None:
             filled += int((absent := np.isnan(numbers)).sum())
@@ -75,19 +83,20 @@ def read(path: Path, layout: Layout) -> Data:
             categorical.append(name)
     if not 0 < (width := sum(column.categories or 1 for column in columns)) <= MOST_FEATURES:
         raise LPKError(f"{path} gives {width} features beside its target, and it needs from 1 to {MOST_FEATURES}.")
-    remarks = {
-        f"Categories are one-hot, with a blank as one of them: {_listed(categorical)}.": categorical,
-        f"{filled} missing numbers are filled with their column's median.": filled,
-        f"Left out, as text with too many values: {_listed(left_out)}.": left_out,
-        f"{(~has_target).sum()} rows without a target are left out.": not has_target.all(),
-    }
+    remarks = (
+        categorical and f"Categories are one-hot, with a blank as one of them: {_listed(categorical)}.",
+        filled and f"{filled} missing numbers are filled with their column's median.",
+        left_out and f"Left out, as text with too many values: {_listed(left_out)}.",
+        unnamed and f"{unnamed} columns without a name are left out.",
+        not has_target.all() and f"{(~has_target).sum()} rows without a target (blank or NA) are left out.",
+    )
     return Data(
         str(path),
         lambda rows: np.hstack([column.features(rows) for column in columns]),
         cells[target].to_numpy(object) if targets is None else targets,
         np.flatnonzero(has_target),
         names,
-        " ".join(remark for remark, holds in remarks.items() if holds),
+        " ".join(str(remark) for remark in remarks if remark),
     )
 
 
@@ -101,19 +110,24 @@ def _cells(path: Path, layout: Layout) -> tuple[list[str], Any]:
     except (UnicodeError, LookupError) as error:
         raise LPKError(
             f"{path} is not text in {layout.encoding} ({error}). Save it as UTF-8, or pass --encoding, such as cp1252 "
-            "for Excel on Windows or utf-16 for its Unicode text."
+            "for Excel on Windows or utf-16 for its Unicode text. A workbook or a compressed file must be saved as CSV."
         ) from error
-    text = "".join(text.split("\n", layout.skip_rows)[layout.skip_rows :]).lstrip("\n")
+    text = re.sub(r"\A\s*\n", "", "".join(text.split("\n", layout.skip_rows)[layout.skip_rows :]))
     if not text.strip():
         raise LPKError(f"{path} has no rows; it needs a header with the columns' names, and a row for each sample.")
     options = {"header": None, "dtype": str, "keep_default_na": False, "skipinitialspace": True, "engine": "python"}
+    sniffer = csv.Sniffer()
+    sniffer.preferred = [*_SEPARATORS]
     try:
-        separator = layout.separator or csv.Sniffer().sniff(text.partition("\n")[0], ",;\t|").delimiter
+        separator = layout.separator or sniffer.sniff(text.partition("\n")[0], "".join(_SEPARATORS)).delimiter
         if (count := text.partition("\n")[0].count(separator) + 1) > MOST_COLUMNS:
             raise LPKError(f"{path} has {count} columns, and the limit is {MOST_COLUMNS}. Save it as an .npz file.")
         cells = pandas.read_csv(io.StringIO(text), sep=separator, **options)
     except (csv.Error, ValueError) as error:
-        raise LPKError(f"{path} cannot be read as a table ({error}). {_LAYOUT}") from error
+        raise LPKError(
+            f"{path} cannot be read as a table ({error}). No row may have more cells than the header, and a cell that "
+            f"begins with a quote must end with one. {_LAYOUT}"
+        ) from error
     cells = cells.fillna("").apply(lambda column: column.str.strip())
     cells = cells[(cells != "").any(axis=1)]
     return [*cells.iloc[0]] if len(cells) else [], cells.iloc[1:].reset_index(drop=True)
@@ -143,8 +157,8 @@ def _numbers(cells: Any, name: str, decimal: str) -> np.ndarray | None:
     example = f"Column {name!r} has {shortened(cells[int(odd.argmax())], 40)!r} in row {odd.argmax()}"
     if np.isfinite(parsed(cells[odd], other := "," if decimal == "." else ".")).all():
         raise LPKError(f"{example}. If that is a decimal mark, pass --decimal {other!r}; remove thousands separators.")
-    written_otherwise = cells[odd].str.fullmatch(r"[-+−(]?[$€£]?\s?\d[\d.,'\s]*\s?[%$€£)]?").sum()
-    if present.sum() - odd.sum() + written_otherwise >= _MOSTLY * present.sum():
+    words = cells[odd][~cells[odd].str.fullmatch(_WRITTEN_NUMBER)]
+    if min(len(words) / present.sum(), words.nunique() / cells[present].nunique()) <= 1 - _MOSTLY:
         raise LPKError(
             f"{example}, among numbers. Write plain numbers, or pass --missing with a text that stands for a missing "
             f"one, or --ignore {name!r}."

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError, checked_place, require_choice
-from lpk._run.figures import ledger_terms, parts_of
+from lpk._run.figures import details_of, ledger_terms, parts_of
 from lpk._run.run import Run
 
 _MOST_CHARACTERS = 2**20
@@ -101,3 +101,9 @@ def grouped(groups: Any, size: int, name: str, members: str) -> tuple[np.ndarray
     if values.shape not in ((size,), (size, 1)):
         raise LPKError(f"{name} has shape {values.shape}; pass one value for each of the {size} {members}.")
     return keys, torch.from_numpy(places.reshape(size))
+
+
+def rows_drawn(run: Run) -> np.ndarray | None:
+    """Each sample's row in the user's data, if `lpk verify` trained on only some of the rows."""
+    source = details_of(run).source
+    return None if source is None or len(source.rows) == source.total else np.array(source.rows)

@@ -12,7 +12,7 @@ from torch import Tensor
 from lpk._errors import LPKError
 from lpk._run.figures import OUTPUT, details_of
 from lpk._run.run import Run
-from lpk._run.selection import causes, listed, of_probe, probe_row, shortened, subject_of
+from lpk._run.selection import causes, listed, of_probe, probe_row, rows_drawn, shortened, subject_of
 from lpk.influence._rankings import ranked, removal_row, words_for
 from lpk.influence._table import Table
 from lpk.removal._effects import UNVERIFIED, Effects
@@ -59,7 +59,7 @@ class Explanation:
         return {"sample": ids, "score": table.scores[:count].tolist(), **words}
 
     def to_pandas(self) -> Any:
-        """Both tables, with the columns direction, sample, score and, where given, label and name. It needs pandas."""
+        """Both tables, with the columns direction, sample, score and, where given, label, name and row."""
         import pandas
 
         against, towards = map(self._columns, self._tables().values())
@@ -99,6 +99,8 @@ def explain(
         if alignment is not None:
             raise LPKError("The effects of removals are a ranking of their own; pass alignment with a Run.")
         return _of_effects(run, probe, words)
+    if (rows := rows_drawn(run)) is not None:
+        words = {"row": rows.tolist()} | words
     ranked_by, scores = _view(run, probe, alignment, contributions)
     harm = -scores if ranked_by == _BY_ALIGNMENT else scores
     trained_on = (run.times_seen > 0) | (contributions != 0)
@@ -106,8 +108,8 @@ def explain(
     def table(direction: str, ids: Tensor) -> Table:
         title = f"Samples {direction} the label of {subject}, by {ranked_by}"
         if ranked_by == _BY_OUTPUT:
-            return Table(ids.numpy(), scores[ids], title, "sample")
-        return Table(ids.numpy(), contributions[ids], title, "sample", scores[ids])
+            return Table(ids.numpy(), scores[ids], title, "sample", _rows=rows)
+        return Table(ids.numpy(), contributions[ids], title, "sample", scores[ids], _rows=rows)
 
     against, towards = table("against", ranked(harm, trained_on)), table("towards", ranked(-harm, trained_on))
     initial, final = (float(of_probe(losses, probe)) for losses in (run.initial_loss, run.final_loss))
@@ -122,7 +124,7 @@ def _of_effects(effects: Effects, probe: int | None, words: dict[str, list[Any]]
 
     def table(direction: str, sign: int) -> Table:
         ids, title = ranked(sign * row, row != 0), f"Samples {direction} the label of {subject}"
-        return Table(ids.numpy(), row[ids], title, "sample", None, *words_for(effects))
+        return Table(ids.numpy(), row[ids], title, "sample", **words_for(effects))
 
     against, check = table("against", -1), effects.check
     warnings = [UNVERIFIED] if check is None else [] if check else [f"The prediction does not verify: {check.cause}"]

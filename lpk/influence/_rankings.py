@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lpk._errors import LPKError, require_count
 from lpk._run.run import Run
-from lpk._run.selection import chosen, grouped, of_probe, probe_row, subject_of
+from lpk._run.selection import chosen, grouped, of_probe, probe_row, rows_drawn, subject_of
 from lpk.influence._table import Table
 from lpk.removal._effects import SIGN, Effects
 
@@ -40,7 +40,7 @@ def totals(
     row, subject, _, words = _reading(run, probe, part)
     (keys, members), mask = grouped(groups, len(row), "groups", "training samples"), chosen(among, len(row))
     present, sums = members[mask].unique(), row.new_zeros(len(keys)).index_add(0, members[mask], row[mask])
-    return Table(keys[present.numpy()], sums[present], f"Totals for {subject}", "group", None, *words)
+    return Table(keys[present.numpy()], sums[present], f"Totals for {subject}", "group", **words)
 
 
 def ranked(strengths: Tensor, mask: Tensor) -> Tensor:
@@ -49,20 +49,20 @@ def ranked(strengths: Tensor, mask: Tensor) -> Tensor:
     return ids[(mask & (strengths > 0))[ids]]
 
 
-def words_for(effects: Effects) -> tuple[str, str]:
+def words_for(effects: Effects) -> dict[str, Any]:
     """The name of a table's column, and what it means."""
     status = "unverified" if effects.check is None else "verified" if effects.check else "FAILED its verification"
-    return "if_removed", f"{SIGN}; {status}"
+    return {"_column": "if_removed", "_unit": f"{SIGN}; {status}"}
 
 
 def removal_row(effects: Effects, probe: int | None) -> tuple[Tensor, str]:
     return of_probe(effects.if_removed, probe), subject_of(effects.if_removed, probe)
 
 
-def _reading(run: Run | Effects, probe: int | None, part: str | None) -> tuple[Tensor, str, int, tuple[str, ...]]:
+def _reading(run: Run | Effects, probe: int | None, part: str | None) -> tuple[Tensor, str, int, dict[str, Any]]:
     """A probe's row, the words for the probe, the sign that means harm, and the words for a table."""
     if not isinstance(run, Effects):
-        return *probe_row(run, probe, part), 1, ()
+        return *probe_row(run, probe, part), 1, {}
     if part is not None:
         raise LPKError("The effects of removals have no parts; leave part= out.")
     return *removal_row(run, probe), -1, words_for(run)
@@ -73,4 +73,5 @@ def _strongest(run: Run | Effects, probe: int | None, count: int, part: str | No
     row, subject, harm, words = _reading(run, probe, part)
     ids = ranked(sign * harm * row, chosen(among, len(row)))[:count]
     title = f"Most {'harmful' if sign > 0 else 'helpful'} samples for {subject}"
-    return Table(ids.numpy(), row[ids], title, "sample", None, *words)
+    rows = None if isinstance(run, Effects) else rows_drawn(run)
+    return Table(ids.numpy(), row[ids], title, "sample", _rows=rows, **words)

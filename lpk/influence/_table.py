@@ -15,7 +15,8 @@ _PRINTED_ROWS = 30
 class Table:
     """`keys`, shape (rows,), are sample ids or groups, and `contributions`, shape (rows,), is what each of them did.
 
-    In a table of removal effects it is what removing each would do, so the sign means the opposite.
+    In a table of removal effects it is what removing each would do, so the sign means the opposite. If `lpk verify`
+    drew the samples from a larger set, each one's row there is shown too.
     """
 
     keys: np.ndarray
@@ -25,6 +26,7 @@ class Table:
     _scores: Tensor | None = None
     _column: str = "contribution"
     _unit: str = UNIT
+    _rows: np.ndarray | None = None
 
     @property
     def scores(self) -> Tensor:
@@ -38,21 +40,24 @@ class Table:
         return {self._column: self.contributions} | ({} if self._scores is None else {"score": self._scores})
 
     def to_numpy(self) -> np.ndarray:
-        """Structured, with the fields "sample" (or "group"), "contribution" (or "if_removed"), and any "score"."""
+        """Structured, with the fields "sample" (or "group"), "contribution" (or "if_removed"), any "score" or "row"."""
         columns = {self._key_name: self.keys} | {name: column.numpy() for name, column in self._numbers().items()}
+        columns |= {} if self._rows is None else {"row": self._rows[self.keys]}
         array = np.empty(len(self), [(name, column.dtype) for name, column in columns.items()])
         for name, column in columns.items():
             array[name] = column
         return array
 
     def to_pandas(self) -> Any:
-        """A DataFrame with the columns of `to_numpy`. It needs pandas."""
+        """A DataFrame with the columns of `to_numpy`."""
         import pandas
 
         return pandas.DataFrame(self.to_numpy())
 
     def __repr__(self) -> str:
         names, numbers = [shortened(key, 60) for key in self.keys[:_PRINTED_ROWS]], self._numbers()
+        if self._rows is not None:
+            names = [f"{name} (row {self._rows[key]})" for name, key in zip(names, self.keys, strict=False)]
         width = max(map(len, [self._key_name, *names]))
         unit = self._unit if self._scores is None else f"contributions in {self._unit}"
         lines = [f"{self._title} ({unit})", f"  {self._key_name:<{width}}" + "".join(f"{name:>14}" for name in numbers)]

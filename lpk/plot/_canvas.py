@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 LOWERED, RAISED = "#2166ac", "#b2182b"
-# The lines of each run have an id that begins so.
+# The lines of each run have an id that begins so, and those in a figure's own colours have the second.
 _MARK = "lpk run "
+_ALONE = f"{_MARK}alone"
 
 
 def axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4)) -> "Axes":
@@ -31,8 +32,12 @@ class Overlay:
         from matplotlib.lines import Line2D
 
         self._ax, self._style = ax, cbook.normalize_kwargs(style, Line2D)
-        self._mark = f"{_MARK}{len({line.get_gid() for line in ax.lines if str(line.get_gid()).startswith(_MARK)}) + 1}"
-        self._label = label if label is not None or self._mark == f"{_MARK}1" else self._mark.removeprefix("lpk ")
+        number = 1 + len({line.get_gid() for line in ax.lines if str(line.get_gid()).startswith(_MARK)})
+        for line in (line for line in ax.lines if line.get_gid() == _ALONE):
+            text = str(line.get_label())
+            line.set(gid=f"{_MARK}1", color="C0", label=text if text.startswith("_") else f"run 1: {text}")
+        self._label = f"run {number}" if label is None and number > 1 else label
+        self._mark = _ALONE if self._label is None and "color" not in self._style else f"{_MARK}{number}"
         if self._label is not None:
             taken = {colors.to_hex(line.get_color()) for line in ax.lines}
             cycle = [*rcParams["axes.prop_cycle"].by_key().get("color", []), "black"]

@@ -63,6 +63,8 @@ def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None, **st
     ax = axes(ax)
     style.setdefault("color", [*colors[:-1], "0.3"])
     bars = ax.barh(range(len(terms)), list(terms.values()), **style)
+    if "label" in style:
+        ax.legend(frameon=False)
     ax.bar_label(bars, fmt="%+.3g", padding=3, fontsize="small")
     ax.set_yticks(range(len(terms)), list(terms), parse_math=False)
     ax.axvline(0, color="black", linewidth=0.6)
@@ -115,6 +117,8 @@ def _gaps(gap: Any, time: Tensor) -> np.ndarray:
         pairs = list(zip(time[-len(values) :], values, strict=True))
     elif not (pairs := list(gap.items())):
         raise LPKError("gap is empty; pass a dict from times in run.history.time to gaps.")
+    if late := [at for at, _ in pairs if not 0 <= at <= 1.01 * time[-1]]:
+        raise LPKError(f"gap has the time {late[0]}, and this run ends at {time[-1]:.4g}; see run.history.time.")
     rows = [(at, *((own.value, own.low, own.high) if isinstance(own, Gap) else [own] * 3)) for at, own in pairs]
     return np.array([list(map(float, row)) for row in rows]).T
 

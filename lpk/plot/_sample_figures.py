@@ -11,7 +11,7 @@ from torch import Tensor
 from lpk._errors import LPKError, require_count
 from lpk._run.figures import details_of
 from lpk._run.run import Run
-from lpk._run.selection import UNIT, listed, of_probe, shortened, subject_of
+from lpk._run.selection import UNIT, listed, of_probe, rows_drawn, shortened, subject_of
 from lpk.influence import explain
 from lpk.plot._canvas import LOWERED, RAISED, axes, drawable
 
@@ -45,11 +45,12 @@ def samples(
     if len(images) != n:
         raise LPKError(f"images has {len(images)} entries; pass one for each of the {n} training samples.")
     labels = None if labels is None else listed(labels, n, "labels")
+    rows = rows_drawn(run)
     cells = [(0.0, 0.8, _picture(probe_image), subject_of(run.contributions, probe), "black")]
     for row, (table, color) in enumerate(tables.values()):
         for column, (sample, score) in enumerate(zip(table.keys[:count].tolist(), table.scores, strict=False)):
             label = "" if labels is None else f": {shortened(labels[sample], 9)}"
-            caption = f"#{sample}{label}\n{score:+.3g}"
+            caption = f"#{sample if rows is None else rows[sample]}{label}\n{score:+.3g}"
             cells.append((1.7 + 1.15 * column, 1.6 * row, _picture(images[sample]), caption, color))
     ax = axes(ax, (1.7 + 1.15 * count, 3.6))
     for left, top, picture, caption, color in cells:

@@ -45,6 +45,9 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
         ("\n" + CLEAN.replace("\nn9", "\n\n,,,\nn9").replace(",", " , ") + "\n", {}, None),
         (CLEAN.replace(",", "\t").replace("\n", "\t\r"), {}, None),
         (CLEAN.replace("n4,,", "n4,N/A,"), {}, None),
+        ("  \n" + CLEAN.replace(",", "\t").replace("height", "height, m"), {}, None),
+        ("".join(f"{i - 1 if i else ''},{line}\n" for i, line in enumerate([HEADER, *ROWS])), {}, None),
+        ("".join(f"{line},{f'{i}.03.2024' if i else 'day'}\n" for i, line in enumerate([HEADER, *ROWS])), {}, None),
         (EUROPEAN, {"decimal": ","}, "'height' has '1,5' in row 0.*--decimal ','"),
         ("Survey of 2024\n\n" + CLEAN, {"skip_rows": 1}, "--skip-rows"),
         ("Survey, 2024,,\n" + CLEAN, {"skip_rows": 1}, "no column 'kind'.*--skip-rows"),
@@ -57,6 +60,15 @@ def test_it_gives_the_same_as_a_clean_file_or_names_the_flag(content, flags, mes
     if message:
         with pytest.raises(lpk.LPKError, match=message):
             read(content)
+
+
+def test_a_missing_target_is_no_class():
+    lines = [f"n{i},{i},{'?' if i % 3 == 0 else i}" for i in range(30)]
+    with pytest.raises(lpk.LPKError, match="--missing"):
+        read("\n".join(["name,height,kind", *lines]))
+    Path("t.csv").write_text(CLEAN + "n30,1,red,NA\n")
+    data = tables.read(Path("t.csv"), tables.Layout("kind", "name", [], None, ".", 0, "utf-8", []))
+    assert data.usable.tolist() == list(range(30)) and "1 rows without a target" in data.remarks
 
 
 def test_the_first_line_says_what_was_done_and_the_report_has_the_names(verify):
@@ -109,8 +121,16 @@ def test_a_report_blames_the_rows_that_were_corrupted(train, samples, verify, re
             rows = sorted(csv.DictReader(file), key=lambda row: -float(row["label_error_score"]))
         assert all(int(row["sample"]) % 10 == 3 and row["name"] == f"line-{row['sample']}" for row in rows[:2])
         assert f"<td>{rows[0]['sample']}</td><td>{rows[0]['name']}</td>" in Path(f"out/{name}.html").read_text()
-    if samples == 60:
-        scores = lpk.influence.label_errors(lpk.load("out/sgd.safetensors"))
+    run = lpk.load("out/sgd.safetensors")
+    if samples == 40:
+        drawn = sorted(int(row["sample"]) for row in rows)
+        for table in (lpk.influence.harmful(run), lpk.influence.explain(run, 0).towards):
+            assert table.to_numpy()["row"].tolist() == [drawn[key] for key in table.keys]
+            assert f"{table.keys[0]} (row {drawn[table.keys[0]]})" in repr(table)
+        found = lpk.influence.explain(run, 0).to_pandas()
+        assert found["row"].tolist() == [drawn[key] for key in found["sample"]]
+    else:
+        scores = lpk.influence.label_errors(run)
         assert sorted(scores.topk(6).indices.tolist()) == list(range(3, 60, 10))
 
 
