@@ -114,6 +114,7 @@ def predictions(setting, data, probes, folder):
     """Each method's predicted change of each margin without each sample, and lpk's own result."""
     options = {"probes": probes, "kernel": "none", "quadrature": "trapezoid", "record": folder, "record_as": "batches"}
     model, run = setting.train(data, **options)
+    assert run.stopped is None, run.stopped
     effects = lpk.removal.effects(folder, model, cross_entropy, probes, measure=margin)
     found = {"effects": effects.if_removed, "contributions": run.contributions}
     if importlib.util.find_spec("kronfluence"):

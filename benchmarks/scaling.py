@@ -6,9 +6,12 @@ Memory is the peak of the bytes that tensors hold, beyond the data, as torch's p
 import dataclasses
 import time
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import TensorDataset
-from workloads import NAMES, adam, interleaved, run_parts, sgd, training, workload
+from workloads import NAMES, adam, interleaved, run_parts, sample_losses, sgd, training, workload
+
+import lpk
 
 
 def training_mib(work, steps, options):
@@ -63,5 +66,20 @@ def epoch(data):
     print(f"cnn, one epoch of {len(work.train)} images: {time.perf_counter() - start:.0f} s\n{run.verify()}")
 
 
+def muon(data):
+    work = workload("mlp", data)
+    weights, biases = ([p for p in work.model.parameters() if p.ndim == axes] for axes in (2, 1))
+    optimizers = [torch.optim.Muon(weights, 0.005), adam(biases)]
+    with lpk.Tracker(work.model, optimizers, sample_losses, work.probes) as tracker:
+        for batch in tracker.watch(work.loader(40)):
+            work.model.zero_grad()
+            sample_losses(work.model, batch).mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    run = tracker.result()
+    share = run.other["newton_schulz"].norm() / (run.final_loss - run.initial_loss).norm()
+    print(f"mlp under Muon: newton_schulz is {share:.1%} of the change\n{run.verify()}")
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, memory, growth, epoch)
+    run_parts(__doc__, memory, growth, epoch, muon)

@@ -16,6 +16,8 @@ from lpk._gradients.gradients import Weights, rounding_tolerance
 from lpk._tracking.share_norms import to_host
 
 ShareFactors = dict[str, float | Tensor]
+# Shares that add up to less than this part of their size show no factor of their own.
+_CANCELS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,13 @@ class Comparison:
     epsilon: float
 
     def _allowed(self, norms: np.ndarray) -> np.ndarray:
-        """Some gradients, such as a key bias's, are nothing but rounding; they are judged against the others."""
-        return rounding_tolerance(self.epsilon) * (norms + self.magnitudes + 0.1 * np.sqrt(norms @ norms))
+        """Some gradients, such as a key bias's, are nothing but rounding; they are judged against the others.
+
+        A convolution's bias in front of BatchNorm has the rounding of one long sum over all samples and pixels.
+        """
+        whole = np.sqrt(norms @ norms)
+        long_sum = np.where(norms < _CANCELS * self.magnitudes, min(self.epsilon**0.5, _CANCELS) * whole, 0)
+        return rounding_tolerance(self.epsilon) * (norms + self.magnitudes + 0.1 * whole) + long_sum
 
     def cancelled(self, sums: np.ndarray, lengths: np.ndarray) -> set[str]:
         small = _norms(sums, lengths) < rounding_tolerance(self.epsilon) * self.magnitudes
@@ -82,7 +89,7 @@ class Comparison:
         factors = np.full(len(lengths), power if is_power else common)
         if (fitted := fits(factors)).all():
             return factors.tolist()
-        own = np.divide(products, squares, out=np.ones_like(squares), where=squares > 0)
+        own = np.divide(products, squares, out=np.ones_like(squares), where=squares > (_CANCELS * self.magnitudes) ** 2)
         factors = np.where(fits(np.ones_like(own)), 1.0, np.where(fitted, factors, own))
         return factors.tolist() if fits(factors).all() else None
 

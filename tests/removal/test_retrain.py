@@ -279,3 +279,19 @@ def test_a_recording_is_resumed_and_opens_after_a_kill(tmp_path):
     assert torch.equal(everything_in(retrain(tmp_path / "two", mlp(), cross_entropy, without=[1], start=18)), expected)
     with pytest.warns(UserWarning, match="cut short"):
         assert torch.equal(everything_in(retrain(tmp_path / "killed", mlp(), cross_entropy)), everything_in(whole))
+
+
+def test_the_rounding_of_a_bias_before_batchnorm_is_no_factor(tmp_path):
+    from sklearn.datasets import load_digits
+
+    torch.manual_seed(0)
+    digits = load_digits()
+    x = F.pad(F.interpolate(torch.tensor(digits.images[:512] / 16).float()[:, None], 16), (12,) * 4)
+    batches = list(zip(x.split(64), torch.tensor(digits.target[:512]).split(64), strict=True))
+    layers = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(4), nn.Flatten(), nn.Linear(648, 10)
+    optimizer = torch.optim.SGD((model := nn.Sequential(*layers)).parameters(), 0.05, 0.9)
+    with lpk.Tracker(model, optimizer, cross_entropy, record=tmp_path, record_as="batches") as tracker:
+        for number, batch in enumerate(batches):
+            tracker.observe(batch, 64 * number + torch.arange(64))
+            optimizer.zero_grad(), cross_entropy(model, batch).mean().backward(), optimizer.step()
+    assert tracker.result().stopped is None and not tracker.result().notes
