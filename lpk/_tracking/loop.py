@@ -334,7 +334,8 @@ class TrackedLoop:
             updates, weights = step.updates | {update.optimizer: update}, None
             if len(updates) < len(self._optimizers):
                 weights = self._attempt(lambda: copies(self._model.parameters))
-            self._step = _Step(step.number, updates, weights) if self.is_tracking else None
+            has_failed = self._accountant.totals.stopped is not None  # a closed tracker still books its last step
+            self._step = None if has_failed else _Step(step.number, updates, weights)
             self._update = None
         if self._is_step_complete:
             self._finish_step()
