@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from workloads import NAMES, images, interleaved, run_parts, sgd, training, workload
 
 import lpk
-from lpk._tracking import audit
+from lpk._tracking.checks import audit
 
 
 def with_audits(share, steps):

@@ -3,12 +3,12 @@
 from lpk import bounds, influence, losses, nas, ntk, plot, removal
 from lpk._errors import LPKError
 from lpk._flow.flow import gradient_flow
-from lpk._gradients.kernel import loss_tangent_kernel
-from lpk._path.preconditioner import Update
+from lpk._optimizers.preconditioner import Update
+from lpk._optimizers.registry import register_update_rule
 from lpk._replay import replay
 from lpk._run.run import Run, load
+from lpk._samples.tangent_kernel import loss_tangent_kernel
 from lpk._tracking.tracker import Tracker
-from lpk._tracking.update_rules import register_update_rule
 
 __all__ = [
     "LPKError",

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lpk._errors import LPKError
-from lpk._plain import from_plain, to_plain
+from lpk._storage.plain import from_plain, to_plain
 
 _T = TypeVar("_T")
 

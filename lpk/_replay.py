@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError
-from lpk._files import PathLike
-from lpk._gradients.batches import LossFn
 from lpk._memory import Budget
-from lpk._path.options import Options
-from lpk._path.split import Parts
+from lpk._path.ledger.split import Parts
+from lpk._path.options import LedgerOptions
 from lpk._progress import progress_bar
 from lpk._recording.batch_recording import BatchRecording
 from lpk._recording.reference_call import opened_for
 from lpk._recording.shares_replay import replay_shares
 from lpk._run.figures import details_of
 from lpk._run.run import Run
+from lpk._storage.files import PathLike
 from lpk._tracking.tracker import Tracker
 
 # Steps that are run again go on from a checkpoint if they have drifted this far from it, as a share of the weights.
@@ -49,7 +49,7 @@ def replay(
     those of `Tracker`; `tokens` is by default as it was recorded. A recording of batches is trained again, so it needs
     the `loss_fn` and any `penalty` that were trained with, and any `optimizer` that is not torch's own.
     """
-    options = Options.checked(quadrature, rtol, kernel, spill_dir)
+    options = LedgerOptions.checked(quadrature, rtol, kernel, spill_dir)
     if probes is None or isinstance(probes, str):
         raise LPKError("replay needs probes as a batch or a DataLoader; a recording does not hold the training set.")
     reader = opened_for(path, model, loss_fn)

@@ -11,8 +11,12 @@ TREES = {
 }
 # From the bottom up. Each may import its own layer and those before it.
 LAYERS = [
-    "_errors _files _fingerprint _formats _memory _plain _progress _ranks _restoring _torch",
+    "_errors _memory _progress _restoring _torch _weights",
+    "_storage _ranks",
+    "_data",
+    "_isolation",
     "_gradients",
+    "_samples _optimizers",
     "_run",
     "_path",
     "_flow _recording",

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lpk._cli.problem import Problem
+from lpk._data.batches import Batch
 from lpk._errors import LPKError, NotFinite
 from lpk._flow.flow import gradient_flow
 from lpk._flow.kinked import FINEST_RTOL
-from lpk._gradients.batches import Batch
 from lpk._progress import progress_bar
 from lpk._run.figures import details_of
 from lpk._run.run import Run

@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader, Dataset
 from lpk import _torch
 from lpk._cli.files import MOST_TEXT_BYTES, require_file
 from lpk._cli.problem import Drawn, Problem
+from lpk._data.batches import Batch
+from lpk._data.loaders import FetchedBatch, LoaderListener
 from lpk._errors import LossFailed, LPKError
-from lpk._gradients.batches import Batch
 from lpk._gradients.engine import Engine
 from lpk._run.figures import Source
-from lpk._tracking.loaders import Fetched, LoaderListener
 from lpk.bounds._drawing import ids_drawn_on, places_drawn
 
 SAMPLES, STEPS = 128, 30
@@ -136,7 +136,7 @@ def _fetched(engine: Engine, loader: DataLoader[Any], rows: np.ndarray, what: st
     return Drawn([batch for batch, _ in pieces], np.concatenate([own for _, own in pieces] or [rows[:0]]))
 
 
-def _in_order(engine: Engine, fetched: Fetched, what: str) -> tuple[Batch, np.ndarray]:
+def _in_order(engine: Engine, fetched: FetchedBatch, what: str) -> tuple[Batch, np.ndarray]:
     if fetched.mistake is not None:
         raise fetched.mistake
     batch, rows = engine.batch(fetched.data, what), fetched.ids.numpy()

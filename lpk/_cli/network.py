@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lpk._cli.problem import Drawn, Problem
+from lpk._data.batches import Batch
 from lpk._errors import LPKError
-from lpk._gradients.batches import Batch
 from lpk._run.figures import Source
 
 SAMPLES, STEPS, HELD_OUT = 600, 100, Fraction(1, 3)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from lpk._gradients.batches import Batch, LossFn
+from lpk._data.batches import Batch, LossFn
 from lpk._run.figures import Source
 
 _BATCH_SIZE = 32

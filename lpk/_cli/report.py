@@ -10,10 +10,10 @@ from lpk import influence, plot
 from lpk._cli.checks import judge
 from lpk._cli.summary import png
 from lpk._cli.words import Words
-from lpk._files import write_atomically
 from lpk._run.figures import ledger_terms
 from lpk._run.run import Run
 from lpk._run.verification import leeway, reason_for_verdict
+from lpk._storage.files import write_atomically
 
 _PROBES_SHOWN, _GROUPS_SHOWN = 5, 30
 _UNIT = "Amounts are in loss units. Negative means that the loss was lowered."

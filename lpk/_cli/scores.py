@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lpk import influence
 from lpk._cli.words import Words
-from lpk._files import write_atomically
 from lpk._run.run import Run
+from lpk._storage.files import write_atomically
 
 FIRST_CELL = '\ufeff"sample",'  # the mark tells Excel that it is UTF-8
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from lpk import plot
 from lpk._cli.checks import Check
-from lpk._files import write_atomically
 from lpk._run.bound import Bound
 from lpk._run.figures import details_of
 from lpk._run.verification import reason_for_verdict
+from lpk._storage.files import write_atomically
 from lpk.bounds import ChordBound
 
 if TYPE_CHECKING:

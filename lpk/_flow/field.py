@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._gradients.gradients import Weights, working_dtype
-from lpk._gradients.point import Point
-from lpk._gradients.samples import Samples
-from lpk._gradients.sandbox import Values
+from lpk._isolation.sandbox import ModelValues
+from lpk._samples.at_weights import GradientsAtWeights
+from lpk._samples.sample_set import SampleSet
+from lpk._weights import Weights, working_dtype
 
 _WITHOUT_FLOAT64 = ("mps",)
 
@@ -21,8 +21,8 @@ class Node:
     weight: float
     speed: float
     power: float
-    probes: Point
-    batch: Point
+    probes: GradientsAtWeights
+    batch: GradientsAtWeights
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ def _in_float64(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.device.type in _WITHOUT_FLOAT64 else tensor).double()
 
 
-class Field:
+class FlowField:
     """Weights are one flat float64 vector, whatever the model computes in. `batch` is what the flow follows."""
 
-    def __init__(self, training: Samples, probes: Samples) -> None:
+    def __init__(self, training: SampleSet, probes: SampleSet) -> None:
         self.training, self.probes, self.batch = training, probes, training
         self.max_elements = training.engine.max_elements
         self._parameters = training.engine.model.parameters
@@ -74,14 +74,14 @@ class Field:
     def velocity(self, weights: Tensor) -> Tensor:
         return self.descent(weights)[1]
 
-    def _values(self, weights: Tensor) -> Values:
-        return Values(self.unflatten(weights))
+    def _values(self, weights: Tensor) -> ModelValues:
+        return ModelValues(self.unflatten(weights))
 
-    def probes_at(self, weights: Tensor) -> Point:
-        return Point(self.probes, self._values(weights), self._keep_bytes)
+    def probes_at(self, weights: Tensor) -> GradientsAtWeights:
+        return GradientsAtWeights(self.probes, self._values(weights), self._keep_bytes)
 
     def losses_at(self, weights: Tensor) -> Tensor:
         return self.probes.losses(self._values(weights))
 
-    def batch_at(self, probes: Point) -> Point:
-        return probes if self.batch is self.probes else Point(self.batch, probes.values, self._keep_bytes)
+    def batch_at(self, probes: GradientsAtWeights) -> GradientsAtWeights:
+        return probes if self.batch is self.probes else GradientsAtWeights(self.batch, probes.values, self._keep_bytes)

@@ -7,22 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError, NotFinite, require_choice, require_count, require_fraction
-from lpk._fingerprint import weights_fingerprint
-from lpk._flow.field import Field
+from lpk._flow.field import FlowField
 from lpk._flow.integrals import Integrals
 from lpk._flow.kinked import KinkedSolver
 from lpk._flow.smooth import Kinked, SmoothSolver
-from lpk._gradients.batches import LossFn
 from lpk._gradients.engine import Engine
-from lpk._gradients.interception import unobserved
-from lpk._gradients.samples import Samples
-from lpk._gradients.sandbox import PRESENT
+from lpk._isolation.interception import unobserved
+from lpk._isolation.sandbox import PRESENT
 from lpk._memory import Budget
-from lpk._path.split import Parts, Split, checked_patterns
+from lpk._path.ledger.split import Parts, PartSplit, checked_patterns
 from lpk._progress import progress_bar
 from lpk._run.figures import KERNEL_MODES
 from lpk._run.run import Run
+from lpk._samples.sample_set import SampleSet
+from lpk._storage.fingerprint import weights_fingerprint
 
 
 def gradient_flow(
@@ -58,11 +58,11 @@ def gradient_flow(
     fingerprint = weights_fingerprint(model)
 
     def solved() -> Run:
-        training = Samples(engine, train, "train")
+        training = SampleSet(engine, train, "train")
         if batch_size is not None and batch_size > training.size:
             raise LPKError(f"batch_size is {batch_size}, and train has only {training.size} samples.")
-        field = Field(training, training if isinstance(probes, str) else Samples(engine, probes, "probes"))
-        integrals = Integrals(field, Split.chosen(patterns, field.probes, PRESENT), kernel, len(grid))
+        field = FlowField(training, training if isinstance(probes, str) else SampleSet(engine, probes, "probes"))
+        integrals = Integrals(field, PartSplit.chosen(patterns, field.probes, PRESENT), kernel, len(grid))
         with progress_bar(progress, "gradient flow", total=grid[-1], unit="t", unit_scale=True) as bar:
             notes, stopped = _solve(field, integrals, grid, _batches(training.size, batch_size, seed), rtol, bar)
         run = integrals.result("flow" if batch_size is None else "stochastic flow", rtol, notes, stopped, fingerprint)
@@ -74,7 +74,7 @@ def gradient_flow(
 
 
 def _solve(
-    field: Field, integrals: Integrals, times: list[float], batches: Iterator[np.ndarray], rtol: float, bar: Any
+    field: FlowField, integrals: Integrals, times: list[float], batches: Iterator[np.ndarray], rtol: float, bar: Any
 ) -> tuple[dict[str, int], str | None]:
     """Returns what was noticed, and why the flow stopped if it did."""
     start, notes = integrals.last, {}

@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._flow.field import Field, Node, Panel
+from lpk._flow.field import FlowField, Node, Panel
 from lpk._memory import require_memory
-from lpk._path.credits import Contributions
-from lpk._path.ledger import Ledger
-from lpk._path.result import Origin, ProbeFigures, build_run
-from lpk._path.split import Split
-from lpk._path.table import Table
-from lpk._path.totals import Totals
+from lpk._path.ledger.credits import Contributions
+from lpk._path.ledger.ledger import Ledger
+from lpk._path.ledger.split import PartSplit
+from lpk._path.ledger.table import SampleTable
+from lpk._path.ledger.totals import Totals
+from lpk._path.result import ProbeFigures, RunOrigin, build_run
 from lpk._run.run import Run
 
 
 class Integrals:
     """`last` is the latest panel booked."""
 
-    def __init__(self, field: Field, split: Split, kernel: str, times: int) -> None:
+    def __init__(self, field: FlowField, split: PartSplit, kernel: str, times: int) -> None:
         self._field, self._split = field, split
         self._metrics = list(split.metrics(dict.fromkeys(split.part_of, 1.0)).values())
         m, n = field.probes.size, field.training.size
@@ -92,7 +92,7 @@ class Integrals:
         totals = Totals(
             samples=len(self._seen),
             steps=rows,
-            per_sample=Table(torch.stack([self._self_influence, torch.zeros_like(self._seen), self._seen], 1)),
+            per_sample=SampleTable(torch.stack([self._self_influence, torch.zeros_like(self._seen), self._seen], 1)),
             rows=self._seen.new_tensor(self._rows),
             outputs_seen=False,
             loss_range=self._loss_range,
@@ -104,4 +104,4 @@ class Integrals:
         ledger = replace(opened, current=self.last.losses, terms=terms, rows=torch.stack(self._losses), steps=rows)
         contributions = Contributions(self._contributions, self._parts, self._split.part_of)
         figures = ProbeFigures(probes.fingerprint(), ledger, contributions, self._kernel, self._kernels)
-        return build_run(Origin(method, weights, probes.engine.model.epsilon()), "gauss", rtol, totals, figures)
+        return build_run(RunOrigin(method, weights, probes.engine.model.epsilon()), "gauss", rtol, totals, figures)

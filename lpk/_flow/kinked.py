@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from lpk._errors import NotFinite
-from lpk._flow.field import Field, Node, Panel
-from lpk._gradients.point import Point
-from lpk._gradients.samples import Evaluation
-from lpk._path.quadrature import NODE_RESERVE, Integral, Tolerance, adaptive_rule, nodes_after
+from lpk._flow.field import FlowField, Node, Panel
+from lpk._path.quadrature.rules import NODE_RESERVE, Integral, Tolerance, adaptive_rule, nodes_after
+from lpk._samples.at_weights import GradientsAtWeights
+from lpk._samples.sample_set import Evaluation
 
 FINEST_RTOL = 1e-3
 _STEP = 0.01  # as a part of the time so far
@@ -23,11 +23,11 @@ _MOST_SHRINKING = 16
 
 
 class KinkedSolver:
-    def __init__(self, field: Field, start: Panel, time_scale: float, rtol: float) -> None:
+    def __init__(self, field: FlowField, start: Panel, time_scale: float, rtol: float) -> None:
         self._field, self._initial, self._time_scale = field, start.losses, time_scale
         self._rtol, self._width, self._steps = max(rtol, FINEST_RTOL), math.inf, 0
         self._nodes_left = [NODE_RESERVE] * len(field.probes.blocks)
-        self._end: Point | None = None
+        self._end: GradientsAtWeights | None = None
 
     def advance(self, last: Panel, stop: float) -> Panel:
         """The next step, which ends at `stop` or before. Raises NotFinite."""
@@ -55,7 +55,7 @@ class KinkedSolver:
         error = losses - last.losses - torch.cat([integral.movement for integral in integrals])
         if not error.isfinite().all():
             raise NotFinite
-        means = Point.holding(field.probes, [integral.mean for integral in integrals])
+        means = GradientsAtWeights.holding(field.probes, [integral.mean for integral in integrals])
         power = max(0.0, float(velocity @ (velocity + next_velocity)) / 2)
         node = Node(width, float(velocity.norm()), power, means, field.batch_at(start))
         return Panel([node], stop if steps == 1 else last.time + width, weights, losses, last.drift + error)
@@ -67,7 +67,9 @@ class KinkedSolver:
         bend = self._field.velocity(weights + width / 2 * velocity) - (velocity + next_velocity) / 2
         return bool(bend.norm() < 0.1 * (next_velocity - velocity).norm())
 
-    def _integrate(self, block: int, last: Panel, weights: Tensor, start: Point, end: Point) -> Integral:
+    def _integrate(
+        self, block: int, last: Panel, weights: Tensor, start: GradientsAtWeights, end: GradientsAtWeights
+    ) -> Integral:
         field = self._field
 
         def inside(fraction: float, rows: np.ndarray | None) -> Evaluation:

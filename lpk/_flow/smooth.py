@@ -13,7 +13,7 @@ from torch import Tensor
 from lpk._errors import NotFinite
 from lpk._flow.chebyshev import Chebyshev
 from lpk._flow.dopri import by_dopri
-from lpk._flow.field import Field, Node, Panel
+from lpk._flow.field import FlowField, Node, Panel
 
 _STIFF = 3  # a panel is stiff if its width times the curvature passes this
 _LATER = 1.5  # where the stiff solver was of no use, it is tried again at this multiple of the time
@@ -29,7 +29,7 @@ class Kinked(Exception):
 class SmoothSolver:
     """`time_scale` is about the time in which the loss would reach 0 at its first rate."""
 
-    def __init__(self, field: Field, start: Panel, duration: float, rtol: float) -> None:
+    def __init__(self, field: FlowField, start: Panel, duration: float, rtol: float) -> None:
         self._field, self._start, self._duration, self._rtol = field, start, duration, rtol
         self._epsilon = min(field.training.epsilon, torch.finfo(torch.float32).eps)
         loss, velocity = field.descent(start.weights)

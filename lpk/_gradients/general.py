@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lpk._gradients.batches import Batch, map_tensors, tensors
-from lpk._gradients.gradients import working_dtype
-from lpk._gradients.sandbox import StandIn
-from lpk._gradients.terms import Dense, Term
+from lpk._data.batches import Batch, map_tensors, tensors
+from lpk._gradients.forms.terms import Dense, Term
+from lpk._isolation.sandbox import IsolatedModel
+from lpk._weights import working_dtype
 
 _Key = TypeVar("_Key")
 
@@ -44,7 +44,7 @@ def all_at_once(inputs: Mapping[_Key, Tensor], output: Tensor, grads: Tensor) ->
     }
 
 
-def by_loop(model: StandIn, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
+def by_loop(model: IsolatedModel, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
     """Each sample's gradient from a pass of its own or, if the batch cannot be cut, from one that they share."""
     losses = None if batch.cuttable else model.losses(batch)
 
@@ -59,7 +59,7 @@ def by_loop(model: StandIn, batch: Batch, names: Collection[str]) -> dict[str, l
 class _Loss(nn.Module):
     """`functional_call` takes a module."""
 
-    def __init__(self, model: StandIn) -> None:
+    def __init__(self, model: IsolatedModel) -> None:
         super().__init__()
         self.model, self._loss_fn = model.module, model.loss_fn
 
@@ -67,7 +67,7 @@ class _Loss(nn.Module):
         return self._loss_fn(self.model, data)
 
 
-def by_vmap(model: StandIn, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
+def by_vmap(model: IsolatedModel, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
     """Raises for the many models that `vmap` refuses."""
     module = _Loss(model)
 

@@ -7,26 +7,26 @@ from typing import Any
 
 from torch import Tensor
 
+from lpk._data.batches import Batch
+from lpk._data.sequences import sequence_marks
 from lpk._errors import LPKError
-from lpk._gradients.batches import Batch
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Weights
-from lpk._gradients.model import TrackedModel
-from lpk._gradients.samples import Samples
-from lpk._gradients.sandbox import Values
-from lpk._gradients.sequences import marks_of
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import ModelValues
 from lpk._memory import require_memory
-from lpk._path.footprint import Use
-from lpk._path.momenta import Momenta, add_stray_movement
-from lpk._path.options import Options
+from lpk._path.footprint import ResourceUse
+from lpk._path.ledger.totals import Totals
+from lpk._path.momentum.momenta import Momenta, add_stray_movement
+from lpk._path.options import LedgerOptions
 from lpk._path.probe_accounts import ProbeAccounts
-from lpk._path.result import Origin, ProbeFigures, build_run
-from lpk._path.step import Snapshot, StepRecord
-from lpk._path.totals import Totals
-from lpk._plain import from_plain
+from lpk._path.result import ProbeFigures, RunOrigin, build_run
+from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
 from lpk._run.bound import confidence_term
 from lpk._run.run import Run
+from lpk._samples.sample_set import SampleSet
+from lpk._storage.plain import from_plain
+from lpk._weights import Weights
 
 # Before a step and after it, its gradient, and its move.
 _COPIES_OF_WEIGHTS = 4
@@ -36,8 +36,8 @@ _COPIES_OF_WEIGHTS = 4
 class Accounts:
     """All that has been booked. Nothing in it changes: booking a step makes new accounts."""
 
-    origin: Origin
-    snapshot: Snapshot
+    origin: RunOrigin
+    snapshot: ModelSnapshot
     totals: Totals
     momenta: Momenta
     probes: ProbeAccounts | None
@@ -53,9 +53,9 @@ class Accountant:
     def __init__(
         self,
         engine: Engine,
-        origin: Origin,
-        start: Snapshot,
-        options: Options,
+        origin: RunOrigin,
+        start: ModelSnapshot,
+        options: LedgerOptions,
         ranks: Ranks,
         untracked: Weights | None = None,
         checks_updates: bool = False,
@@ -69,7 +69,7 @@ class Accountant:
         return self._accounts.totals
 
     @property
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> ModelSnapshot:
         return self._accounts.snapshot
 
     @property
@@ -79,12 +79,12 @@ class Accountant:
     def _change(self, **parts: Any) -> None:
         self._accounts = replace(self._accounts, **parts)
 
-    def _values(self, snapshot: Snapshot) -> Values:
-        return Values(self._untracked | snapshot.weights, snapshot.buffers)
+    def _values(self, snapshot: ModelSnapshot) -> ModelValues:
+        return ModelValues(self._untracked | snapshot.weights, snapshot.buffers)
 
     def add_probes(self, data: Any, groups: Any) -> None:
         start = self._values(self.snapshot)
-        samples = Samples(self._engine, data, "probes", groups, self._ranks.size, start)
+        samples = SampleSet(self._engine, data, "probes", groups, self._ranks.size, start)
         probes = ProbeAccounts.opened(samples, start, self._options, self._ranks)
         if len(set(self._ranks.gather(probes.fingerprint))) > 1:
             raise LPKError(
@@ -103,7 +103,7 @@ class Accountant:
     def require_room_for(self, batch: Batch) -> None:
         """Before the first step, refuse a training set of such samples if its tokens would not fit."""
         if (probes := self._accounts.probes) is not None and self._options.tokens and not self.totals.steps:
-            probes.require_token_memory(self.totals.samples, marks_of(batch).shape[1])
+            probes.require_token_memory(self.totals.samples, sequence_marks(batch).shape[1])
 
     def join(self, parameters: Mapping[str, Tensor], weights: Weights) -> None:
         """Track these `parameters` too, from their `weights` before the next step."""
@@ -111,7 +111,7 @@ class Accountant:
         model, probes = self._engine.model, self._accounts.probes
         joined = TrackedModel(model.module, model.parameters | dict(parameters))
         self._change(snapshot=self.snapshot.joining(weights), probes=probes and probes.covering(joined))
-        self._engine.forget_plans()
+        self._engine.forget_rule_choices()
         model.parameters |= parameters
 
     def book(self, step: StepRecord, delta: Weights | None = None) -> None:
@@ -178,12 +178,12 @@ class Accountant:
             figures |= {"residual": residual, "relative_error": residual / (change or math.inf)}
         return figures
 
-    def uses(self) -> list[Use]:
+    def uses(self) -> list[ResourceUse]:
         """Of memory and disk, as the steps so far show them."""
         accounts = self._accounts
         copies = [accounts.snapshot.weights] * _COPIES_OF_WEIGHTS + list(accounts.momenta.by_cause.values()) * 2
         size = sum(tensor.nbytes for weights in copies for tensor in weights.values())
-        own = Use("copies of the trained weights", "train fewer of them, as with LoRA", size)
+        own = ResourceUse("copies of the trained weights", "train fewer of them, as with LoRA", size)
         return [own, *(accounts.probes.uses(accounts.totals.samples) if accounts.probes else [])]
 
     def trim(self) -> None:
@@ -224,6 +224,6 @@ class Accountant:
 
     def restore(self, accounts: Accounts, parameters: Mapping[str, Tensor]) -> None:
         """`parameters` are those that the accounts track."""
-        self._engine.forget_plans()
+        self._engine.forget_rule_choices()
         self._engine.model.parameters = dict(parameters)
         self._accounts = replace(accounts, totals=accounts.totals.reserving(self.totals.samples))

@@ -10,14 +10,14 @@ LARGE_MEMORY, LARGE_DISK = 2**29, 2**30
 _WORTH_NAMING = 0.2
 
 
-class Use(NamedTuple):
+class ResourceUse(NamedTuple):
     what: str
     remedy: str
     memory: float = 0.0
     disk: float = 0.0
 
 
-def footprint_warning(uses: Sequence[Use]) -> str | None:
+def footprint_warning(uses: Sequence[ResourceUse]) -> str | None:
     memory, disk = sum(use.memory for use in uses), sum(use.disk for use in uses)
     if memory < LARGE_MEMORY and disk < LARGE_DISK:
         return None

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lpk._errors import LPKError, require_choice, require_fraction
-from lpk._files import PathLike
-from lpk._path.quadrature import QUADRATURES
-from lpk._path.split import Patterns
+from lpk._path.ledger.split import Patterns
+from lpk._path.quadrature.rules import QUADRATURES
 from lpk._run.figures import KERNEL_MODES
+from lpk._storage.files import PathLike
 
 
 @dataclass(frozen=True)
-class Options:
+class LedgerOptions:
     quadrature: str
     rtol: float
     kernel: str
@@ -20,10 +20,10 @@ class Options:
     tokens: bool = False
 
     @staticmethod
-    def checked(quadrature: str, rtol: float, kernel: str, spill_dir: PathLike | None) -> "Options":
+    def checked(quadrature: str, rtol: float, kernel: str, spill_dir: PathLike | None) -> "LedgerOptions":
         require_choice("quadrature", quadrature, QUADRATURES)
         require_choice("kernel", kernel, KERNEL_MODES)
         require_fraction("rtol", rtol)
         if spill_dir is not None and not Path(spill_dir).is_dir():
             raise LPKError(f"spill_dir {spill_dir} is not a folder; make it first.")
-        return Options(quadrature, float(rtol), kernel, None if spill_dir is None else Path(spill_dir).absolute())
+        return LedgerOptions(quadrature, float(rtol), kernel, None if spill_dir is None else Path(spill_dir).absolute())

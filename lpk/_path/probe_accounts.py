@@ -6,52 +6,55 @@ from typing import Any
 
 import torch
 
+from lpk._data.sequences import sequence_marks
 from lpk._errors import LPKError
-from lpk._gradients.gradients import Weights, dots
-from lpk._gradients.model import TrackedModel
-from lpk._gradients.point import Point
-from lpk._gradients.samples import Samples
-from lpk._gradients.sandbox import Values
-from lpk._gradients.sequences import marks_of
+from lpk._gradients.forms.gradients import dots
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import ModelValues
 from lpk._memory import require_memory
-from lpk._path.credits import Credits
-from lpk._path.footprint import Use
-from lpk._path.integrator import Integrator
-from lpk._path.ledger import Ledger
-from lpk._path.momenta import SAMPLE_CAUSES, ByCause
-from lpk._path.options import Options
-from lpk._path.path_kernel import PathKernel
-from lpk._path.split import Split
-from lpk._path.step import StepRecord
-from lpk._path.sweep import SweptStep, Window, sweep
+from lpk._path.footprint import ResourceUse
+from lpk._path.ledger.credits import Credits
+from lpk._path.ledger.ledger import Ledger
+from lpk._path.ledger.split import PartSplit
+from lpk._path.momentum.momenta import SAMPLE_CAUSES, ByCause
+from lpk._path.momentum.sweep import MomentumWindow, SweptStep, sweep
+from lpk._path.options import LedgerOptions
+from lpk._path.quadrature.integrator import Integrator
+from lpk._path.quadrature.path_kernel import PathKernel
+from lpk._path.step_record import StepRecord
 from lpk._ranks import Ranks
+from lpk._samples.at_weights import GradientsAtWeights
+from lpk._samples.sample_set import SampleSet
+from lpk._weights import Weights
 
 # The part of rtol that momentum has decayed to when the sweep lets go of a step.
 _MOMENTUM_SHARE = 0.05
 
 
-def _empty_window(probes: Samples, options: Options) -> Window:
+def _empty_window(probes: SampleSet, options: LedgerOptions) -> MomentumWindow:
     memory_bytes = probes.engine.budget.window(probes.most_bytes)
-    return Window.empty(_MOMENTUM_SHARE * options.rtol, memory_bytes, options.spill_dir, probes.engine.model.device)
+    return MomentumWindow.empty(
+        _MOMENTUM_SHARE * options.rtol, memory_bytes, options.spill_dir, probes.engine.model.device
+    )
 
 
 @dataclass(frozen=True)
 class ProbeAccounts:
     """`point` is where the last step ended. `mismatched` is as in a `StepIntegral`."""
 
-    probes: Samples
+    probes: SampleSet
     fingerprint: str
     integrator: Integrator
-    point: Point
+    point: GradientsAtWeights
     ledger: Ledger
     kernel: PathKernel | None
-    window: Window
+    window: MomentumWindow
     mismatched: bool = False
 
     @staticmethod
-    def opened(probes: Samples, start: Values, options: Options, ranks: Ranks) -> "ProbeAccounts":
+    def opened(probes: SampleSet, start: ModelValues, options: LedgerOptions, ranks: Ranks) -> "ProbeAccounts":
         kernel = None if options.kernel == "none" else PathKernel.opened(probes.size, options.kernel == "history")
-        split, integrator = Split.chosen(options.parts, probes, start), Integrator(probes, options, ranks)
+        split, integrator = PartSplit.chosen(options.parts, probes, start), Integrator(probes, options, ranks)
         ledger = Ledger.opened(probes.losses(start), len(probes.blocks), split, options.tokens)
         window = _empty_window(probes, options)
         return ProbeAccounts(probes, probes.fingerprint(), integrator, integrator.point(start), ledger, kernel, window)
@@ -72,7 +75,7 @@ class ProbeAccounts:
             "Pass fewer probes, or group them with probe_groups.",
         )
         if credits.tokens is not None and not self.ledger.steps:  # the probes are all there is to go by
-            self.require_token_memory(samples, max(marks_of(batch).shape[1] for batch in self.probes.batches))
+            self.require_token_memory(samples, max(sequence_marks(batch).shape[1] for batch in self.probes.batches))
         if self.kernel is not None:
             self.kernel.require_memory(steps)
         return self._with_credits(credits.grown(samples))
@@ -115,7 +118,7 @@ class ProbeAccounts:
     def _max_elements(self) -> int:
         return self.probes.engine.max_elements
 
-    def uses(self, samples: int) -> list[Use]:
+    def uses(self, samples: int) -> list[ResourceUse]:
         size, window, budget = self.probes.size, self.window, self.probes.engine.budget
         result = 16 * samples * size * (1 + len(self.ledger.credits.parts)) + 24 * size**2 * (self.kernel is not None)
         held, fewer = (
@@ -123,9 +126,11 @@ class ProbeAccounts:
             "pass fewer probes, or group them with probe_groups",
         )
         return [
-            Use("the result", fewer, result),
-            Use("the probes' gradients", f"{fewer}, or lower memory_budget", budget.probes(self.probes.most_bytes)),
-            Use(
+            ResourceUse("the result", fewer, result),
+            ResourceUse(
+                "the probes' gradients", f"{fewer}, or lower memory_budget", budget.probes(self.probes.most_bytes)
+            ),
+            ResourceUse(
                 "the steps that wait for the momentum sweep",
                 f"{fewer}, or use less momentum; a lower memory_budget moves them to spill_dir",
                 held,
@@ -151,7 +156,7 @@ class ProbeAccounts:
         self.window.credit(self.probes.blocks, self._max_elements, credits, newer_too=True)
         return credits
 
-    def without_window(self, samples: int, options: Options) -> "ProbeAccounts":
+    def without_window(self, samples: int, options: LedgerOptions) -> "ProbeAccounts":
         """Its steps are credited for their effect so far, and will get no more."""
         return replace(self._with_credits(self.credits_so_far(samples)), window=_empty_window(self.probes, options))
 
@@ -166,7 +171,7 @@ class ProbeAccounts:
         }
 
     def restored(
-        self, state: dict[str, Any], values: Values, options: Options, build: Callable[..., Any]
+        self, state: dict[str, Any], values: ModelValues, options: LedgerOptions, build: Callable[..., Any]
     ) -> "ProbeAccounts":
         """From the plain form of `state()`. `build(plain, device)` makes a record from its own."""
         if state["fingerprint"] != self.fingerprint:

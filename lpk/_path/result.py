@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lpk._path.credits import Contributions
-from lpk._path.ledger import Ledger
-from lpk._path.table import zeros
-from lpk._path.totals import Totals
+from lpk._path.ledger.credits import Contributions
+from lpk._path.ledger.ledger import Ledger
+from lpk._path.ledger.table import zeros
+from lpk._path.ledger.totals import Totals
 from lpk._run.figures import Details, History
 from lpk._run.run import Run
 
 
 @dataclass(frozen=True)
-class Origin:
+class RunOrigin:
     """The optimizer's name or the kind of flow, the fingerprint of the initial weights, and their rounding."""
 
     method: str
@@ -35,7 +35,7 @@ class ProbeFigures:
     kernels: Sequence[Tensor] | None
 
 
-def build_run(origin: Origin, quadrature: str, rtol: float, totals: Totals, probes: ProbeFigures | None) -> Run:
+def build_run(origin: RunOrigin, quadrature: str, rtol: float, totals: Totals, probes: ProbeFigures | None) -> Run:
     if probes is None:
         ledger = replace(Ledger.opened(zeros(0), 0), rows=zeros(totals.steps, 2, 0))
         probes = ProbeFigures("", ledger, Contributions(zeros(0, totals.samples), {}, {}), None, None)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lpk._errors import DiskFull
-from lpk._plain import TENSOR, from_plain, raw_bytes, to_plain
+from lpk._storage.plain import TENSOR, from_plain, raw_bytes, to_plain
 
 _T = TypeVar("_T")
 _ALIGNMENT = 64

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError
-from lpk._files import PathLike
-from lpk._gradients.batches import LossFn
 from lpk._recording.batch_step import BatchStep, Checkpoint
 from lpk._recording.folder import RecordingReader
 from lpk._recording.reference_call import opened_for
-from lpk._recording.rerun import Differs, Rerun
+from lpk._recording.rerun import Rerun, StepDiffers
+from lpk._storage.files import PathLike
 
 
 class BatchRecording:
@@ -90,7 +90,7 @@ class BatchRecording:
     def checking(self, number: int, work: Callable[[], None]) -> None:
         try:
             work()
-        except Differs as error:
+        except StepDiffers as error:
             raise LPKError(
                 f"Step {number} does not come out as it was recorded: {error}. Pass the loss_fn, penalty and optimizer "
                 "that were trained with. If they are, the loop did something that is not recorded, or this machine "

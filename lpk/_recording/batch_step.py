@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lpk._errors import LPKError
-from lpk._gradients.gradients import Weights
-from lpk._plain import stored_as
+from lpk._storage.plain import stored_as
+from lpk._weights import Weights
 
 _DIGEST_LENGTH, _SIGNS = 32, 2**12
 
@@ -22,7 +22,7 @@ class NotRepeatable(LPKError):
 
 @stored_as("Pass")
 @dataclass(frozen=True)
-class Pass:
+class RecordedPass:
     """One forward and backward pass, of the sum of `weights` times `loss_fn(model, batch)`.
 
     `batch` is in its stored form. `module_states` pairs each outermost module that was called with the random state
@@ -61,7 +61,7 @@ class BatchStep:
     only of zeros. The digests are of the optimizers' gradient, which is good to `epsilon`, and of the weights' move.
     """
 
-    passes: list[Pass]
+    passes: list[RecordedPass]
     penalty: float
     scale: float
     clips: list[Clip]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from lpk import _files
 from lpk._errors import LPKError
+from lpk._storage import files
 
 START, STOP, LOCK = "start.safetensors", "stop.safetensors", ".recording.lock"
 # It is there until the recording is closed, since on a full disk no file could be written later. It may hold a reason.
@@ -41,14 +41,14 @@ class RecordingReader:
         if not (folder / START).is_file():
             raise LPKError(f"{folder} holds no recording; pass the folder that was given to Tracker as record.")
         self.folder, self._device = folder, device
-        self.start = _files.read(folder / START, "recording", device)
+        self.start = files.read(folder / START, "recording", device)
         numbers = step_numbers(folder)
         if missing := next((expected for expected, number in enumerate(numbers, 1) if number != expected), None):
             raise LPKError(f"{folder / step_name(missing)} is missing, and later steps cannot be replayed without it.")
         self._length = len(numbers)
 
     def tracking_stopped(self) -> str | None:
-        return _files.read(self.folder / STOP, "stop") if (self.folder / STOP).exists() else None
+        return files.read(self.folder / STOP, "stop") if (self.folder / STOP).exists() else None
 
     def cut_short(self) -> str | None:
         if not (self.folder / UNFINISHED).exists() or (self.folder / STOP).exists():
@@ -66,8 +66,8 @@ class RecordingReader:
     def step(self, number: int) -> Any:
         """A `StepRecord`, or in a recording of batches a `BatchStep`."""
         if self.start["record_as"] == "batches":  # much of it is wanted on the CPU
-            return _files.read(self.folder / step_name(number), "batch step")
-        return _files.read(self.folder / step_name(number), "step", self._device)
+            return files.read(self.folder / step_name(number), "batch step")
+        return files.read(self.folder / step_name(number), "step", self._device)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.step, range(1, self._length + 1))
@@ -76,4 +76,4 @@ class RecordingReader:
         return [number for number in step_numbers(self.folder, "checkpoint") if number <= self._length]
 
     def checkpoint(self, number: int) -> Any:
-        return _files.read(self.folder / checkpoint_name(number), "checkpoint", self._device)
+        return files.read(self.folder / checkpoint_name(number), "checkpoint", self._device)

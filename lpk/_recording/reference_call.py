@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lpk._data.batches import Batch, LossFn, leaves, map_tensors
 from lpk._errors import LPKError, require_module
-from lpk._files import PathLike
-from lpk._gradients.batches import Batch, LossFn, leaves, map_tensors
-from lpk._gradients.gradients import Weights, rounding_tolerance, working_dtype
-from lpk._gradients.interception import Interceptor, Listener
-from lpk._gradients.model import TrackedModel
-from lpk._gradients.sandbox import Sandbox, StandIn, Values
-from lpk._plain import stored_as, to_plain
+from lpk._isolation.interception import CallListener, Interceptor
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import IsolatedModel, ModelValues, Sandbox
 from lpk._recording.folder import RecordingReader
+from lpk._storage.files import PathLike
+from lpk._storage.plain import stored_as, to_plain
+from lpk._weights import Weights, rounding_tolerance, working_dtype
 
 
 @stored_as("Witness")
@@ -30,10 +30,10 @@ class ReferenceCall:
     outputs: list[Tensor]
 
 
-class _LastCall(Listener):
+class _LastCall(CallListener):
     """The last module call that can be stored, which is the outermost where there is one."""
 
-    def __init__(self, model: StandIn) -> None:
+    def __init__(self, model: IsolatedModel) -> None:
         self._names = model.module_names()
         self.found: tuple[str, Any, Any] | None = None
 
@@ -46,14 +46,14 @@ class _LastCall(Listener):
             self.found = self._names[id(module)], args, kwargs
 
 
-def _outputs(model: StandIn, module: str, args: Any, kwargs: Any) -> list[Tensor]:
+def _outputs(model: IsolatedModel, module: str, args: Any, kwargs: Any) -> list[Tensor]:
     args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
     result = model.module.get_submodule(module)(*args, **kwargs)
     returned = [leaf for _, leaf in leaves(result, objects=False) if isinstance(leaf, Tensor)]
     return [tensor.detach().flatten()[:4096] for tensor in returned if tensor.is_floating_point()]
 
 
-def take_reference_call(model: StandIn, batch: Batch) -> ReferenceCall | None:
+def take_reference_call(model: IsolatedModel, batch: Batch) -> ReferenceCall | None:
     last = _LastCall(model)
     try:
         Interceptor(last).during(lambda: model.losses(batch.few(2).to(model.device)))
@@ -73,7 +73,7 @@ def opened_for(folder: PathLike, model: nn.Module, loss_fn: LossFn) -> Recording
     parameters = Weights(model.named_parameters())
     recording = RecordingReader(Path(folder), TrackedModel.of(model, parameters).device)
     start = recording.start
-    initial = Values(start["tracked"] | start["untracked"], start["buffers"])
+    initial = ModelValues(start["tracked"] | start["untracked"], start["buffers"])
     _require_same_parameters(parameters, initial.weights)
     sandbox = Sandbox(TrackedModel(model, {name: parameters[name] for name in start["tracked"]}), loss_fn)
     if start["witness"] is not None:
@@ -96,7 +96,7 @@ def _require_same_parameters(parameters: Weights, recorded: Weights) -> None:
             )
 
 
-def _require_same_function(model: StandIn, call: ReferenceCall, epsilon: float) -> None:
+def _require_same_function(model: IsolatedModel, call: ReferenceCall, epsilon: float) -> None:
     """`model` must be at the recording's first weights."""
     refusal = "The model computes something else than the recorded one at the same weights; pass the same architecture."
     try:

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from lpk import _torch
+from lpk._data.batches import LossFn, map_tensors, require_losses
 from lpk._errors import LPKError
-from lpk._gradients.batches import LossFn, map_tensors, require_losses
-from lpk._gradients.cutting import naming_failure
-from lpk._gradients.gradients import Weights, rounding_tolerance
-from lpk._gradients.interception import autocast_settings
-from lpk._gradients.model import SMALL_TENSOR_BYTES, TrackedModel
-from lpk._gradients.precision import as_in_training
-from lpk._gradients.randomness import set_random_state, without_drawing
-from lpk._gradients.twin import Twin, replaced_forward
-from lpk._recording.batch_step import BatchStep, Checkpoint, Clip, NotRepeatable, Pass, digest
+from lpk._isolation.interception import autocast_settings
+from lpk._isolation.model import SMALL_TENSOR_BYTES, TrackedModel
+from lpk._isolation.precision import as_in_training
+from lpk._isolation.randomness import set_random_state, without_drawing
+from lpk._isolation.twin import Twin, replaced_forward
+from lpk._recording.batch_step import BatchStep, Checkpoint, Clip, NotRepeatable, RecordedPass, digest
 from lpk._recording.stored_batch import restored
 from lpk._recording.stored_optimizers import rebuilt, set_groups, states_of
 from lpk._restoring import Setting, with_settings
+from lpk._samples.cutting import naming_failure
+from lpk._weights import Weights, rounding_tolerance
 
 _T = TypeVar("_T")
 # Other arithmetic may tip a ReLU, and Adam scales even a gradient that is mere rounding up to a full step.
@@ -115,7 +115,7 @@ class Rerun:
                     optimizer.state[trained[name]] = _placed(self._states.pop(name), group, self.device)
         return trained
 
-    def losses(self, one: Pass, announce: Callable[[Any, Tensor], None] | None = None) -> Tensor:
+    def losses(self, one: RecordedPass, announce: Callable[[Any, Tensor], None] | None = None) -> Tensor:
         """The forward pass. `announce` gets the batch and its ids just before."""
         in_eval, data = set(one.in_eval), restored(one.batch, self.device)
         modules = dict(self.module.named_modules())
@@ -204,14 +204,14 @@ class Rerun:
         self.update(step, checked=kept is None)
 
 
-class Differs(LPKError):
+class StepDiffers(LPKError):
     """A step came out otherwise than it was recorded. The message is the rest of a sentence."""
 
 
 def _require_close(what: str, found: Tensor, recorded: Tensor, tolerance: float) -> None:
     difference, size = float(torch.dist(found, recorded)), float(recorded.norm())
     if not difference <= tolerance * size:
-        raise Differs(f"its {what} is {difference / (size or difference):.0%} away from the real one")
+        raise StepDiffers(f"its {what} is {difference / (size or difference):.0%} away from the real one")
 
 
 def _placed(state: dict[str, Any], group: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -5,23 +5,23 @@ from typing import Any
 
 from torch import nn
 
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError, NotFinite
-from lpk._gradients.batches import LossFn
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Weights
-from lpk._gradients.interception import unobserved
-from lpk._gradients.model import TrackedModel
-from lpk._gradients.sandbox import Sandbox
+from lpk._isolation.interception import unobserved
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget
 from lpk._path.accountant import Accountant
-from lpk._path.options import Options
-from lpk._path.result import Origin
-from lpk._path.split import Parts, checked_patterns
-from lpk._path.step import Snapshot
+from lpk._path.ledger.split import Parts, checked_patterns
+from lpk._path.options import LedgerOptions
+from lpk._path.result import RunOrigin
+from lpk._path.step_record import ModelSnapshot
 from lpk._progress import progress_bar
 from lpk._ranks import Ranks
 from lpk._recording.folder import RecordingReader
 from lpk._run.run import Run
+from lpk._weights import Weights
 
 
 def replay_shares(
@@ -31,7 +31,7 @@ def replay_shares(
     probes: Any,
     probe_groups: Any,
     parts: Parts | None,
-    options: Options,
+    options: LedgerOptions,
     budget: Budget,
     progress: bool,
 ) -> Run:
@@ -42,8 +42,8 @@ def replay_shares(
         )
     sandbox = Sandbox(TrackedModel(model, {name: parameters[name] for name in start["tracked"]}), loss_fn, fixed=True)
     options = replace(options, parts=checked_patterns(parts, sandbox.model))
-    origin = Origin(start["method"], start["weights"], start["epsilon"])
-    snapshot = Snapshot(start["tracked"], start["buffers"], {})
+    origin = RunOrigin(start["method"], start["weights"], start["epsilon"])
+    snapshot = ModelSnapshot(start["tracked"], start["buffers"], {})
     accountant = Accountant(Engine(sandbox, budget), origin, snapshot, options, Ranks(), start["untracked"])
 
     def replayed() -> Run:

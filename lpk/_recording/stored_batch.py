@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._gradients.batches import map_tensors
+from lpk._data.batches import map_tensors
 from lpk._recording.batch_step import NotRepeatable
 
 

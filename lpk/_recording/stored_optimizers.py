@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lpk._data.batches import map_tensors
 from lpk._errors import LPKError
-from lpk._gradients.batches import map_tensors
-from lpk._plain import to_plain
 from lpk._recording.batch_step import NotRepeatable
+from lpk._storage.plain import to_plain
 
 # What schedulers and gradient scalers attach to an optimizer.
 _ATTACHED = ("step", "grad_scale", "found_inf")

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
-from lpk import _files
+from lpk._data.batches import Batch
 from lpk._errors import LPKError, require_choice
-from lpk._gradients.batches import Batch
-from lpk._gradients.sandbox import Sandbox, Values
+from lpk._isolation.sandbox import ModelValues, Sandbox
 from lpk._memory import require_disk
-from lpk._path.footprint import Use
-from lpk._path.result import Origin
+from lpk._path.footprint import ResourceUse
+from lpk._path.result import RunOrigin
 from lpk._path.spill import size_of
-from lpk._path.step import Snapshot, StepRecord
+from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
 from lpk._recording.batch_step import BatchStep, Checkpoint
 from lpk._recording.folder import LOCK, START, STOP, UNFINISHED, checkpoint_name, own_files, step_name, step_numbers
 from lpk._recording.reference_call import take_reference_call
+from lpk._storage import files
 
 # Between two checkpoints of a recording of batches.
 _FEWEST_STEPS, _MOST_STEPS = 16, 512
@@ -66,7 +66,7 @@ class RecordingWriter:
         record_as: str,
         if_recorded: str,
         sandbox: Sandbox,
-        origin: Origin,
+        origin: RunOrigin,
         tokens: bool,
         ranks: Ranks,
     ) -> None:
@@ -104,7 +104,7 @@ class RecordingWriter:
                 earlier.taken_over = True
                 earlier.close()
             self._claim = _Claim(folder)
-            _files.remove_abandoned(folder)
+            files.remove_abandoned(folder)
         except TimeoutError:
             return f"Another tracker is recording in {folder}. Close it first, or record elsewhere."
         except OSError as error:
@@ -116,7 +116,7 @@ class RecordingWriter:
     def resume(self, token: str | None, steps: int) -> None:
         """Go on after `steps`. Any later steps are of a course that training has abandoned."""
         folder = self._folder
-        start = _files.read(folder / START, "recording") if (folder / START).exists() else {}
+        start = files.read(folder / START, "recording") if (folder / START).exists() else {}
         if token is None or start.get("token") != token:
             raise LPKError(f"{folder} does not hold the recording that this state was saved with.")
         if start["record_as"] != self._record_as:
@@ -137,11 +137,11 @@ class RecordingWriter:
                 f'if_recorded="resume" needs load_state_dict() before training, to go on with {self._folder}.'
             )
 
-    def begin(self, batch: Batch, start: Snapshot, extra: dict[str, Any]) -> None:
+    def begin(self, batch: Batch, start: ModelSnapshot, extra: dict[str, Any]) -> None:
         """Call it before each training pass. An old recording stays until the new one has a step."""
         if self._begun or self._claim is None:
             return
-        values = Values(start.weights, start.buffers)
+        values = ModelValues(start.weights, start.buffers)
         content = {
             "method": self._origin.method,
             "weights": self._origin.fingerprint,
@@ -154,7 +154,7 @@ class RecordingWriter:
             "buffers": start.buffers,
             "witness": self._sandbox.run(lambda model: take_reference_call(model, batch), values),
         }
-        _files.write(_staged(self._folder / START), "recording", content | extra)
+        files.write(_staged(self._folder / START), "recording", content | extra)
         if not own_files(self._folder):
             self._publish()
         self._begun = True
@@ -200,11 +200,11 @@ class RecordingWriter:
         if number == 1:
             what = f"Recording the first {self.steps_expected} steps"
             require_disk(self._step_bytes * self.steps_expected, self._folder, what, "Record elsewhere.")
-            _files.write(_staged(path), kind, step)
+            files.write(_staged(path), kind, step)
             self._publish()
             _staged(path).replace(path)
         else:
-            _files.write(path, kind, step)
+            files.write(path, kind, step)
         self.steps = number
 
     def is_checkpoint_due(self, size: int) -> bool:
@@ -215,13 +215,13 @@ class RecordingWriter:
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Of training as the last step written left it."""
         if self._claim is not None and self.steps and not (path := self._folder / checkpoint_name(self.steps)).exists():
-            _files.write(path, "checkpoint", checkpoint)
+            files.write(path, "checkpoint", checkpoint)
 
-    def use(self) -> Use:
+    def use(self) -> ResourceUse:
         steps = self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN
         what = f"every {steps} steps of the recording"
         remedy = 'pass record_as="batches"' if self._record_as == "shares" else "record a shorter run"
-        return Use(what, remedy, disk=self._step_bytes * steps)
+        return ResourceUse(what, remedy, disk=self._step_bytes * steps)
 
     def close(self, finished: bool = True, stopped: str | None = None, cut_short: str | None = None) -> None:
         """`stopped` says why tracking ended early, and `cut_short` why a recording is not `finished`."""
@@ -231,7 +231,7 @@ class RecordingWriter:
                     (self._folder / UNFINISHED).write_text(cut_short, "utf-8")
             if stopped is not None and claim.holds_own_recording:
                 try:
-                    _files.write(self._folder / STOP, "stop", stopped)
+                    files.write(self._folder / STOP, "stop", stopped)
                 except LPKError:
                     finished = False
             claim.release(finished)

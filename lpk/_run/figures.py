@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lpk._plain import stored_as
 from lpk._run.tokens import Tokens
+from lpk._storage.plain import stored_as
 
 OTHER_TERMS = ("weight_decay", "penalty", "buffers", "earlier_momentum")
 OUTPUT, REST = "output", "rest"

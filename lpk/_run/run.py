@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lpk import _files
 from lpk._errors import LPKError, checked_place
-from lpk._plain import stored_as
 from lpk._run.bound import Bound, one_run_bound
 from lpk._run.figures import Details, Figures, History, details_of, ledger_terms, parts_of
 from lpk._run.notes import NOTICES, failed_audit, unplaced_shares
 from lpk._run.stretch import since
 from lpk._run.verification import Verification, reason_for_verdict, verify
+from lpk._storage import files
+from lpk._storage.plain import stored_as
 
 __all__ = ["Details", "History", "Run", "load"]  # a pickled run names its parts by this module
 
@@ -70,9 +70,9 @@ class Run(Figures):
         """Estimate a bound on the generalization gap from this run alone. `method` is "path" or "rkhs"."""
         return one_run_bound(self, delta, method)
 
-    def save(self, path: _files.PathLike) -> None:
+    def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, atomically."""
-        _files.write(path, "run", self)
+        files.write(path, "run", self)
 
     def __repr__(self) -> str:
         (probes, samples), rows, method = self.contributions.shape, len(self.history.time), self._details.method
@@ -96,9 +96,9 @@ class Run(Figures):
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
-def load(path: _files.PathLike) -> Run:
+def load(path: files.PathLike) -> Run:
     """Read what `Run.save` wrote. Nothing in the file is unpickled or run."""
-    run = _files.read(path, "run")
+    run = files.read(path, "run")
     try:
         whole = _is_whole(run)
     except (AttributeError, TypeError, ValueError):

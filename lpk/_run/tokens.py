@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lpk._gradients.sequences import PADDING
-from lpk._plain import stored_as
+from lpk._data.sequences import PADDING
+from lpk._storage.plain import stored_as
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Telling a mistake in use from a mishap in lpk's own work, and the words for each."""
 
 from lpk._errors import DiskFull, LPKError, NotFinite, WrongCount, is_out_of_memory
-from lpk._gradients.cutting import COUPLED_REMEDY
 from lpk._ranks import AnotherRankFailed
+from lpk._samples.cutting import COUPLED_REMEDY
 
 NO_BATCH = (
     "optimizer.step() was called, but lpk saw no batch named since the last step. Iterate over "

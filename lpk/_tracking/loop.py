@@ -30,20 +30,22 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lpk import _torch
+from lpk._data.loaders import FetchedBatch
 from lpk._errors import LPKError, NotFinite
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Weights
-from lpk._gradients.interception import Interceptor, unobserved
+from lpk._isolation.interception import Interceptor, unobserved
+from lpk._optimizers.reader import AfterUpdate, BeforeUpdate, OptimizerReader, skips_the_step
+from lpk._optimizers.registry import parameters_of
 from lpk._path.accountant import Accountant
 from lpk._path.footprint import footprint_warning
-from lpk._path.step import StepRecord
+from lpk._path.step_record import StepRecord
 from lpk._ranks import AnotherRankFailed, Ranks
-from lpk._tracking.accumulation import Accumulation
-from lpk._tracking.audit import is_audited
-from lpk._tracking.backward_pass import BackwardPass
-from lpk._tracking.batch_matcher import TrainingBatch
-from lpk._tracking.batch_recorder import SeenStep
-from lpk._tracking.capture import Capture
+from lpk._tracking.batches.checked_batch import checked_batch
+from lpk._tracking.batches.matcher import TrainingBatch
+from lpk._tracking.capture.accumulation import Accumulation
+from lpk._tracking.capture.backward_pass import BackwardPass
+from lpk._tracking.capture.capture import Capture
+from lpk._tracking.checks.audit import is_audited
 from lpk._tracking.faults import (
     NO_BACKWARD,
     NO_BATCH,
@@ -53,14 +55,13 @@ from lpk._tracking.faults import (
     is_mistake,
     reason_for,
 )
-from lpk._tracking.loaders import Fetched
 from lpk._tracking.model_changes import ModelWatcher, Signatures, copies, edited_since
-from lpk._tracking.optimizer_reader import AfterUpdate, BeforeUpdate, OptimizerReader, skips_the_step
-from lpk._tracking.recorder import Recorded, Recorder
-from lpk._tracking.self_check import checked_batch
+from lpk._tracking.recording.batch_recorder import SeenStep
+from lpk._tracking.recording.recorder import Recorded, Recorder
 from lpk._tracking.step_builder import StepBuilder
 from lpk._tracking.step_hooks import StepHooks
-from lpk._tracking.unwrapping import optimized_parameters, parameters_of
+from lpk._tracking.unwrapping import optimized_parameters
+from lpk._weights import Weights
 
 _T = TypeVar("_T")
 _OPEN: "weakref.WeakSet[TrackedLoop]" = weakref.WeakSet()
@@ -163,7 +164,7 @@ class TrackedLoop:
             self.matcher.iteration_ended(finished)
             self.listen()
 
-    def fetched(self, fetched: Fetched | None) -> None:
+    def fetched(self, fetched: FetchedBatch | None) -> None:
         """A watched loader has yielded a batch, perhaps in a thread that only loads data. None is an empty one."""
         if self.is_on_this_thread:
             if fetched is not None:
@@ -180,7 +181,7 @@ class TrackedLoop:
             fetched = self.matcher.arrivals.popleft()
             self._announce(fetched, partial(self.matcher.fetched, data=fetched.data))
 
-    def observe(self, fetched: Fetched, lasting: bool = False) -> None:
+    def observe(self, fetched: FetchedBatch, lasting: bool = False) -> None:
         """It is the batch of the next pass."""
 
         def observed(batch: TrainingBatch) -> None:
@@ -192,7 +193,7 @@ class TrackedLoop:
         self._announce(fetched, observed)
         self.listen()
 
-    def _announce(self, fetched: Fetched, tell_matcher: Callable[[TrainingBatch], None]) -> None:
+    def _announce(self, fetched: FetchedBatch, tell_matcher: Callable[[TrainingBatch], None]) -> None:
         self.catch_up()
         if not self.is_tracking or (batch := self._attempt(lambda: self._prepared(fetched))) is None:
             return
@@ -205,7 +206,7 @@ class TrackedLoop:
         for hooks in self._hooks:
             hooks.stay_last()
 
-    def _prepared(self, fetched: Fetched) -> TrainingBatch:
+    def _prepared(self, fetched: FetchedBatch) -> TrainingBatch:
         if (samples := int(fetched.ids.max()) + 1) > self._accountant.totals.samples:
             self._accountant.reserve(samples)
         self._follow_parameters()

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from lpk import _torch
-from lpk._gradients.gradients import Weights, working_dtype
-from lpk._gradients.model import TrackedModel
-from lpk._path.step import Changes, Snapshot
+from lpk._isolation.model import TrackedModel
+from lpk._path.step_record import ModelChanges, ModelSnapshot
 from lpk._ranks import Ranks
+from lpk._weights import Weights, working_dtype
 
 # For each parameter that is not tracked, its norm and its version: they show an edit without a copy of what may be
 # most of the model.
@@ -29,8 +29,8 @@ class ModelWatcher:
     def __init__(self, model: TrackedModel, whole: bool, ranks: Ranks) -> None:
         self._model, self._whole, self._ranks = model, whole, ranks
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(copies(self._model.parameters), self._new_buffers({}), {})
+    def snapshot(self) -> ModelSnapshot:
+        return ModelSnapshot(copies(self._model.parameters), self._new_buffers({}), {})
 
     def _untracked(self) -> Weights:
         tracked = set(map(id, self._model.parameters.values()))
@@ -55,13 +55,13 @@ class ModelWatcher:
         changed = {name: buffers[name].detach().clone() for name in _differing(buffers, known)}
         return self._ranks.first(changed, self._model.device) if buffers else changed
 
-    def changes(self, before: Snapshot, edited: list[str]) -> Changes:
+    def changes(self, before: ModelSnapshot, edited: list[str]) -> ModelChanges:
         """`edited` names the untracked parameters whose signatures have changed."""
         untracked = self._untracked() if edited and self._whole else {}
         values = {name: untracked[name].detach().clone() for name in edited if name in untracked}
-        return Changes(copies(self._model.parameters), self._new_buffers(before.buffers), before.joined, values)
+        return ModelChanges(copies(self._model.parameters), self._new_buffers(before.buffers), before.joined, values)
 
-    def has_changed(self, snapshot: Snapshot) -> bool:
+    def has_changed(self, snapshot: ModelSnapshot) -> bool:
         buffers = self._model.buffers() if self._whole and self._ranks.rank == 0 else {}
         return bool(_differing(self._model.parameters, snapshot.weights) or _differing(buffers, snapshot.buffers))
 

@@ -9,16 +9,16 @@ from torch import Tensor
 from lpk import _torch
 from lpk._errors import NotFinite
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Metric, Weights
-from lpk._path.matrices import SymmetricMap, applied
-from lpk._path.preconditioner import Preconditioner, product
-from lpk._path.step import Changes, StepRecord, Summary
+from lpk._optimizers.matrices import SymmetricMap, applied
+from lpk._optimizers.preconditioner import Preconditioner, product
+from lpk._optimizers.reader import AfterUpdate, BeforeUpdate
+from lpk._path.step_record import ModelChanges, StepRecord, StepSummary
 from lpk._ranks import Ranks
-from lpk._tracking.accumulation import Accumulation
-from lpk._tracking.gradient_check import Comparison, Reconciliation, reconcile
-from lpk._tracking.loss_weights import LossWeights
-from lpk._tracking.optimizer_reader import AfterUpdate, BeforeUpdate
-from lpk._tracking.share_norms import ShareNorms, Sketcher, scalars_of, to_host
+from lpk._tracking.capture.accumulation import Accumulation
+from lpk._tracking.checks.gradient_check import GradientComparison, Reconciliation, reconcile
+from lpk._tracking.checks.loss_weights import LossWeights
+from lpk._tracking.checks.share_norms import ShareNorms, Sketcher, scalars_of, to_host
+from lpk._weights import Metric, Weights
 
 # What the batches may have shown of the reason why a gradient is unattributed, surest first.
 _GRADIENT_CAUSES = ("after_mean", "coupled", "rows")
@@ -36,7 +36,7 @@ class StepBuilder:
         batches: Accumulation,
         before: BeforeUpdate,
         after: AfterUpdate,
-        changes: Changes,
+        changes: ModelChanges,
         delta: Weights,
         samples: int,
     ) -> tuple[StepRecord, Reconciliation]:
@@ -63,7 +63,7 @@ class StepBuilder:
             summed, [4, 4 + len(metric)]
         )
 
-        comparison = Comparison(list(metric), np.sqrt(squared_shares), batches.epsilon)
+        comparison = GradientComparison(list(metric), np.sqrt(squared_shares), batches.epsilon)
         lengths = np.array([piece.shape[0] for piece in pieces])
         outcome = reconcile(
             comparison,
@@ -84,7 +84,7 @@ class StepBuilder:
             energies = to_host([_squares(before.gradient | outcome.gradients["samples"], metric, matrix)])
         energy = (energies * scalars_of(metric))[[name in outcome.factors for name in metric]].sum()
         influence = self._influence(batches, metric, norms, factors, matrix, changes.weights)
-        summary = Summary(
+        summary = StepSummary(
             ids=torch.cat([batch.ids for batch in batches.batches]),
             self_influence=torch.from_numpy(influence * inverse_weights),
             output_influence=torch.from_numpy(weights.own**2) if weights.at_output else None,

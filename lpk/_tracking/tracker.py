@@ -11,34 +11,34 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from lpk._data.batches import LossFn
+from lpk._data.loaders import FetchedBatch, LoaderListener, as_ids
 from lpk._errors import LPKError, require_choice, require_count
-from lpk._files import PathLike
-from lpk._fingerprint import weights_fingerprint
-from lpk._gradients.batches import LossFn
-from lpk._gradients.cutting import counted_losses, guessed, naming_failure
 from lpk._gradients.engine import Engine
-from lpk._gradients.interception import unobserved
-from lpk._gradients.loading import needs_collating
-from lpk._gradients.model import TrackedModel
-from lpk._gradients.sandbox import Sandbox
+from lpk._isolation.interception import unobserved
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget, format_bytes, require_memory
+from lpk._optimizers.reader import OptimizerReader, Penalty
 from lpk._path.accountant import Accountant
-from lpk._path.options import Options
-from lpk._path.result import Origin
+from lpk._path.ledger.split import Parts, checked_patterns
+from lpk._path.options import LedgerOptions
+from lpk._path.result import RunOrigin
 from lpk._path.spill import SpillList
-from lpk._path.split import Parts, checked_patterns
 from lpk._recording.writer import RecordingWriter
 from lpk._run.run import Run
+from lpk._samples.cutting import counted_losses, guessed, naming_failure
+from lpk._samples.loading import needs_collating
+from lpk._storage.files import PathLike
+from lpk._storage.fingerprint import weights_fingerprint
 from lpk._tracking import tracker_state
-from lpk._tracking.accumulation import Accumulation
-from lpk._tracking.batch_recorder import BatchRecorder
-from lpk._tracking.loaders import Fetched, LoaderListener, as_ids
+from lpk._tracking.batches.watched_loader import WatchedLoader
+from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.loop import TrackedLoop
 from lpk._tracking.model_changes import ModelWatcher
-from lpk._tracking.optimizer_reader import OptimizerReader, Penalty
-from lpk._tracking.recorder import Recorder
+from lpk._tracking.recording.batch_recorder import BatchRecorder
+from lpk._tracking.recording.recorder import Recorder
 from lpk._tracking.unwrapping import optimized_parameters, unwrap
-from lpk._tracking.watched_loader import WatchedLoader
 
 _T = TypeVar("_T")
 _LARGE_STATE_BYTES = 64 * 2**20
@@ -97,7 +97,7 @@ class Tracker:
         memory_budget: int | None = None,
         spill_dir: PathLike | None = None,
     ) -> None:
-        options = Options.checked(quadrature, rtol, kernel, spill_dir)
+        options = LedgerOptions.checked(quadrature, rtol, kernel, spill_dir)
         module, self._optimizers, self._ranks = unwrap(model, optimizer)
         require_choice("record_as", record_as, ("shares", "batches"))
         if record_as == "batches" and record is None:
@@ -132,7 +132,7 @@ class Tracker:
         def wire() -> None:
             of_batches = record_as == "batches"
             watcher = ModelWatcher(self._model, has_probes_or_will, self._ranks)
-            origin = Origin(method, weights_fingerprint(module), self._model.epsilon())
+            origin = RunOrigin(method, weights_fingerprint(module), self._model.epsilon())
             self._accountant = Accountant(
                 engine, origin, watcher.snapshot(), options, self._ranks, None, reader.may_stray or of_batches
             )
@@ -168,7 +168,7 @@ class Tracker:
             raise LPKError("This tracker is closed; make a new one to go on tracking.")
         self._require_probes()
         if self._loop.is_tracking:
-            self._loop.observe(self._in_range(Fetched(batch, as_ids(ids))))
+            self._loop.observe(self._in_range(FetchedBatch(batch, as_ids(ids))))
 
     def result(self) -> Run:
         """All steps so far. Under DistributedDataParallel every rank must call it, and gets the whole run."""
@@ -276,7 +276,7 @@ class Tracker:
         if self._recording is not None:
             self._recording.steps_expected = max(1, steps)
 
-    def _identify(self, listener: LoaderListener, batch: Any) -> Fetched | None:
+    def _identify(self, listener: LoaderListener, batch: Any) -> FetchedBatch | None:
         def size() -> int:
             guess, sandbox = guessed(batch, "The training batch"), self._engine.sandbox
             return naming_failure("a training batch", lambda: sandbox.run(lambda m: len(counted_losses(m, guess))))
@@ -284,7 +284,7 @@ class Tracker:
         fetched = self._unobserved(lambda: listener.identify(batch, size)) if self._loop.is_tracking else None
         return fetched and self._in_range(fetched)
 
-    def _in_range(self, fetched: Fetched) -> Fetched:
+    def _in_range(self, fetched: FetchedBatch) -> FetchedBatch:
         if self._num_samples is not None and (largest := int(fetched.ids.max())) >= self._num_samples:
             raise LPKError(f"Sample id {largest} is out of range for a training set of {self._num_samples} samples.")
         return fetched

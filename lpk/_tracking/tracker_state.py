@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lpk._errors import LPKError
-from lpk._formats import VERSION, migrated
-from lpk._plain import checksum, to_plain
+from lpk._storage.formats import VERSION, migrated
+from lpk._storage.plain import checksum, to_plain
 
 _FORMAT = "lpk tracker"
 _SETTINGS_BEFORE_3 = {"parts": None, "tokens": False}

@@ -11,12 +11,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from lpk._data.batches import LossFn
+from lpk._data.loaders import FetchedBatch, LoaderListener
 from lpk._errors import LPKError
-from lpk._gradients.batches import LossFn
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._tracking.faults import reason_for
-from lpk._tracking.loaders import Fetched, LoaderListener
 from lpk._tracking.tracker import Tracker
 
 
@@ -32,10 +32,10 @@ class AdaptedTracker(Tracker):
             self._notes = ("new_dataset",)
         self._adopt(listener)
 
-    def identify(self, listener: LoaderListener, batch: Any) -> Fetched | None:
+    def identify(self, listener: LoaderListener, batch: Any) -> FetchedBatch | None:
         return self._identify(listener, batch)
 
-    def observe_fetched(self, fetched: Fetched) -> None:
+    def observe_fetched(self, fetched: FetchedBatch) -> None:
         """It may be stepped on several times, until `batch_ended`."""
         self._loop.observe(replace(fetched, notes=fetched.notes + self._notes), lasting=True)
 
@@ -66,7 +66,7 @@ class TrainerRun:
         self._exact_checkpoints = exact_checkpoints
         self.tracker: AdaptedTracker | None = None
         self._listeners: list[LoaderListener] = []
-        self._fetched: deque[Fetched | None] = deque()
+        self._fetched: deque[FetchedBatch | None] = deque()
         self._run: Run | None = None
         self._adopted = self._open = False
 

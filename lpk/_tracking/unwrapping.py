@@ -38,10 +38,6 @@ def _unwrapped(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def optimized_parameters(
     model: nn.Module, optimizers: Sequence[Optimizer], frozen_too: bool = False
 ) -> dict[str, Tensor]:

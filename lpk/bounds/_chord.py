@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError, require_count, require_fraction, require_module
-from lpk._gradients.batches import LossFn
 from lpk._gradients.engine import Engine
-from lpk._gradients.interception import unobserved
-from lpk._gradients.model import TrackedModel
-from lpk._gradients.pieces import Cutter
-from lpk._gradients.randomness import without_drawing
-from lpk._gradients.sandbox import Sandbox
+from lpk._isolation.interception import unobserved
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.randomness import without_drawing
+from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget
 from lpk._progress import progress_bar
 from lpk._run.bound import Bound, confidence_term, outside_unit_interval
+from lpk._samples.pieces import Cutter
 from lpk.bounds._drawing import drawn
 from lpk.bounds._line import FIRST_NODES, MOST_NODES, Line
 from lpk.bounds._spread import Spread, standard_error

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from lpk._data.batches import LossFn
+from lpk._data.loaders import LoaderListener
 from lpk._errors import LPKError, require_count, require_fraction
-from lpk._files import PathLike
-from lpk._gradients.batches import LossFn
 from lpk._recording.batch_recording import BatchRecording
 from lpk._recording.stored_batch import restored
-from lpk._tracking.loaders import LoaderListener
+from lpk._storage.files import PathLike
 from lpk.bounds._gap import Gap
 from lpk.bounds._training import measured_losses
 

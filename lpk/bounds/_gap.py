@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError, require_fraction
-from lpk._gradients.batches import LossFn
 from lpk.bounds._training import measured_losses
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lpk._data.batches import Batch
 from lpk._errors import NotFinite
-from lpk._gradients.batches import Batch
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Gradients, Weights, add_gradients, working_dtype
-from lpk._gradients.sandbox import PRESENT, Values
+from lpk._gradients.forms.gradients import Gradients, add_gradients
+from lpk._isolation.sandbox import PRESENT, ModelValues
+from lpk._weights import Weights, working_dtype
 
 FIRST_NODES, MOST_NODES = 8, 128
 # The relative error of the identity at which the nodes are taken to be enough.
@@ -41,7 +42,7 @@ class Line:
 
     def integrated(self, batch: Batch) -> Iterator[Integrated]:
         """All samples of `batch`, in no fixed order. Those that miss the identity by most get twice the nodes."""
-        initial, final = self._engine.losses(batch, Values(self._start)), self._engine.losses(batch, PRESENT)
+        initial, final = self._engine.losses(batch, ModelValues(self._start)), self._engine.losses(batch, PRESENT)
         allowed, nodes = self.allowed_error(initial, final) ** 2, FIRST_NODES
         while True:
             found = self._with_nodes(batch, nodes, initial, final)
@@ -65,7 +66,7 @@ class Line:
         places, weights = np.polynomial.legendre.leggauss(nodes)
         summands: list[Gradients] = []
         for place, weight in zip(((places + 1) / 2).tolist(), (weights / 2).tolist(), strict=True):
-            at = Values({name: start.add(self.delta[name], alpha=place) for name, start in self._start.items()})
+            at = ModelValues({name: start.add(self.delta[name], alpha=place) for name, start in self._start.items()})
             summands.append(self._engine.gradients(batch, at)[1].scaled(final.new_full((batch.size,), weight)))
             if len(summands) >= FIRST_NODES:
                 summands = [add_gradients(summands)]

@@ -8,8 +8,8 @@ import numpy as np
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from lpk._data.batches import Batch, possible_sizes
 from lpk._errors import LPKError, require_count, require_module
-from lpk._gradients.batches import Batch, possible_sizes
 from lpk._progress import progress_bar
 from lpk._ranks import Ranks
 from lpk._run.run import Run

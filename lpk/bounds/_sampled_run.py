@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError
-from lpk._plain import stored_as
 from lpk._run.figures import details_of
 from lpk._run.notes import ASSUMPTIONS
 from lpk._run.run import Run
+from lpk._storage.plain import stored_as
 
 # Under these the path still approximates a flow. Any other note means that the loss is no kernel machine.
 _APPROXIMATIONS = ("steps", "kinks")

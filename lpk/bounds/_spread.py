@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from lpk._gradients.gradients import Gradients, Weights
+from lpk._gradients.forms.gradients import Gradients
+from lpk._weights import Weights
 
 
 class Spread:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lpk._errors import LPKError
-from lpk._gradients.gradients import Weights
+from lpk._weights import Weights
 
 _REMEDY = "Take start = copy.deepcopy(model.state_dict()) just before training."
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError, require_module
-from lpk._gradients.batches import LossFn
-from lpk._gradients.cutting import counted_losses, guessed, naming_failure
-from lpk._gradients.loading import each_batch
-from lpk._gradients.model import TrackedModel
-from lpk._gradients.randomness import rewinding
-from lpk._gradients.sandbox import Sandbox
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.randomness import rewinding
+from lpk._isolation.sandbox import Sandbox
+from lpk._samples.cutting import counted_losses, guessed, naming_failure
+from lpk._samples.loading import each_batch
 
 
 def require_seed(seed: object) -> None:

@@ -7,22 +7,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from lpk._data.batches import Batch, LossFn
+from lpk._data.loaders import LoaderListener
 from lpk._errors import LPKError, NotFinite
-from lpk._gradients.batches import Batch, LossFn
-from lpk._gradients.cutting import guessed
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Gradients, working_dtype
-from lpk._gradients.interception import unobserved
-from lpk._gradients.loading import batch_or_loader, needs_collating
-from lpk._gradients.pieces import BATCH_SIZE, Cutter
-from lpk._gradients.point import Point
-from lpk._gradients.randomness import without_drawing
-from lpk._gradients.samples import Samples
-from lpk._gradients.sandbox import PRESENT
+from lpk._gradients.forms.gradients import Gradients
+from lpk._isolation.interception import unobserved
+from lpk._isolation.randomness import without_drawing
+from lpk._isolation.sandbox import PRESENT
 from lpk._memory import Budget, require_memory
-from lpk._path.table import grown, zeros
+from lpk._path.ledger.table import grown, zeros
 from lpk._progress import progress_bar
-from lpk._tracking.loaders import LoaderListener
+from lpk._samples.at_weights import GradientsAtWeights
+from lpk._samples.cutting import guessed
+from lpk._samples.loading import batch_or_loader, needs_collating
+from lpk._samples.pieces import BATCH_SIZE, Cutter
+from lpk._samples.sample_set import SampleSet
+from lpk._weights import working_dtype
 
 
 def alignment(
@@ -46,13 +47,13 @@ def alignment(
         probes = LoaderListener(train).collating(probes)
 
     def cosines() -> Tensor:
-        point = Point(Samples(engine, probes, "probes"), PRESENT, engine.budget.point(points=1))
+        point = GradientsAtWeights(SampleSet(engine, probes, "probes"), PRESENT, engine.budget.point(points=1))
         return _cosines(point, _TrainingSet(engine, train), progress)
 
     return unobserved(lambda: without_drawing(cosines, engine.model.device), engine.model.device)
 
 
-def _cosines(probes: Point, train: "_TrainingSet", progress: bool) -> Tensor:
+def _cosines(probes: GradientsAtWeights, train: "_TrainingSet", progress: bool) -> Tensor:
     engine, rows = probes.samples.engine, probes.samples.size
     what = f"The alignment of {rows} probes with {train.size} samples"
     require_memory(16 * rows * train.size, what, "Pass fewer probes at a time.")

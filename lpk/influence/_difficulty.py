@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from lpk._errors import LPKError, require_fraction
-from lpk._gradients.rows import places_within
+from lpk._gradients.rows.layouts import places_within
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import grouped

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lpk import _files
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError, MissingExtra
-from lpk._gradients.batches import LossFn
 from lpk._run.run import Run
+from lpk._storage import files
 from lpk._tracking.trainer_run import TrainerRun, warn_not_saved
 from lpk._tracking.unwrapping import refuse_sharding
 
@@ -104,7 +104,7 @@ class _Tracking(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = None
         if self._checkpoint and (path := Path(self._checkpoint, _STATE_FILE)).exists():
-            saved = _files.read(path, "tracker state", as_plain=True)
+            saved = files.read(path, "tracker state", as_plain=True)
         elif self._checkpoint:
             warnings.warn(f"{self._checkpoint} was not tracked, so the run covers only later steps.", stacklevel=2)
         self._fit.begin(self._trainer.model_wrapped, self._trainer.optimizer, saved)
@@ -117,7 +117,7 @@ class _Tracking(TrainerCallback):
         folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
         if saved and args.should_save and folder.is_dir():
             try:
-                _files.write(folder / _STATE_FILE, "tracker state", saved)
+                files.write(folder / _STATE_FILE, "tracker state", saved)
             except Exception as error:
                 warn_not_saved(error)
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError, MissingExtra
-from lpk._gradients.batches import LossFn
 from lpk._run.run import Run, load
 from lpk._tracking.trainer_run import TrainerRun
 from lpk._tracking.unwrapping import refuse_sharding

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.data import DataLoader
 
-from lpk._gradients.batches import LossFn, map_tensors
+from lpk._data.batches import LossFn, map_tensors
 from lpk.bounds._training import measured_losses
 
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lpk._data.batches import LossFn, map_tensors
 from lpk._errors import LPKError, NotFinite, require_choice, require_count
-from lpk._gradients.batches import LossFn, map_tensors
 from lpk._run.figures import details_of
 from lpk._tracking.tracker import Tracker
 from lpk.bounds import chord

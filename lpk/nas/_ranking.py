@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lpk._errors import LPKError
-from lpk._plain import stored_as
+from lpk._storage.plain import stored_as
 
 # A candidate must beat its baseline by this part of the way from the lowest baseline to the lowest loss.
 _ENOUGH = 0.1

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lpk import _files
+from lpk._data.batches import LossFn, leaves
 from lpk._errors import LPKError
-from lpk._fingerprint import fingerprint
-from lpk._gradients.batches import LossFn, leaves
 from lpk._progress import progress_bar
 from lpk._ranks import Ranks
+from lpk._storage import files
+from lpk._storage.fingerprint import fingerprint
 from lpk.bounds._training import seeded
 from lpk.nas._gene import MakeOptimizer, gene, repeatable, require_usable
 from lpk.nas._ranking import Ranking, Score, ranked
@@ -28,7 +28,7 @@ def search(
     epochs: int = 1,
     seed: int = 0,
     complexity: str = "path",
-    checkpoint: _files.PathLike | None = None,
+    checkpoint: files.PathLike | None = None,
     progress: bool = True,
 ) -> Ranking:
     """Rank `candidates`, which maps names to functions that build a model, by `gene`; those that learned first.
@@ -81,8 +81,8 @@ def _settings(loader: DataLoader[Any], optimizer: MakeOptimizer, epochs: int, se
     return {"epochs": int(epochs), "seed": int(seed), "data": first, "optimizer": [type(sample).__name__, options]}
 
 
-def _save(path: _files.PathLike, settings: dict[str, Any], scores: dict[str, Score]) -> None:
-    _files.write(path, "search", {"settings": settings, "scores": list(scores.items())})
+def _save(path: files.PathLike, settings: dict[str, Any], scores: dict[str, Score]) -> None:
+    files.write(path, "search", {"settings": settings, "scores": list(scores.items())})
 
 
 def _resume(path: Path, settings: dict[str, Any], ranks: Ranks) -> dict[str, Score]:
@@ -101,7 +101,7 @@ def _resume(path: Path, settings: dict[str, Any], ranks: Ranks) -> dict[str, Sco
 def _open(path: Path, settings: dict[str, Any]) -> dict[str, Score]:
     if not path.exists():
         _save(path, settings, {})  # a place that cannot be written is better found before any training
-    content = _files.read(path, "search")
+    content = files.read(path, "search")
     try:
         changed, scores = (
             [key for key in settings if content["settings"][key] != settings[key]],

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from lpk._data.batches import Batch, leaves, map_tensors, possible_sizes, tensors
 from lpk._errors import LPKError
-from lpk._gradients.batches import Batch, leaves, map_tensors, possible_sizes, tensors
-from lpk._gradients.gradients import working_dtype
-from lpk._gradients.kernel import loss_tangent_kernel
-from lpk._gradients.model import TrackedModel
-from lpk._gradients.sandbox import Sandbox
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import Sandbox
 from lpk._memory import require_memory
+from lpk._samples.tangent_kernel import loss_tangent_kernel
+from lpk._weights import working_dtype
 from lpk.ntk._inputs import as_tensor
 
 

@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge
 
 from lpk import _torch
 from lpk._errors import LPKError, is_out_of_memory
-from lpk._gradients.graph import Graph
+from lpk._gradients.rows.graph import Graph
 
 
 def _outputs(graph: Graph, parameters: Sequence[Tensor]) -> list[Any]:

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError, require_count, require_fraction
-from lpk._files import PathLike
-from lpk._gradients.batches import LossFn
 from lpk._gradients.engine import Engine
-from lpk._gradients.gradients import Weights
-from lpk._gradients.model import TrackedModel
-from lpk._gradients.samples import Samples
-from lpk._gradients.sandbox import Sandbox, StandIn
-from lpk._gradients.terms import spans
+from lpk._gradients.forms.terms import spans
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import IsolatedModel, Sandbox
 from lpk._memory import Budget, require_memory
 from lpk._progress import progress_bar
 from lpk._recording.batch_recording import BatchRecording
+from lpk._samples.sample_set import SampleSet
+from lpk._storage.files import PathLike
+from lpk._weights import Weights
 from lpk.removal._check import EffectsCheck, checked
 from lpk.removal._statistics import running_statistics, with_statistics
 from lpk.removal._sweep import PROBE_COPIES, Sweep
@@ -38,7 +38,7 @@ class Effects:
     final: Tensor
     start: int
     _recording: BatchRecording
-    _probes: Samples
+    _probes: SampleSet
     _checks: list[EffectsCheck] = field(default_factory=list)
 
     @property
@@ -113,7 +113,7 @@ def effects(
     trained = {name: rerun.parameters[name].requires_grad_() for name in final.weights}
     sandbox = Sandbox(TrackedModel(rerun.module, trained), rerun.adopted(loss_fn if measure is None else measure))
     try:
-        samples = Samples(Engine(sandbox, budget), probes, "probes", probe_groups)
+        samples = SampleSet(Engine(sandbox, budget), probes, "probes", probe_groups)
     except LPKError as error:
         if measure is None:
             raise
@@ -139,7 +139,7 @@ def effects(
     return Effects(if_removed, measured, start, recording, samples)
 
 
-def _gradients(model: StandIn, probes: Samples, rows: slice) -> tuple[Weights, Weights]:
+def _gradients(model: IsolatedModel, probes: SampleSet, rows: slice) -> tuple[Weights, Weights]:
     """Of these rows' measures: at the weights, and at the running statistics of each BatchNorm."""
     statistics = running_statistics(model.module)
     inputs = [*model.parameters.values(), *statistics.values()]

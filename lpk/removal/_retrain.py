@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lpk._files import PathLike
-from lpk._gradients.batches import LossFn
-from lpk._gradients.model import TrackedModel
+from lpk._data.batches import LossFn
+from lpk._isolation.model import TrackedModel
 from lpk._recording.batch_recording import BatchRecording
 from lpk._run.selection import chosen
+from lpk._storage.files import PathLike
 
 
 @torch.inference_mode(False)

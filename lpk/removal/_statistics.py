@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lpk import _torch
-from lpk._gradients.gradients import Weights
 from lpk._restoring import restoring
+from lpk._weights import Weights
 
 _T = TypeVar("_T")
 

@@ -14,13 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lpk import _torch
 from lpk._errors import LPKError
-from lpk._gradients.gradients import Weights, rounding_tolerance
-from lpk._gradients.terms import spans
+from lpk._gradients.forms.terms import spans
 from lpk._memory import Budget
+from lpk._optimizers.known_optimizers import SteppedParameter
 from lpk._recording.batch_recording import BatchRecording
-from lpk._recording.batch_step import BatchStep, Pass
+from lpk._recording.batch_step import BatchStep, RecordedPass
 from lpk._restoring import with_settings
-from lpk._tracking.known_optimizers import Stepped
+from lpk._weights import Weights, rounding_tolerance
 from lpk.removal._curvature import Curvature
 from lpk.removal._statistics import Observed, observing
 from lpk.removal._update_adjoint import LinearUpdate, UpdateAdjoint, back_through_clip
@@ -66,7 +66,9 @@ def _held(recording: BatchRecording, number: int, step: BatchStep) -> _HeldStep:
         for group, recorded in zip(optimizer.param_groups, groups, strict=True):
             for name in gradient.keys() & recorded["params"]:
                 state = optimizer.state.get(parameter := trained[name], {})
-                stepped = Stepped(parameter, gradient[name], weights[name], state, group, float(state.get("step", 0)))
+                stepped = SteppedParameter(
+                    parameter, gradient[name], weights[name], state, group, float(state.get("step", 0))
+                )
                 updates[name] = LinearUpdate.of(optimizer, stepped, id(parameter) in had_state)
     return _HeldStep(step, weights, buffers, unclipped, updates)
 
@@ -140,7 +142,7 @@ class Sweep:
             weight = torch.tensor([step.scale * step.penalty], dtype=torch.float64, device="cpu")
             self._through(rerun.penalty(rerun.module).reshape(1), weight, gammas, [], exact=True)
 
-    def _forward(self, one: Pass, buffers: Weights, epsilon: float) -> tuple[Tensor, list[Observed]]:
+    def _forward(self, one: RecordedPass, buffers: Weights, epsilon: float) -> tuple[Tensor, list[Observed]]:
         """Without the fused kernels that have no second derivative."""
         rerun = self._rerun
 

@@ -16,11 +16,11 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from lpk._errors import LPKError
-from lpk._gradients.gradients import Weights
-from lpk._path.preconditioner import Update
+from lpk._optimizers import known_optimizers as known
+from lpk._optimizers.known_optimizers import SteppedParameter
+from lpk._optimizers.preconditioner import Update
 from lpk._recording.batch_step import Clip
-from lpk._tracking import known_optimizers as known
-from lpk._tracking.known_optimizers import Stepped
+from lpk._weights import Weights
 
 _RULES = {optim.SGD: known.sgd, optim.Adam: known.adam, optim.AdamW: known.adamw}
 
@@ -52,7 +52,7 @@ class LinearUpdate:
     second_moment: _SecondMoment | None
 
     @staticmethod
-    def of(optimizer: Optimizer, p: Stepped, had_state: bool) -> "LinearUpdate":
+    def of(optimizer: Optimizer, p: SteppedParameter, had_state: bool) -> "LinearUpdate":
         update = _RULES[type(optimizer)](p)
         if isinstance(optimizer, optim.SGD):  # its first momentum is the gradient, without dampening
             return LinearUpdate(update if had_state else replace(update, gain=1.0), None)

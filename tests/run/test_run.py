@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 
 import lpk
-from lpk import _files
-from lpk._formats import VERSION
+from lpk._storage import files
+from lpk._storage.formats import VERSION
 from tests.models import Net, cross_entropy, head, mlp
 from tests.training import Experiment, adam, sgd, without_ids
 
@@ -216,9 +216,9 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(tmp_path):
 @pytest.mark.parametrize("count", [0, 5000])
 def test_the_header_of_a_file_does_not_grow_with_its_tensors(count, tmp_path):
     tensors = [torch.full((number % 3,), number) for number in range(count)]
-    _files.write(tmp_path / "state", "tracker state", tensors)
+    files.write(tmp_path / "state", "tracker state", tensors)
     assert int.from_bytes((tmp_path / "state").read_bytes()[:8], "little") < 300
-    torch.testing.assert_close(_files.read(tmp_path / "state", "tracker state"), tensors)
+    torch.testing.assert_close(files.read(tmp_path / "state", "tracker state"), tensors)
 
 
 def normed_experts():

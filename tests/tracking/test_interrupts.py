@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 import lpk
-from lpk._tracking import audit
+from lpk._tracking.checks import audit
 from tests.models import Net, cross_entropy, floats
 from tests.training import has_global_hooks
 

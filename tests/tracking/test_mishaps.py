@@ -14,7 +14,7 @@ from torch import nn
 import lpk
 from tests import reference
 from tests.models import Net, cross_entropy, floats, mlp
-from tests.test_replay import assert_same_ledger
+from tests.recording.test_replay import assert_same_ledger
 from tests.training import Experiment, adam, plain_loop
 
 

@@ -1,0 +1,1 @@
+"""Batches and loaders as users have them, and the ids of their samples."""

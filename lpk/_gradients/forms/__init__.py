@@ -1,0 +1,1 @@
+"""How per-sample gradients are held and multiplied. Start at `terms.py`."""

@@ -1,0 +1,215 @@
+"""Inner products between the terms of one parameter's per-sample gradients, each by the cheapest route.
+
+A `metric` is diagonal and flattened. `max_elements` is the number of elements that a temporary may have.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, dense_sum, spans
+
+# Forming a gradient costs about as much as so many products with it.
+_FORMING = 64
+
+
+def _left_products(a: Factors, b: Factors) -> Tensor:
+    """Inner products of the left factors of sample i in `a` and in `b`, shape (samples, a's positions, b's)."""
+    if a.one_hot and b.one_hot:
+        return a.left[:, :, None] == b.left[:, None, :]
+    if a.one_hot:
+        return _left_products(b, a).mT
+    if b.one_hot:
+        return a.left.gather(2, b.left[:, None, :].expand(-1, a.positions, -1))
+    return a.left @ b.left.mT
+
+
+def _position_products(a: Factors, b: Factors) -> Tensor:
+    """Uses <d a^T, d' a'^T> = <d, d'> <a, a'>, so no gradient is ever formed."""
+    return (a.right @ b.right.mT).mul_(_left_products(a, b))
+
+
+def _factored_gram(a: Factors, b: Factors, max_elements: int) -> Tensor:
+    def block(a: Factors, b: Factors) -> Tensor:
+        products = _position_products(a.as_one_sample(), b.as_one_sample())
+        return products[0] if pair == 1 else products.view(len(a), a.positions, len(b), -1).sum(1).sum(2)
+
+    pair, max_elements = a.positions * b.positions, min(max_elements, CACHE_ELEMENTS)
+    if len(a) * len(b) * pair <= max_elements:
+        return block(a, b)
+    result = a.right.new_empty(len(a), len(b))
+    for columns in spans(len(b), b.positions, int(max_elements**0.5) * 2):
+        for rows in spans(len(a), pair * (columns.stop - columns.start), max_elements):
+            result[rows, columns] = block(a.take(rows), b.take(columns))
+    return result
+
+
+def _suits_pairs(a: Factors, b: Factors) -> bool:
+    """Whether a product for each pair of positions is cheaper, under a metric, than forming one side."""
+    pairs = len(a) * a.positions * len(b) * b.positions // (2 if a is b else 1)
+    dense = len(a) * len(b) * min(a.positions, b.positions) + _FORMING * min(len(a), len(b))
+    return not a.one_hot and not b.one_hot and a.height == b.height and pairs < dense
+
+
+def _under_metric(lefts: Tensor, rights: Tensor, metric: Tensor) -> Tensor:
+    """Uses <d a^T, M * d' a'^T> = (d * d')^T M (a * a'). The rows of `lefts` and `rights` are those two products."""
+    return (rights @ metric.view(lefts.shape[1], -1).T).mul_(lefts).sum(1)
+
+
+def _pairwise_gram(a: Factors, b: Factors, metric: Tensor, max_elements: int) -> Tensor:
+    left, right, other_left, other_right = (t.flatten(0, 1) for t in (a.left, a.right, b.left, b.right))
+    products = right.new_empty(len(right), len(other_right))
+    pairs = torch.ones_like(products, dtype=torch.bool, device="cpu")
+    rows, columns = (pairs.tril() if a is b else pairs).nonzero().to(products.device).T
+    for part in spans(len(rows), a.width, min(max_elements, CACHE_ELEMENTS)):
+        i, j = rows[part], columns[part]
+        lefts, rights = left.index_select(0, i), right.index_select(0, i)
+        products[i, j] = _under_metric(lefts.mul_(other_left[j]), rights.mul_(other_right[j]), metric)
+    if a is b:
+        products[columns, rows] = products[rows, columns]
+    return products.view(len(a), a.positions, len(b), -1).sum((1, 3))
+
+
+def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
+    """Inner products of all pairs under an optional diagonal metric, shape (len(a), len(b)), by the cheapest route."""
+    if metric is None and isinstance(a, Dense) and isinstance(b, Dense):
+        return a.dot(b.values, max_elements)
+    if isinstance(b, RowScaled):
+        return row_products(a, _under(b.matrix, metric), max_elements) @ b.scales.T
+    if isinstance(a, RowScaled):
+        return gram(b, a, metric, max_elements).T
+    if isinstance(a, Stack) and isinstance(b, Stack):
+        slices = zip(a.slices, b.slices, _by_slice(metric, a), strict=True)
+        blocks = [gram(x, y, own, max_elements) for xs, ys, own in slices for x in xs for y in ys]
+        return sum(blocks, a.like.new_zeros(len(a), len(b)))
+    if metric is None and isinstance(a, Factors) and isinstance(b, Factors) and a.height == b.height:
+        forming = sum(len(term) * (8 if term.one_hot else term.positions) for term in (a, b)) * a.elements
+        pairs = len(a) * len(b)
+        factored_cost = pairs * a.positions * b.positions * min(a.width, b.width)
+        if factored_cost < forming + pairs * a.elements:
+            return _factored_gram(a, b, max_elements)
+    if metric is not None and isinstance(a, Factors) and isinstance(b, Factors) and _suits_pairs(a, b):
+        return _pairwise_gram(a, b, metric, max_elements)
+    # One side has to be dense: the side that already is, or else the shorter one.
+    a_must_be_formed, b_must_be_formed = (not isinstance(term, Dense) or metric is not None for term in (a, b))
+    if (b_must_be_formed, len(b)) > (a_must_be_formed, len(a)):
+        return gram(b, a, metric, max_elements).T
+    blocks = []
+    for part in spans(len(b), b.elements, max_elements):
+        vectors = b.take(part).dense()
+        blocks.append(a.dot(vectors if metric is None else vectors * metric, max_elements))
+    return torch.cat(blocks, 1)
+
+
+def _under(matrix: Tensor, metric: Tensor | None) -> Tensor:
+    return matrix if metric is None else matrix * metric.view(matrix.shape)
+
+
+def _by_slice(metric: Tensor | None, stack: Stack) -> Sequence[Tensor | None]:
+    return [None] * len(stack.slices) if metric is None else metric.view(len(stack.slices), -1).unbind()
+
+
+def row_products(term: Term, matrix: Tensor, max_elements: int) -> Tensor:
+    """The inner product of each row of `matrix` with that row of each sample's gradient: shape (samples, rows)."""
+    if (height := len(matrix)) == 1:
+        return term.dot(matrix, max_elements)
+    if isinstance(term, RowScaled) and len(term.matrix) in (1, height):
+        return term.scales * torch.linalg.vecdot(term.matrix.view(matrix.shape), matrix)
+    if isinstance(term, Factors) and term.height == height:
+        if not term.one_hot:
+            return (term.right @ matrix.T).mul_(term.left).sum(1)
+        products = torch.linalg.vecdot(term.right, matrix[term.left])
+        return products.new_zeros(len(term), height).scatter_add_(1, term.left, products)
+    parts = spans(len(term), term.elements, min(max_elements, CACHE_ELEMENTS))
+    return torch.cat([torch.linalg.vecdot(term.take(part).dense().view(-1, *matrix.shape), matrix) for part in parts])
+
+
+def paired(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
+    """The diagonal of `gram`: each sample's gradient in `a` with its own in `b`."""
+    max_elements = min(max_elements, CACHE_ELEMENTS)
+    if isinstance(b, RowScaled):
+        return torch.linalg.vecdot(row_products(a, _under(b.matrix, metric), max_elements), b.scales)
+    if isinstance(a, RowScaled):
+        return paired(b, a, metric, max_elements)
+    if metric is None and isinstance(a, Factors) and isinstance(b, Factors) and _few_positions([a, b]):
+        parts = spans(len(a), a.positions * b.positions, max_elements)
+        return torch.cat([_position_products(a.take(rows), b.take(rows)).sum((1, 2)) for rows in parts])
+    if (
+        metric is not None
+        and isinstance(a, Factors)
+        and isinstance(b, Factors)
+        and _suits_pairs(a.take(slice(1)), b.take(slice(1)))
+    ):
+        positions = itertools.product(range(a.positions), range(b.positions))
+        pieces = [
+            _under_metric(a.left[:, p] * b.left[:, q], a.right[:, p] * b.right[:, q], metric) for p, q in positions
+        ]
+        return torch.stack(pieces).sum(0)
+    found = []
+    for rows in spans(len(a), a.elements, max_elements):
+        products = a.take(rows).dense() * b.take(rows).dense()
+        found.append(products.sum(1) if metric is None else products @ metric)
+    return torch.cat(found)
+
+
+def _few_positions(terms: Sequence[Factors]) -> bool:
+    """Whether products between their positions cost less than forming the gradients."""
+    return max(term.positions for term in terms) * max(term.width for term in terms) < terms[0].elements
+
+
+def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
+    """Squared norms of the sum of `terms`, each of shape (samples,): plain, and under `metric` if there is one."""
+    if (weighted := _without_forming(terms, metric, max_elements)) is not None:
+        return weighted if metric is None else squared_norms(terms, None, max_elements)[0], weighted
+    plains, weighteds = [], []
+    for rows in spans(len(terms[0]), terms[0].elements, min(max_elements, CACHE_ELEMENTS)):
+        values = dense_sum([term.take(rows) for term in terms])
+        plains.append(torch.linalg.vector_norm(values, dim=1).square())
+        weighteds.append(plains[-1] if metric is None else values.square() @ metric)
+    return torch.cat(plains), torch.cat(weighteds)
+
+
+def _without_forming(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> Tensor | None:
+    """The squared norms under `metric`, or None where it is cheaper to form the gradients."""
+    first, factors = terms[0], [term for term in terms if isinstance(term, Factors)]
+    if len(terms) == 1 and isinstance(first, Dense) and metric is None:
+        return torch.linalg.vector_norm(first.values, dim=1).square_()
+    if len(terms) == 1 and isinstance(first, Stack):
+        slices = zip(first.slices, _by_slice(metric, first), strict=True)
+        return torch.stack([squared_norms(own, part, max_elements)[1] for own, part in slices if own]).sum(0)
+    if len(terms) == 1 and isinstance(first, Factors):
+        if first.one_hot:
+            return _one_hot_norms(first, metric)
+        if first.positions == 1:
+            return _rank_one_norms(first.left[:, 0], first.right[:, 0], metric)
+    if len(factors) == len(terms):
+        is_cheap = _few_positions(factors) if metric is None else sum(term.positions for term in factors) <= 4
+        return _sum_of_pairs(terms, metric, max_elements) if is_cheap else None
+    if scaled := [term for term in terms if isinstance(term, RowScaled)]:
+        others = [term for term in terms if not isinstance(term, RowScaled)]
+        crossed = sum(2 * paired(other, term, metric, max_elements) for other in others for term in scaled)
+        rest = squared_norms(others, metric, max_elements)[1] if others else 0.0
+        return (_sum_of_pairs(scaled, metric, max_elements) + crossed + rest).clamp_(min=0)
+    return None
+
+
+def _sum_of_pairs(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> Tensor:
+    return torch.stack([paired(a, b, metric, max_elements) for a in terms for b in terms]).sum(0).clamp_(min=0)
+
+
+def _rank_one_norms(left: Tensor, right: Tensor, metric: Tensor | None) -> Tensor:
+    if metric is None:
+        return (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square_()
+    return _under_metric(left.square(), right.square(), metric)
+
+
+def _one_hot_norms(term: Factors, metric: Tensor | None) -> Tensor:
+    """The positions of a sample that name the same row are added up first, in the place of one of them."""
+    names, order = term.left.sort(1)
+    places = torch.empty_like(order).scatter_(1, order, torch.searchsorted(names, names))
+    summed = Factors(places, term.right, term.positions).dense().view(term.right.shape)
+    if metric is None:
+        return torch.linalg.vector_norm(summed, dim=(1, 2)).square_()
+    return summed.square_().mul_(metric.view(term.height, -1)[names]).sum((1, 2))

@@ -1,0 +1,364 @@
+"""The forms that one parameter's per-sample gradients take, and their sums.
+
+A parameter is taken as a matrix of its first axis by all the others. `max_elements` is the number of elements
+that a temporary may have.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lpk._storage.plain import stored_as
+
+# Temporaries beyond this many elements fall out of the cache and cost page faults, so larger ones would be slower.
+CACHE_ELEMENTS = 2**21
+
+
+def spans(count: int, each: int, max_elements: int) -> Iterator[slice]:
+    """Slices of `count` items, as long as fit in `max_elements` at `each` elements an item."""
+    length = max(1, max_elements // max(1, each))
+    return (slice(start, min(count, start + length)) for start in range(0, count, length))
+
+
+@stored_as("Dense")
+@dataclass(frozen=True)
+class Dense:
+    """The gradients themselves: `values` has shape (samples, elements)."""
+
+    values: Tensor
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def elements(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor of the gradients' dtype, on their device."""
+        return self.values
+
+    def take(self, rows: slice | Tensor) -> "Dense":
+        return Dense(self.values[rows])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Dense":
+        return Dense(function(self.values))
+
+    def scaled(self, weights: Tensor) -> "Dense":
+        return Dense(self.values * weights.to(self.values)[:, None])
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def add_to(self, values: Tensor, weight: float) -> None:
+        values.add_(self.values, alpha=weight)
+
+    def total(self) -> Tensor:
+        return self.values.sum(0)
+
+    def sketch(self, signs: Tensor) -> Tensor:
+        return self.total().view(-1, signs.shape[0]) @ signs
+
+    def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
+        return self.values @ vectors.T
+
+
+@stored_as("Factors")
+@dataclass(frozen=True)
+class Factors:
+    """Sample i's gradient is the sum over positions p of left[i, p] right[i, p]^T.
+
+    `right` has shape (samples, positions, columns). `left` has shape (samples, positions, height), or holds
+    integers of shape (samples, positions) that stand for one-hot rows, as in an embedding.
+    """
+
+    left: Tensor
+    right: Tensor
+    height: int
+
+    def __len__(self) -> int:
+        return self.right.shape[0]
+
+    @property
+    def one_hot(self) -> bool:
+        return self.left.ndim == 2
+
+    @property
+    def positions(self) -> int:
+        return self.right.shape[1]
+
+    @property
+    def columns(self) -> int:
+        return self.right.shape[2]
+
+    @property
+    def elements(self) -> int:
+        return self.height * self.columns
+
+    @property
+    def width(self) -> int:
+        """The numbers kept for one position."""
+        return self.columns + (1 if self.one_hot else self.height)
+
+    @property
+    def nbytes(self) -> int:
+        return self.left.nbytes + self.right.nbytes
+
+    @property
+    def like(self) -> Tensor:
+        return self.right
+
+    def take(self, rows: slice | Tensor) -> "Factors":
+        return Factors(self.left[rows], self.right[rows], self.height)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Factors":
+        return Factors(function(self.left), function(self.right), self.height)
+
+    def scaled(self, weights: Tensor) -> "Factors":
+        weights = weights.to(self.right)[:, None, None]
+        if self.one_hot or self.columns < self.height:
+            return Factors(self.left, self.right * weights, self.height)
+        return Factors(self.left * weights, self.right, self.height)
+
+    def dense(self) -> Tensor:
+        """Shape (samples, elements), always in memory of its own."""
+        if not self.one_hot:
+            return torch.bmm(self.left.mT, self.right).flatten(1)
+        values = self.right.new_zeros(len(self), self.elements)
+        self.add_to(values, 1.0)
+        return values
+
+    def add_to(self, values: Tensor, weight: float) -> None:
+        """Add `weight` times the gradients to `values`, of shape (samples, elements)."""
+        if self.one_hot:
+            offsets = torch.arange(len(self), device=self.left.device)[:, None] * self.height
+            rows = (self.left + offsets).flatten()
+            values.view(-1, self.columns).index_add_(0, rows, self.right.flatten(0, 1), alpha=weight)
+        else:
+            values.view(len(self), self.height, -1).baddbmm_(self.left.mT, self.right, alpha=weight)
+
+    def transposed(self) -> "Factors":
+        """Not for one-hot rows."""
+        return Factors(self.right, self.left, self.columns)
+
+    def as_one_sample(self) -> "Factors":
+        left = self.left.reshape(1, -1) if self.one_hot else self.left.reshape(1, -1, self.height)
+        return Factors(left, self.right.reshape(1, -1, self.columns), self.height)
+
+    def total(self) -> Tensor:
+        return self.as_one_sample().dense()[0]
+
+    def sketch(self, signs: Tensor) -> Tensor:
+        """The sum of the gradients times a vector, shape (height,), without forming the sum."""
+        projected = self.right.flatten(0, 1) @ signs
+        if self.one_hot:
+            return projected.new_zeros(self.height).index_add_(0, self.left.flatten(), projected)
+        return projected @ self.left.flatten(0, 1)
+
+    def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
+        """Inner products with `vectors` of shape (count, elements): shape (samples, count)."""
+        count = vectors.shape[0]
+        work = self.positions * (self.columns if self.one_hot else self.elements)
+        if (count - 1) * work > (count + 8) * self.elements:  # forming the gradients once is then the cheaper way
+            parts = spans(len(self), self.elements, min(max_elements, CACHE_ELEMENTS))
+            return torch.cat([self.take(part).dense() @ vectors.T for part in parts])
+        matrices = vectors.view(count, self.height, self.columns)
+        each = self.positions * (self.columns if self.one_hot else self.height)
+        if len(self) * each * count <= min(max_elements, CACHE_ELEMENTS):
+            return self._contract(matrices)
+        result = vectors.new_empty(len(self), count)
+        for rows in spans(len(self), each, max_elements):
+            part = self.take(rows)
+            for chunk in spans(count, each * len(part), min(max_elements, CACHE_ELEMENTS)):
+                result[rows, chunk] = part._contract(matrices[chunk])
+        return result
+
+    def _contract(self, matrices: Tensor) -> Tensor:
+        if self.one_hot:
+            return (matrices[:, self.left] * self.right).sum((2, 3)).T
+        if len(matrices) > 1:
+            mapped = (matrices.flatten(0, 1) @ self.right.flatten(0, 1).T).view(len(matrices), self.height, -1)
+            products = mapped.mul_(self.left.flatten(0, 1).T.contiguous()).sum(1)
+            return products.view(len(matrices), len(self), -1).sum(2).T
+        return (self.right @ matrices[0].T).mul_(self.left).sum((1, 2))[:, None]
+
+
+@stored_as("RowScaled")
+@dataclass(frozen=True)
+class RowScaled:
+    """Sample i's gradient is `matrix`, with row r times scales[i, r]. It is what a weight's norm adds.
+
+    `matrix` has the parameter's rows, or all of its elements in one row.
+    """
+
+    scales: Tensor
+    matrix: Tensor
+
+    def __len__(self) -> int:
+        return self.scales.shape[0]
+
+    @property
+    def elements(self) -> int:
+        return self.matrix.numel()
+
+    @property
+    def nbytes(self) -> int:
+        return self.scales.nbytes + self.matrix.nbytes
+
+    @property
+    def like(self) -> Tensor:
+        return self.scales
+
+    def take(self, rows: slice | Tensor) -> "RowScaled":
+        return RowScaled(self.scales[rows], self.matrix)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "RowScaled":
+        return RowScaled(function(self.scales), self.matrix)
+
+    def scaled(self, weights: Tensor) -> "RowScaled":
+        return RowScaled(self.scales * weights.to(self.scales)[:, None], self.matrix)
+
+    def dense(self) -> Tensor:
+        return (self.scales[:, :, None] * self.matrix).flatten(1)
+
+    def add_to(self, values: Tensor, weight: float) -> None:
+        values.view(len(self), *self.matrix.shape).addcmul_(self.scales[:, :, None], self.matrix, value=weight)
+
+    def total(self) -> Tensor:
+        return (self.scales.sum(0)[:, None] * self.matrix).flatten()
+
+    def sketch(self, signs: Tensor) -> Tensor:
+        projected = (self.matrix.view(-1, len(signs)) @ signs).view(len(self.matrix), -1)
+        return (self.scales.sum(0)[:, None] * projected).flatten()
+
+    def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
+        if len(self.matrix) == 1:
+            return self.scales @ (self.matrix @ vectors.T)
+        return self.scales @ torch.stack([torch.linalg.vecdot(v.view_as(self.matrix), self.matrix) for v in vectors], 1)
+
+
+@stored_as("Stack")
+@dataclass(frozen=True)
+class Stack:
+    """For a stack of matrices, such as fused experts: the terms of each matrix. At least one has some."""
+
+    slices: "list[list[Term]]"
+
+    @property
+    def _first(self) -> "Term":
+        return next(terms[0] for terms in self.slices if terms)
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    @property
+    def elements(self) -> int:
+        return len(self.slices) * self._first.elements
+
+    @property
+    def nbytes(self) -> int:
+        return sum(term.nbytes for terms in self.slices for term in terms)
+
+    @property
+    def like(self) -> Tensor:
+        return self._first.like
+
+    def each(self, function: Callable[[Any], "Term"]) -> "Stack":
+        return Stack([list(map(function, terms)) for terms in self.slices])
+
+    def take(self, rows: slice | Tensor) -> "Stack":
+        return self.each(lambda term: term.take(rows))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Stack":
+        return self.each(lambda term: term.map(function))
+
+    def scaled(self, weights: Tensor) -> "Stack":
+        return self.each(lambda term: term.scaled(weights))
+
+    def _beside(self, tensor: Tensor) -> "Iterator[tuple[Term, Tensor]]":
+        """Each term with its part of `tensor`, whose last axis runs over the elements."""
+        parts = tensor.chunk(len(self.slices), -1)
+        return ((term, part) for terms, part in zip(self.slices, parts, strict=True) for term in terms)
+
+    def dense(self) -> Tensor:
+        self.add_to(values := self.like.new_zeros(len(self), self.elements), 1.0)
+        return values
+
+    def add_to(self, values: Tensor, weight: float) -> None:
+        for term, part in self._beside(values):
+            part.add_(term.dense(), alpha=weight)
+
+    def total(self) -> Tensor:
+        for term, part in self._beside(total := self.like.new_zeros(self.elements)):
+            part += term.total()
+        return total
+
+    def sketch(self, signs: Tensor) -> Tensor:
+        return self.total().view(-1, len(signs)) @ signs
+
+    def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
+        return torch.stack([term.dot(part.contiguous(), max_elements) for term, part in self._beside(vectors)]).sum(0)
+
+
+Term = Dense | Factors | RowScaled | Stack
+
+
+def stacked(a: Term, b: Term) -> Term:
+    """The samples of both, which have the same form."""
+    if isinstance(a, Factors) and isinstance(b, Factors):
+        return Factors(torch.cat([a.left, b.left]), torch.cat([a.right, b.right]), a.height)
+    return Dense(torch.cat([a.dense(), b.dense()]))
+
+
+def dense_sum(terms: Sequence[Term]) -> Tensor:
+    if len(terms) == 1:
+        return terms[0].dense()
+    values = terms[0].dense() + terms[1].dense()
+    for term in terms[2:]:
+        term.add_to(values, 1.0)
+    return values
+
+
+def with_term(terms: Sequence[Term], term: Term) -> list[Term]:
+    """Many terms of one parameter, as from a loop over the samples, are merged as they come."""
+    return merge([*terms, term]) if len(terms) >= (1 if isinstance(term, Dense) else 15) else [*terms, term]
+
+
+def is_better_factored(samples: int, kept: int, elements: int) -> bool:
+    """`kept` numbers for each sample against `elements`.
+
+    For a few samples Dense may be twice the size: it saves forming them for each product.
+    """
+    return kept * (2 if samples * elements <= CACHE_ELEMENTS // 4 else 1) <= elements
+
+
+def merge(terms: Sequence[Term]) -> list[Term]:
+    """The sum of `terms` in as few as can hold it, and as one Dense where that is better."""
+    if len(terms) == 1 and isinstance(terms[0], Dense):
+        return list(terms)
+    if len(stacks := [term for term in terms if isinstance(term, Stack)]) == len(terms):
+        slices = zip(*(stack.slices for stack in stacks), strict=True)
+        return [Stack([merge(own) if (own := [*itertools.chain(*found)]) else [] for found in slices])]
+    factors = [term for term in terms if isinstance(term, Factors)]
+    merged: list[Term] = [term for term in terms if isinstance(term, RowScaled)]
+    samples, elements = len(terms[0]), terms[0].elements
+    kept = sum(term.positions * term.width for term in factors)  # for each sample
+    kept += sum(term.nbytes // term.like.itemsize for term in merged) // max(samples, 4)  # more may join a few
+    if len(factors) + len(merged) < len(terms) or not is_better_factored(samples, kept, elements):
+        return [Dense(dense_sum(terms))]
+    for one_hot in (False, True):
+        kind = [term for term in factors if term.one_hot == one_hot]
+        if len(kind) > 1:
+            left, right = torch.cat([t.left for t in kind], 1), torch.cat([t.right for t in kind], 1)
+            kind = [Factors(left, right, kind[0].height)]
+        merged += kind
+    return merged

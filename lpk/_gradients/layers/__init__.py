@@ -1,0 +1,1 @@
+"""Closed forms for the per-sample gradients of each kind of layer."""

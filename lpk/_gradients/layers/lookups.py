@@ -1,0 +1,64 @@
+"""Per-sample gradients of tables whose rows are looked up: embeddings, bags of them, and plain indexing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lpk._gradients.forms.terms import Factors, Term
+from lpk._gradients.rows.layouts import Rows, by_sample
+
+_MAX_MODE = 2
+
+
+def embedding_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
+    if arguments.get("scale_grad_by_freq") or not rows.before(grad.ndim - 1):
+        return None
+    height = arguments["weight"].shape[0]
+    index = rows.positions(arguments["input"].long(), 1)[..., 0]
+    values = rows.positions(grad, grad.shape[-1])
+    if arguments.get("padding_idx") is not None:
+        values = values * (index != arguments["padding_idx"] % height)[..., None]
+    return Factors(index, values, height)
+
+
+def indexed_table(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
+    table, index = arguments["input"], arguments["index"]
+    if table.ndim != 2 or not isinstance(index, Tensor) or index.dtype not in (torch.int32, torch.int64):
+        return None
+    return embedding_weight({"weight": table, "input": index.to(grad.device) % len(table)}, grad, rows)
+
+
+def bag_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
+    """Each word gets its bag's gradient, times its weight in the bag."""
+    if arguments.get("scale_grad_by_freq") or not rows.before(1) or arguments["input"].is_nested:
+        return None
+    table, mode, padding = arguments["weight"], arguments.get("mode", "mean"), arguments.get("padding_idx")
+    words, starts, bags = _bags(arguments, len(grad))
+    weights = grad.new_ones(len(words)) if padding is None else (words != padding % len(table)).to(grad)
+    sizes = grad.new_zeros(len(grad)).index_add_(0, bags, weights)
+    places = rows.places(grad.shape[:1]).to(grad.device)[bags]
+    if mode == "max":  # each feature goes to the word that it came from, which may be in the bag several times
+        chosen = torch.embedding_bag(table, words, starts, False, _MAX_MODE, False, None, False, padding)[3]
+        is_chosen = (words[:, None] == chosen[bags]) * weights[:, None]
+        shares = grad / torch.zeros_like(grad).index_add_(0, bags, is_chosen).clamp_(min=1)
+        index, values = by_sample(places, rows.size, words[:, None], is_chosen.mul_(shares[bags]))
+        return Factors(index[..., 0], values, len(table))
+    if mode == "mean":
+        weights /= sizes.clamp(min=1)[bags]
+    if arguments.get("per_sample_weights") is not None:
+        weights *= arguments["per_sample_weights"].flatten()[: len(words)]
+    index, own_bags, own_weights = by_sample(places, rows.size, words[:, None], bags[:, None], weights[:, None])
+    values = grad.index_select(0, own_bags.flatten()).view(rows.size, -1, grad.shape[1]).mul_(own_weights)
+    return Factors(index[..., 0], values, len(table))
+
+
+def _bags(arguments: Mapping[str, Any], count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The words end to end, the place where each of the `count` bags starts, and each word's bag."""
+    words, offsets = arguments["input"].long(), arguments.get("offsets")
+    if words.ndim == 2:
+        offsets = torch.arange(count, device=words.device) * words.shape[1]
+    assert offsets is not None
+    words, starts = words.flatten()[: int(offsets[count]) if len(offsets) > count else None], offsets[:count].long()
+    return words, starts, torch.searchsorted(starts, torch.arange(len(words), device=words.device), right=True) - 1

@@ -1,0 +1,201 @@
+"""Proving from an autograd graph that samples lie in equal blocks, whatever the data.
+
+A *stride* s says that element number e of a tensor belongs to sample (e // s) % size. The losses have stride 1. Each
+kind of node that is known to keep samples apart gives its inputs' strides from its output's. At any other node, or one
+that works along the samples' axis, the proof ends, and the rows beyond it have to be labelled.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lpk import _torch
+from lpk._gradients.rows.layouts import Blocks
+
+# A node, and the number of one of its outputs.
+Edge = tuple[Any, int]
+Shape = Sequence[int]
+# From a node, the samples' axis in its output, that output's shape, and an input's shape and number: the samples' axis
+# in that input, or None.
+AxisRule = Callable[[Any, int, Shape, Shape, int], int | None]
+
+_GATES = "Relu|Threshold|Clamp.*|Hardtanh|Maximum|Minimum|Abs|Pow|Softplus|(Log)?Sigmoid|Tanh|Sub|Multi.*MarginLoss"
+_LAYERS = "Mm|Addmm|Bmm|Baddbmm|Mv|Addmv|Linear|GroupedMm|Convolution"
+# After these the elements keep their numbers, so the stride stays, even where no one axis shows it.
+_RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias"})
+
+
+class Graph:
+    """`inputs` has each node that the `roots` lead to, with its inputs. A node comes before its inputs' nodes."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        seen, finished = set(), []
+        waiting: list[tuple[Any, Any]] = [(root, None) for root in roots]
+        while waiting:
+            node, inputs = waiting.pop()
+            if inputs is not None:
+                finished.append((node, inputs))
+            elif node is not None and node not in seen:
+                seen.add(node)
+                waiting.append((node, inputs := node.next_functions))
+                waiting += [(earlier, None) for earlier, _ in inputs]
+        self.inputs: dict[Any, tuple[Edge, ...]] = dict(reversed(finished))
+
+    def strides(self, known: Mapping[Edge, int | None], size: int) -> dict[Edge, int | None]:
+        """Of each edge that the `known` ones lead to. None stands for one that is not proved."""
+        found: dict[Any, dict[int, int | None]] = {}
+        for (node, output), stride in known.items():
+            found.setdefault(node, {})[output] = stride
+        for node, inputs in self.inputs.items():
+            for output, stride in found.get(node, {}).items():
+                for number, (earlier, place) in enumerate(inputs):
+                    if earlier is not None and self.inputs[earlier]:  # a parameter has no rows
+                        passed = stride and _input_stride((node, output), stride, size, (earlier, place), number)
+                        strides = found.setdefault(earlier, {})
+                        strides[place] = passed if strides.get(place, passed) == passed else None
+        return {(node, output): stride for node, strides in found.items() for output, stride in strides.items()}
+
+    def dtypes(self) -> set[torch.dtype]:
+        return {dtype for node in self.inputs for dtype in _torch.output_dtypes(node)}
+
+    def gates(self) -> list[Any]:
+        """The nodes that move nothing, and may set an element's gradient to zero or make two of them cancel."""
+        return [node for node in self.inputs if re.fullmatch(_GATES, _kind(node.__class__))]
+
+    def layers(self) -> list[Any]:
+        """The matrix products and convolutions."""
+        return [node for node in self.inputs if re.fullmatch(_LAYERS, _kind(node.__class__))]
+
+    def batch_norms(self) -> list[Any]:
+        return [node for node in self.inputs if "BatchNorm" in _kind(node.__class__)]
+
+
+def _input_stride(output: Edge, stride: int, size: int, source: Edge, number: int) -> int | None:
+    node = output[0]
+    if _kind(node.__class__) in _RESHAPES:
+        return stride
+    if (rule := _rule(node.__class__)) is None:
+        return None
+    shape, input_shape = _torch.edge_shape(output), _torch.edge_shape(source)
+    if rule is _broadcast and shape == input_shape:
+        return stride
+    if (blocks := Blocks.at(shape, stride, size)) is None or blocks.axis is None:
+        return None
+    axis = rule(node, blocks.axis, shape, input_shape, number)
+    if axis is None or not 0 <= axis < len(input_shape) or input_shape[axis] != shape[blocks.axis]:
+        return None
+    return Blocks(size, axis, blocks.run).stride(input_shape) or None
+
+
+def _broadcast(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    return axis - len(shape) + len(input_shape)
+
+
+def _transposed(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    first, second = (_torch.saved_axes(node, name, len(shape))[0] for name in ("dim0", "dim1"))
+    return {first: second, second: first}.get(axis, axis)
+
+
+def _along_axes(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    """A function of some axes, which it may drop, as `sum` does, or add, as `stack` does."""
+    most = max(len(shape), len(input_shape))
+    if not (worked_on := _torch.saved_axes(node, "dim", most) or _torch.saved_axes(node, "dims", most)):
+        return None
+    others = [other for other in range(most) if other not in worked_on]
+    if len(input_shape) > len(shape):
+        return others[axis]
+    if axis in worked_on:
+        return None
+    return axis if len(input_shape) == len(shape) else others.index(axis)
+
+
+def _sliced(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    return axis  # a slice that leaves the axis as long as it was leaves it alone
+
+
+def _padded(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    first = 2 * (len(shape) - 1 - axis)
+    return None if any(_torch.saved(node, "pad")[first : first + 2]) else axis
+
+
+def _first_axis(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    return 0 if axis == 0 and number == 0 else None
+
+
+def _layer_norm(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    return axis if number == 0 and axis < len(shape) - len(_torch.saved(node, "normalized_shape")) else None
+
+
+def _attention(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    return 0 if axis == 0 and len(shape) == len(input_shape) == 4 else None
+
+
+def _recurrent(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    is_weight = 1 <= number <= 4  # the data comes before them, and the state after
+    return len(input_shape) - 2 if axis == len(shape) - 2 and not is_weight else None
+
+
+def _image_wise(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    return _first_axis(node, axis, shape, input_shape, number) if len(shape) > _image_axes(node.__class__) else None
+
+
+def _product(left: int) -> AxisRule:
+    """For a matrix product whose left factor is input number `left`; an earlier input is added to it."""
+
+    def rule(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+        if number < left:
+            return _broadcast(node, axis, shape, input_shape, number)
+        summed_over = len(input_shape) - (1 if number == left else 2)
+        return axis if axis != summed_over and len(input_shape) > 1 else None
+
+    return rule
+
+
+_RULES: dict[str, AxisRule] = {
+    # BatchNorm's statistics count as constant: a sample's share is that of its rows.
+    "Expand|ToCopy|Clone|.*Dropout|MaskedFill|PreluKernel|.*BatchNorm.*|LogSigmoid|Hardswish|Rrelu.*": _broadcast,
+    "ThnnFused(Lstm|Gru)Cell": _broadcast,
+    "MseLoss|SmoothL1Loss|HuberLoss|BinaryCrossEntropy.*": _broadcast,
+    "Transpose": _transposed,
+    "T": lambda node, axis, shape, *_: len(shape) - 1 - axis,
+    "Permute": lambda node, axis, shape, *_: _torch.saved_axes(node, "dims", len(shape))[axis],
+    "Slice": _sliced,
+    "(Log|Safe)?Softmax|Cum(sum|prod)|(Unsafe)?Split.*|Cat|Stack|Select|Unbind|Flip|Roll|Glu|Sort|Topk": _along_axes,
+    "Gather|IndexSelect|Sum|Mean|Prod|Amax|Amin|Max|Min|Logsumexp|Var|Std|Norm|LinalgVectorNorm": _along_axes,
+    "ConstantPadNd": _padded,
+    "Convolution|NativeGroupNorm|NllLoss(2D)?|Multi.*MarginLoss": _first_axis,
+    r".*(Pool|Upsample\w+?|(Reflection|Replication)Pad)\dD.*": _image_wise,
+    "NativeLayerNorm|FusedRmsNorm": _layer_norm,
+    "ScaledDotProduct.*": _attention,
+    "MkldnnRnnLayer": _recurrent,
+    "Mm|Bmm|Mv": _product(left=0),
+    "Addmm|Baddbmm": _product(left=1),
+}
+
+
+@functools.cache
+def _kind(node_type: type) -> str:
+    """Such as "Mul" for `MulBackward0`. A function written in Python may do anything, whatever it is called."""
+    name = node_type.__name__
+    if issubclass(node_type, torch.autograd.function.BackwardCFunction) and name != "SyncBatchNormBackward":
+        return ""
+    return re.sub(r"Backward\d*$", "", name)
+
+
+@functools.cache
+def _image_axes(node_type: type) -> int:
+    return int(re.findall(r"(\d)D", _kind(node_type))[0])
+
+
+@functools.cache
+def _rule(node_type: type) -> AxisRule | None:
+    kind = _kind(node_type)
+    for pattern, rule in _RULES.items():
+        if re.fullmatch(pattern, kind):
+            return rule
+    operator = getattr(torch.ops.aten, re.sub(r"(?<!^)(?=[A-Z])", "_", kind).lower(), None) if kind else None
+    pointwise = operator and any(torch.Tag.pointwise in getattr(operator, name).tags for name in operator.overloads())
+    return _broadcast if pointwise else None

@@ -1,0 +1,193 @@
+"""Which elements of a tensor belong to which sample: equal blocks, or a label for each row."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lpk._gradients.forms.terms import Dense, Term
+
+NO_OWNER = -1
+
+
+def places_within(groups: Tensor) -> Tensor:
+    """For each entry of `groups`, how many before it are of the same group."""
+    counts = groups.bincount()
+    return groups.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[groups]
+
+
+class Rows(ABC):
+    """The parts of a tensor that belong to each of `size` samples."""
+
+    size: int
+
+    @abstractmethod
+    def before(self, axis: int) -> bool:
+        """Whether the axes before `axis` tell the samples apart."""
+
+    @abstractmethod
+    def split(self, tensor: Tensor) -> Tensor:
+        """With a new first axis: entry i is sample i's part of `tensor`, with all of its axes."""
+
+    @abstractmethod
+    def only(self, tensor: Tensor, sample: int) -> Tensor:
+        """`tensor` with every other sample's part set to zero."""
+
+    @abstractmethod
+    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term | None:
+        """Each sample's part summed to `shape`, which has as many axes."""
+
+    @abstractmethod
+    def owners(self, shape: Sequence[int]) -> Tensor:
+        """Each entry's sample in the batch, or NO_OWNER, for leading axes of `shape` that tell the samples apart."""
+
+    def places(self, shape: Sequence[int]) -> Tensor:
+        """`owners`, counted among these `size` samples."""
+        return self.owners(shape)
+
+    def leaves_out(self, tensor: Tensor) -> bool:
+        """Whether anything but zeros lies in rows that have no owner."""
+        return False
+
+    def spread(self, tensor: Tensor) -> Tensor:
+        """From an entry for each of these samples to one for each of the batch's, with zeros for those absent."""
+        return tensor
+
+    def positions(self, tensor: Tensor, width: int) -> Tensor:
+        """Shape (size, positions, width), for a tensor whose last axes hold `width` features."""
+        return self.split(tensor).reshape(self.size, -1, width)
+
+
+@dataclass(frozen=True)
+class Blocks(Rows):
+    """Along `axis`, the samples take turns with `run` entries each. With no axis, all belongs to the one sample."""
+
+    size: int
+    axis: int | None = None
+    run: int = 1
+
+    @staticmethod
+    def at(shape: Sequence[int], stride: int, size: int) -> "Blocks | None":
+        """For a tensor whose element number e belongs to sample (e // stride) % size, if one axis shows that."""
+        below = 1
+        for axis in reversed(range(len(shape))):
+            if stride % below == 0 and shape[axis] * below % (stride * size) == 0:
+                return Blocks(size, axis, stride // below)
+            below *= shape[axis] or 1
+        return None
+
+    def stride(self, shape: Sequence[int]) -> int:
+        return self.run * math.prod(shape[(self.axis or 0) + 1 :])
+
+    def before(self, axis: int) -> bool:
+        return self.axis is None or self.axis < axis
+
+    def _by_sample(self, tensor: Tensor) -> Tensor:
+        if self.axis is None:
+            return tensor[None]
+        return tensor.unflatten(self.axis, (-1, self.size, self.run)).movedim(self.axis + 1, 0)
+
+    def _is_samples_first(self, tensor: Tensor) -> bool:
+        return self.axis == 0 and tensor.shape[0] == self.size * self.run
+
+    def split(self, tensor: Tensor) -> Tensor:
+        if self._is_samples_first(tensor):
+            return tensor.unflatten(0, (self.size, self.run))
+        parts = self._by_sample(tensor)
+        return parts if self.axis is None else parts.flatten(self.axis + 1, self.axis + 2)
+
+    def positions(self, tensor: Tensor, width: int) -> Tensor:
+        return (tensor if self._is_samples_first(tensor) else self.split(tensor)).reshape(self.size, -1, width)
+
+    def only(self, tensor: Tensor, sample: int) -> Tensor:
+        masked = torch.zeros_like(tensor)
+        self._by_sample(masked)[sample] = self._by_sample(tensor)[sample]
+        return masked
+
+    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term | None:
+        if self.axis is not None and shape[self.axis] != 1:
+            return None
+        if self.axis == 0 and tensor.shape == (self.size, *shape[1:]):  # nothing to sum
+            return Dense(tensor.reshape(self.size, -1))
+        return Dense(self.split(tensor).sum_to_size(self.size, *shape).reshape(self.size, -1))
+
+    def owners(self, shape: Sequence[int]) -> Tensor:
+        return torch.arange(math.prod(shape), device="cpu").view(*shape) // self.stride(shape) % self.size
+
+
+class Labelled(Rows):
+    """`owners` covers a tensor's first axes, and names each row's sample among `batch_size`, or NO_OWNER.
+
+    Only samples that own a row count towards `size`. Their parts are padded with zeros to the longest.
+    """
+
+    def __init__(self, owners: Tensor, batch_size: int) -> None:
+        self._owners, owned = owners, owners != NO_OWNER
+        self._samples, self._batch_size, self._axes = owners[owned].unique(), batch_size, owners.ndim
+        self.size, self.is_complete = len(self._samples), bool(owned.all())
+        # Each row's place among the samples present; one past the last for a row with no owner.
+        self._places = torch.where(owned, torch.searchsorted(self._samples, owners.contiguous()), self.size)
+
+    @cached_property
+    def _padded_rows(self) -> tuple[Tensor, Tensor]:
+        """The numbers of each sample's rows, shape (size, longest), and the places there that are only padding."""
+        places = self._places.flatten()
+        counts = places.bincount(minlength=self.size)[: self.size]
+        steps = torch.arange(int(counts.max()), device=places.device)
+        padding, starts = steps >= counts[:, None], counts.cumsum(0) - counts
+        return places.argsort(stable=True)[
+            (starts[:, None] + steps).masked_fill(padding, 0)
+        ], padding.flatten().nonzero()[:, 0]
+
+    def before(self, axis: int) -> bool:
+        return self._axes <= axis
+
+    def split(self, tensor: Tensor) -> Tensor:
+        if not self._axes:
+            return tensor[None]
+        (rows, padding), features = self._padded_rows, tensor.shape[self._axes :]
+        parts = tensor.reshape(self._places.numel(), -1).index_select(0, rows.flatten())
+        parts.index_fill_(0, padding, 0)
+        return parts.view(self.size, *[1] * (self._axes - 1), -1, *features)
+
+    def only(self, tensor: Tensor, sample: int) -> Tensor:
+        others = (self._places != sample).view(self._places.shape + (1,) * (tensor.ndim - self._axes))
+        return tensor.masked_fill(others, 0)
+
+    def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term:
+        leading, features = tuple(shape[: self._axes]), shape[self._axes :]
+        rows, slots = tensor.sum_to_size(*self._places.shape, *features), math.prod(leading)
+        targets = self._places * slots + torch.arange(slots, device=tensor.device).view(leading)
+        sums = tensor.new_zeros((self.size + 1) * slots, math.prod(features))
+        sums.index_add_(0, targets.flatten(), rows.reshape(targets.numel(), -1))
+        return Dense(sums[: self.size * slots].view(self.size, -1))
+
+    def owners(self, shape: Sequence[int]) -> Tensor:
+        return self._expanded(self._owners, shape)
+
+    def places(self, shape: Sequence[int]) -> Tensor:
+        return self._expanded(self._places.masked_fill(self._places == self.size, NO_OWNER), shape)
+
+    def _expanded(self, labels: Tensor, shape: Sequence[int]) -> Tensor:
+        return labels.view(labels.shape + (1,) * (len(shape) - self._axes)).expand(*shape)
+
+    def leaves_out(self, tensor: Tensor) -> bool:
+        return not self.is_complete and bool(tensor[self._places == self.size].any())
+
+    def spread(self, tensor: Tensor) -> Tensor:
+        if self.size == self._batch_size:
+            return tensor
+        return tensor.new_zeros(self._batch_size, *tensor.shape[1:]).index_copy_(0, self._samples, tensor)
+
+
+def by_sample(places: Tensor, size: int, *tensors: Tensor) -> list[Tensor]:
+    """Each of `tensors` in the shape (size, positions, width). `places` has the samples along their first axis."""
+    if torch.equal(places, torch.arange(size, device=places.device)):
+        return [tensor.reshape(size, -1, tensor.shape[-1]) for tensor in tensors]
+    if not (rows := Labelled(places.to(tensors[0].device), size)).size:
+        return [tensor.new_zeros(size, 1, tensor.shape[-1]) for tensor in tensors]
+    return [rows.spread(rows.positions(tensor, tensor.shape[-1])) for tensor in tensors]

@@ -1,0 +1,86 @@
+"""Whose rows are whose in one of lpk's own passes: proved from its graph where that can be done, or else labelled."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from lpk._gradients.rows.graph import Graph
+from lpk._gradients.rows.labelling import labelled_rows
+from lpk._gradients.rows.layouts import Blocks, Rows
+from lpk._gradients.rows.outputs import TracedOutput
+
+
+class RowOwners:
+    """For some `outputs` on the way to `losses`. Those that the losses do not depend on are left out of everything.
+
+    With `for_other_losses`, the rows are to serve another loss too, which may have a gradient where these have none, as
+    beyond a hinge. They are then labelled with such gates made to leak.
+    """
+
+    def __init__(self, losses: Tensor, outputs: Sequence[TracedOutput], for_other_losses: bool = False) -> None:
+        self._for_other_losses = for_other_losses
+        self.losses, self._root = losses, get_gradient_edge(losses)
+        self.graph = Graph([self._root.node])
+        self.outputs = [output for output in outputs if output.edge.node in self.graph.inputs and output.shape.numel()]
+
+    def hold_statistics(self) -> None:
+        """In training mode BatchNorm mixes the samples' gradients. From now on they pass through it unchanged."""
+        for node in self.graph.batch_norms():
+            node.register_hook(_unmixed)
+
+    def _gradients(self, outputs: list[TracedOutput], weights: Tensor) -> dict[TracedOutput, Tensor]:
+        """At the outputs alone: autograd skips those of the weights, a third of its work."""
+        edges, weights = [output.edge for output in outputs], weights.to(self.losses)
+        grads = torch.autograd.grad(self.losses, edges, weights, retain_graph=True, allow_unused=True) if edges else ()
+        return {o: grad.to_dense().reshape(o.shape) for o, grad in zip(outputs, grads, strict=True) if grad is not None}
+
+    @cached_property
+    def gradients(self) -> dict[TracedOutput, Tensor]:
+        """Of the sum of the losses."""
+        return self._gradients(self.outputs, torch.ones_like(self.losses))
+
+    @cached_property
+    def proved(self) -> dict[TracedOutput, Blocks]:
+        if (size := len(self.losses)) == 1:
+            return dict.fromkeys(self.outputs, Blocks(1))
+        strides = self.graph.strides({self._root[:2]: 1}, size)
+        found = {o: Blocks.at(o.shape, stride, size) for o in self.outputs if (stride := strides.get(o.edge[:2]))}
+        return {output: blocks for output, blocks in found.items() if blocks is not None}
+
+    @cached_property
+    def rows(self) -> dict[TracedOutput, Rows | None]:
+        """None for an output in which a row has several owners."""
+        if len(self.proved) == len(self.outputs):
+            return dict(self.proved)
+        handles = [node.register_hook(_leaking) for node in self.graph.gates()] if self._for_other_losses else []
+        unproved = [output for output in self.outputs if output not in self.proved]
+        plain = self._gradients(unproved, torch.ones_like(self.losses)) if self._for_other_losses else self.gradients
+        asked = [output for output in unproved if output in plain]
+        found = labelled_rows(
+            [plain[output] for output in asked],
+            lambda weights: list(self._gradients(asked, weights).values()),
+            len(self.losses),
+            narrow_range=torch.float16 in self.graph.dtypes(),
+        )
+        for handle in handles:
+            handle.remove()
+        return dict(self.proved) | dict(zip(asked, found, strict=True))
+
+
+def _unmixed(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return (None if inputs[0] is None else outputs[0], *inputs[1:])
+
+
+def _leaking(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """A hook that lets some gradient past a node. All of it, and no more, might cancel where the true one does not."""
+    arrived = outputs[0]
+
+    def leaked(grad: Tensor | None, share: float) -> Tensor | None:
+        if grad is None or arrived is None or grad.shape[: arrived.ndim] != arrived.shape:
+            return grad
+        return grad.add(arrived.to(grad)[(..., *[None] * (grad.ndim - arrived.ndim))], alpha=share)
+
+    return tuple(leaked(grad, 0.37 * number) for number, grad in enumerate(inputs, 1))

@@ -1,0 +1,208 @@
+"""The self-check: which parameters the rules get right, and which calls' outputs all samples share."""
+
+import copy
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lpk import _torch
+from lpk._data.batches import Batch, tensors
+from lpk._data.row_taking import rows_taken
+from lpk._errors import LPKError, NotFinite
+from lpk._gradients.forms.gradients import Gradients
+from lpk._gradients.forms.products import squared_norms
+from lpk._gradients.forms.terms import Term, merge, with_term
+from lpk._gradients.rows.graph import Graph
+from lpk._gradients.rows.layouts import Rows
+from lpk._gradients.rows.outputs import OutputKey, TracedOutput
+from lpk._gradients.rows.ownership import RowOwners
+from lpk._gradients.tracing.calls import LayerCall
+from lpk._gradients.tracing.tracer import CallTracer
+from lpk._isolation.interception import Interceptor
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import IsolatedModel
+from lpk._weights import flat_gradients, rounding_tolerance
+
+_CHECK_SAMPLES = 13
+_MOST_ROUNDS = 5
+_NOT_FINITE = "loss_fn gave NaN or infinite losses before any training; look for such values in the data."
+
+# A call, the place of one of its outputs, the gradient there, and its rows.
+CallGradient = tuple[LayerCall, int, Tensor, Rows]
+
+
+@dataclass
+class RuleChoices:
+    """`rerun` and `general` name the parameters that failed the check with rules, and with calls run again.
+
+    `shared` outputs belong to no one sample. `examined` are the calls' outputs that the check has seen or been repeated
+    for, and `returned` are the modules' outputs that the losses depend on. `coupled` says that the samples share even
+    the last of those. `cuts` says that `loss_fn` itself takes rows out of the batch before it calls the model, and
+    `hides_size` that it has been seen to return a number of losses that no shape of the batch shows.
+    """
+
+    shared: set[OutputKey] = field(default_factory=set)
+    examined: set[OutputKey] = field(default_factory=set)
+    returned: set[OutputKey] = field(default_factory=set)
+    rerun: set[str] = field(default_factory=set)
+    general: set[str] = field(default_factory=set)
+    coupled: bool = False
+    cuts: bool = False
+    hides_size: bool = False
+    epsilon: float = 0.0
+    bytes_per_sample: int = 0
+
+    def copy(self) -> "RuleChoices":
+        return RuleChoices(**{name: copy.copy(value) for name, value in vars(self).items()})
+
+    def shares(
+        self, arrived: Iterable[CallGradient], size: int, model: TrackedModel, skip: Collection[str]
+    ) -> Gradients:
+        terms: dict[str, list[Term]] = {}
+        for call, place, grad, rows in arrived:
+            for name, term, _ in call.shares(place, grad, rows, model, skip, self.rerun):
+                terms[name] = with_term(terms.get(name, ()), term)
+        return Gradients(size, {name: merge(found) for name, found in terms.items()})
+
+
+class _CheckTracer(CallTracer):
+    """Also notes what each module returns, and whether rows are taken out of the batch outside any module."""
+
+    def __init__(self, model: TrackedModel, shared: Collection[OutputKey], batch: Batch) -> None:
+        super().__init__(model, shared)
+        self.returned: list[TracedOutput] = []
+        self.cuts, self._names, self._depth = False, model.module_names(), 0
+        self._data = set(map(id, tensors(batch.data)))
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._depth and args and isinstance(data := args[0], Tensor):
+            with _torch.NoFunctionModes():
+                if not self._data.isdisjoint((id(data), id(_torch.view_base(data)))):
+                    self.cuts |= rows_taken(function, args, kwargs) is not None
+        return super().call(function, args, kwargs)
+
+    def enter_module(self, module: nn.Module, frame: FrameType) -> None:
+        self._depth += 1
+
+    def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        self._depth -= 1
+        if (name := self._names.get(id(module))) is not None:
+            self.returned += [
+                TracedOutput.of(leaf, key, self.sources) for leaf, key in self.module_outputs(name, output)
+            ]
+
+
+class TracedPass:
+    """One of lpk's own passes. `calls` has the call that each output came from."""
+
+    def __init__(self, tracer: CallTracer, model: IsolatedModel, batch: Batch) -> None:
+        self.losses = Interceptor(tracer).during(lambda: model.losses(batch))
+        if not self.losses.requires_grad:
+            raise LPKError(
+                "loss_fn's result does not depend on any trained parameter. "
+                "Call the model that it is given, without torch.no_grad() or .detach()."
+            )
+        self.calls = {output: call for call, outputs in tracer.calls for output in outputs}
+        self.ownership = RowOwners(self.losses, list(self.calls))
+
+    def arrived(self) -> list[CallGradient]:
+        """For the outputs in which no row has several owners."""
+        gradients, all_rows = self.ownership.gradients, self.ownership.rows
+        return [(self.calls[o], o.key.place, grad, rows) for o, grad in gradients.items() if (rows := all_rows[o])]
+
+    def mixed(self) -> set[OutputKey]:
+        """The keys of the others."""
+        return {output.key for output, rows in self.ownership.rows.items() if rows is None}
+
+
+def random_weights(losses: Tensor) -> Tensor:
+    """Distinct, since a plain sum would miss rows that are credited to the wrong sample."""
+    order = torch.randperm(len(losses), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    return (0.5 + order / len(losses)).to(losses)
+
+
+def _shake(model: IsolatedModel) -> None:
+    """Replace all-zero tensors, behind which (LoRA's B, say) gradients vanish and any rule would pass."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    for parameter in model.parameters.values():
+        if not parameter.any():
+            parameter.data = 0.02 * torch.randn(parameter.shape, generator=generator, device="cpu").to(parameter)
+
+
+def check_rules(model: IsolatedModel, batch: Batch, earlier: RuleChoices, training: bool) -> RuleChoices:
+    """`earlier`, extended by checking the fast path against autograd under random weights for the samples."""
+    choices, small = earlier.copy(), batch.few(_CHECK_SAMPLES)
+    _shake(model)
+    for rounds_left in reversed(range(_MOST_ROUNDS)):
+        tracer = _CheckTracer(model, choices.shared, small)
+        try:
+            traced = TracedPass(tracer, model, small)
+        except Exception:
+            if small is not batch:  # report it, if at all, for the batch that the user knows
+                small = batch
+                continue
+            raise
+        finite = traced.losses.isfinite()
+        if not (finite.any() if training else finite.all()):  # a training row with no labelled token may have 0/0
+            raise NotFinite(_NOT_FINITE)
+        returned = RowOwners(traced.losses, tracer.returned)
+        if last := list(returned.gradients)[-1:]:
+            choices.coupled |= RowOwners(traced.losses, last).rows[last[0]] is None
+        shared = traced.mixed() - {output.key for output, rows in traced.ownership.rows.items() if rows}
+        if not shared or not rounds_left:
+            break
+        choices.shared |= shared
+    activations = sum(grad.nbytes for found in (traced.ownership, returned) for grad in found.gradients.values())
+    choices.bytes_per_sample = max(choices.bytes_per_sample, 2 * activations // small.size)
+    choices.examined |= {output.key for output in traced.calls}
+    choices.returned |= {output.key for output in returned.gradients}
+    choices.cuts |= tracer.cuts
+    choices.epsilon = max(choices.epsilon, coarsest_rounding(traced.ownership.graph))
+    _demote_failures(choices, model, traced)
+    return choices
+
+
+def coarsest_rounding(graph: Graph) -> float:
+    """A model may do a part of its work in lower precision than its parameters have."""
+    return max(torch.finfo(dtype).eps for dtype in graph.dtypes() if dtype.is_floating_point)
+
+
+def _demote_failures(choices: RuleChoices, model: IsolatedModel, traced: TracedPass) -> None:
+    """Parameters of a call whose rows are mixed take the general path only in passes where that happens."""
+    arrived, losses = traced.arrived(), traced.losses
+    fails = weighted_check(model, losses, choices.epsilon)
+    unsettled = set(model.parameters) - choices.general - {name for key in traced.mixed() for name in key.parameters}
+    for demoted in (choices.rerun, choices.general):
+        with torch.no_grad():
+            gradients = choices.shares(arrived, len(losses), model, set(model.parameters) - unsettled)
+            choices.bytes_per_sample += gradients.nbytes // len(losses)
+            unsettled &= fails(gradients)
+        demoted |= unsettled
+
+
+def weighted_check(model: IsolatedModel, losses: Tensor, epsilon: float) -> Callable[[Gradients], set[str]]:
+    """A function that names the parameters whose per-sample gradients do not add up to autograd's weighted sum."""
+    weights = random_weights(losses)
+    grads = torch.autograd.grad(losses, list(model.parameters.values()), weights, True, allow_unused=True)
+    expected = flat_gradients(model.parameters, grads)
+    # Some gradients, such as a key bias's, are nothing but rounding; they are judged against the others.
+    floor = 0.1 * sum(float(grad.norm()) ** 2 for grad in expected.values()) ** 0.5
+
+    def failures(gradients: Gradients) -> set[str]:
+        totals = gradients.scaled(weights).totals()
+        failed = set()
+        for name in expected.keys() | totals.keys():
+            if name not in totals:
+                failed.update([name] if expected[name].any() else [])  # an expert may have had no sample
+                continue
+            wanted = expected.get(name, torch.zeros_like(totals[name]))
+            scale = float(squared_norms(gradients.terms[name], None, 2**20)[0].sum().sqrt() + wanted.norm())
+            if (totals[name] - wanted).norm() > rounding_tolerance(epsilon) * (scale + floor):
+                failed.add(name)
+        return failed
+
+    return failures

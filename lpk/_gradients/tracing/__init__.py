@@ -1,0 +1,1 @@
+"""Seeing the calls in which parameters meet samples. Start at `tracer.py`."""

@@ -1,0 +1,136 @@
+"""Following parameters through a forward pass, up to the calls where they meet samples."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lpk import _torch
+from lpk._data.batches import leaves, map_tensors, tensor_arguments, tensors
+from lpk._gradients.layers.rules import BROADCASTS, RULES
+from lpk._gradients.layers.scaling import Scaling
+from lpk._gradients.rows.outputs import OutputKey, TracedOutput
+from lpk._gradients.tracing.calls import LayerCall
+from lpk._gradients.tracing.sources import ParameterSource
+from lpk._isolation.interception import CallListener
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.randomness import random_state
+
+_COPIES = frozenset(
+    getattr(Tensor, name) for name in ("to", "type_as", "float", "double", "half", "bfloat16", "clone", "contiguous")
+)
+_BROADCASTS = frozenset(BROADCASTS)
+
+
+class CallTracer(CallListener):
+    """Collects `calls`, each with its outputs.
+
+    An output is a source in its turn if no data went into it, or if its key is in `shared`.
+    """
+
+    def __init__(self, model: TrackedModel, shared: Collection[OutputKey]) -> None:
+        self.model, self.shared = model, shared
+        self.calls: list[tuple[LayerCall, list[TracedOutput]]] = []
+        self.forget_derived()
+
+    def forget_derived(self) -> None:
+        self.sources = {
+            id(p): ParameterSource(p, (name,), is_parameter=True) for name, p in self.model.parameters.items()
+        }
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = tensor_arguments(args, kwargs)
+        if not self.concerns(function, arguments):
+            return function(*args, **kwargs)
+        state = self.state_before(function, arguments)
+        result = function(*args, **kwargs)
+        self.trace(function, args, kwargs, arguments, result, state)
+        return result
+
+    def concerns(self, function: Any, arguments: list[Tensor]) -> bool:
+        has_source = not self.sources.keys().isdisjoint(map(id, arguments))
+        return has_source and torch.is_grad_enabled() and function is not torch.autograd.grad
+
+    def state_before(self, function: Any, arguments: list[Tensor]) -> list[Tensor] | None:
+        """The random state, for a call that may have to be run again."""
+        needed = function not in RULES and self._takes_data(function, arguments)
+        return random_state(self.model.device) if needed else None
+
+    def _takes_data(self, function: Any, arguments: list[Tensor]) -> bool:
+        others = [tensor for tensor in arguments if id(tensor) not in self.sources]
+        if function is Tensor.__getitem__:  # one index, such as an expert's number, picks a part of the parameter
+            with _torch.NoFunctionModes():
+                return any(tensor.ndim for tensor in others)
+        return function not in _COPIES and bool(others)
+
+    def trace(
+        self, function: Any, args: Any, kwargs: Any, arguments: list[Tensor], result: Any, state: list[Tensor] | None
+    ) -> None:
+        """Note a call that `concerns` the tracer and has returned `result`."""
+        if not isinstance(result, Tensor | tuple | list):
+            return
+        with _torch.NoFunctionModes():
+            sources = [self.sources[id(t)] for t in arguments if id(t) in self.sources and t.requires_grad]
+            with_data = self._takes_data(function, arguments)
+            if sources and (outputs := self._sort_results(function, args, kwargs, result, sources, with_data)):
+                self.calls.append((self._detached_call(function, args, kwargs, state), outputs))
+                if isinstance(result, Tensor):  # a source that took in data in place is one no longer
+                    self.sources.pop(id(result), None)
+
+    def _sort_results(
+        self, function: Any, args: Any, kwargs: Any, result: Any, sources: list[ParameterSource], with_data: bool
+    ) -> list[TracedOutput]:
+        """Note the results that are sources, and return the others."""
+        names = tuple(dict.fromkeys(name for source in sources for name in source.names))
+        outputs = []
+        for place, tensor in enumerate(tensors(result)):
+            if tensor.grad_fn is None:
+                continue
+            key = OutputKey(function, names, place, tensor.ndim)
+            if tensor.ndim and (with_data or function in _BROADCASTS) and key not in self.shared:
+                outputs.append(TracedOutput.of(tensor, key, self.sources))
+            elif function in _COPIES:
+                if (copied := self.sources.get(id(args[0]))) is not None:
+                    self.sources[id(tensor)] = replace(copied, tensor=tensor)
+            else:
+                plain = kwargs.get("padding_idx") is None and not kwargs.get("scale_grad_by_freq")
+                lookup = function is F.embedding and plain and sources[0].is_parameter
+                index, scaling = args[0].clone() if lookup else None, Scaling.of(function, args, kwargs, tensor)
+                scaled = None if scaling is None else self.sources.get(id(scaling.scaled))
+                self.sources[id(tensor)] = ParameterSource(tensor, names, False, index, scaling, scaled)
+        return outputs
+
+    def _detached_call(self, function: Any, args: Any, kwargs: Any, state: list[Tensor] | None) -> LayerCall:
+        sources: dict[int, ParameterSource] = {}
+        borrowed: list[Tensor] = []
+
+        def detach(tensor: Tensor) -> Tensor:
+            detached, source = tensor.detach(), self.sources.get(id(tensor))
+            if source is None and tensor.grad_fn is None:
+                return detached.clone()  # data belongs to the user, who may refill it before the backward pass
+            if source is not None and tensor.requires_grad:
+                sources[id(detached)] = source
+            borrowed.append(detached)
+            return detached
+
+        def detach_argument(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return detach(value)
+            return map_tensors(detach, value) if type(value) in (list, tuple) else value
+
+        device = self.model.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        kwargs = {name: detach_argument(value) for name, value in kwargs.items()}
+        return LayerCall(function, tuple(map(detach_argument, args)), kwargs, sources, borrowed, autocast, state)
+
+    def module_outputs(self, name: str, result: Any) -> list[tuple[Tensor, OutputKey]]:
+        """The differentiable tensors that the module `name` returned, without those in an object such as a cache."""
+        with _torch.NoFunctionModes():
+            return [
+                (leaf, OutputKey(name, (), path, leaf.ndim))
+                for path, leaf in leaves(result, objects=False)
+                if isinstance(leaf, Tensor) and leaf.grad_fn is not None and leaf.ndim and id(leaf) not in self.sources
+            ]

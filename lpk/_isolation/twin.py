@@ -1,0 +1,227 @@
+"""A twin of a model: new modules, attributes and hook tables around the same large tensors.
+
+Whatever a forward pass does to the twin stays there. Code that holds the model itself, as a closure may, cannot use it.
+"""
+
+import copy
+import functools
+import random
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from lpk import _torch
+from lpk._restoring import Setting
+
+_IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
+CONTAINERS = _DICTS | {list, deque, set}
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# Objects that a model may point to, and that are no state of its own.
+_FOREIGN = (type, Enum, types.ModuleType, Optimizer, DataLoader, Dataset)
+# A longer container, such as a vocabulary or a log, is copied without a look at its items.
+_MOST_ITEMS = 256
+_SEARCH_DEPTH = 4
+
+
+class Twin:
+    """`copies` maps the `id` of each part of the model to its copy, and `originals` lists the parts that can change.
+
+    Tensors of up to `largest` bytes are copied, and so are containers, generators, and plain objects one level deep.
+    Parameters become new leaves on the same memory. Buffers are left for the caller to replace.
+    """
+
+    def __init__(self, model: nn.Module, largest: int) -> None:
+        self._largest = largest
+        self.copies: dict[int, Any] = {}
+        self.originals: list[Any] = []
+        self._by_copy: dict[int, Any] = {}
+        self.functions: list[Any] = []
+        modules = list(model.modules())
+        for module in modules:
+            self._note(module, object.__new__(type(module)))
+            self.copies |= {id(buffer): buffer for buffer in _torch.buffer_slots(module).values()}
+            for parameter in filter(_is_aliased, _torch.parameter_slots(module).values()):
+                if id(parameter) not in self.copies:
+                    self._note(parameter, _torch.alias_of(parameter))
+        for module in modules:
+            self._fill(module)
+        self.model: nn.Module = self.copies[id(model)]
+
+    def _note(self, original: Any, copied: Any) -> Any:
+        self.copies[id(original)], self._by_copy[id(copied)] = copied, original
+        self.originals.append(original)
+        return copied
+
+    def original_of(self, part: Any) -> Any:
+        return self._by_copy.get(id(part), part)
+
+    def _fill(self, module: nn.Module) -> None:
+        attributes = vars(self.copies[id(module)])
+        attributes.update(vars(module))
+        if "_original_forward" in attributes:  # accelerate's replacement turns autocast on
+            attributes["forward"] = attributes["_original_forward"]
+        for name, value in attributes.items():
+            if name in _torch.REGISTRIES:
+                attributes[name] = self._filled(value.copy(), False) if value else type(value)()
+            elif type(value) not in _IMMUTABLE:
+                attributes[name] = self._copy(value, False)
+
+    def _filled(self, container: Any, in_object: bool) -> Any:
+        if type(container) is not set:
+            for key, item in list(container.items() if type(container) in _DICTS else enumerate(container)):
+                if type(item) not in _IMMUTABLE:
+                    container[key] = self._copy(item, in_object)
+        return container
+
+    def _copy(self, value: Any, in_object: bool) -> Any:
+        kind: Any = type(value)
+        if id(value) in self.copies:
+            return self.copies[id(value)]
+        if kind in CONTAINERS:
+            copied = self._note(value, value.copy())
+            return self._filled(copied, in_object) if len(value) <= _MOST_ITEMS else copied
+        if kind is tuple:
+            return tuple(self._filled(list(value), in_object)) if len(value) <= _MOST_ITEMS else value
+        if isinstance(value, Tensor):
+            return self._copy_tensor(value)
+        if isinstance(value, GENERATORS) or kind is np.ndarray and value.nbytes <= self._largest:
+            return self._note(value, copy.deepcopy(value))
+        if isinstance(value, nn.Module) and not in_object:  # one that was kept out of the tree
+            copied = self._note(value, object.__new__(kind))
+            self._fill(value)
+            return copied
+        if not in_object and _is_plain_object(value):
+            copied = self._note(value, kind.__new__(kind))
+            vars(copied).update(self._filled(dict(vars(value)), True))
+            return copied
+        if not callable(value) or isinstance(value, nn.Module | type):
+            return value
+        if kind is types.MethodType and _is_plain_object(value.__self__):
+            self._copy(value.__self__, in_object)
+        self.functions.append(value)
+        return self.redirected(value)
+
+    def _copy_tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and tensor.is_leaf:
+            return tensor
+        if tensor.numel() * tensor.element_size() <= self._largest:
+            return self._note(tensor, tensor.detach().clone())
+        return self._note(tensor, tensor.detach()) if tensor.requires_grad else tensor
+
+    def redirected(self, function: Any) -> Any:
+        """A bound method or a partial application, applied to the twin's parts in place of the model's."""
+
+        def twin_of(value: Any) -> Any:
+            return self.copies.get(id(value), value)
+
+        if type(function) is types.MethodType:
+            return types.MethodType(function.__func__, twin_of(function.__self__))
+        if type(function) is functools.partial:
+            keywords = {name: twin_of(value) for name, value in function.keywords.items()}
+            return functools.partial(self.redirected(function.func), *map(twin_of, function.args), **keywords)
+        return twin_of(function)
+
+    def is_bypassed(self, function: Any) -> bool:
+        """Whether `function`, or a hook or other function that the model holds, refers to the model's own parts.
+
+        Tensors do not count: an optimizer refers to them, and their use is seen as it happens.
+        """
+        if any(hasattr(type(part), "__del__") for part in self.originals if isinstance(part, nn.Module)):
+            return True  # its twin would free what the two share
+        targets = {id(part) for part in self.originals if not isinstance(part, Tensor)}
+        found = [self.redirected(each) for each in (function, *self.functions)]
+        seen = {id(copied) for copied in self.copies.values()}
+        for _ in range(_SEARCH_DEPTH):
+            if not targets.isdisjoint(map(id, found)):
+                return True
+            fresh = {id(value): value for value in found if id(value) not in seen}
+            seen.update(fresh)
+            found = [referent for value in fresh.values() for referent in _referents(value)]
+        return not targets.isdisjoint(map(id, found))
+
+
+def _is_aliased(parameter: Any) -> bool:
+    """A quantized one is not."""
+    return type(parameter) is nn.Parameter or parameter is not None and parameter.requires_grad
+
+
+class TouchedOriginalModel(BaseException):
+    """A pass needed what its twin lacks. It is not an Exception, so that it passes through the user's own `try`."""
+
+
+class _Absent(dict[str, Any]):
+    def _missed(self, *args: Any) -> Any:
+        raise TouchedOriginalModel
+
+    __contains__ = __getitem__ = __setitem__ = __iter__ = __len__ = get = items = keys = values = _missed
+
+
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Setting:
+    """If it stayed, it would close a cycle of references, and keep the pass's tensors until garbage is collected."""
+
+    def write(value: Any) -> None:
+        vars(module)["forward"] = value
+        if value is None:
+            del vars(module)["forward"]
+
+    return Setting(write, vars(module).get("forward"), forward)
+
+
+def hollow_twin(model: nn.Module) -> nn.Module | None:
+    """For a pass that replaces `forward`: it has only plain attributes, and raises Missed if more is asked of it."""
+    attributes = {name: value for name, value in vars(model).items() if type(value) in _IMMUTABLE}
+    others = vars(model).keys() - attributes.keys() - _torch.REGISTRIES
+    if _torch.has_hooks(model) or any(hasattr(type(model), name) for name in (*others, "__del__")):
+        return None
+    twin = object.__new__(type(model))
+    vars(twin).update(attributes | {name: _Absent() if name in _torch.CONTENTS else {} for name in _torch.REGISTRIES})
+    return twin
+
+
+def _is_plain_object(value: Any) -> bool:
+    """An object whose whole state is its attributes. One without any may be a sentinel, compared by identity."""
+    kind = type(value)
+    written_in_python = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
+    special = (
+        isinstance(value, (nn.Module, *_FOREIGN)) or hasattr(kind, "__del__") or bool(getattr(kind, "__slots__", None))
+    )
+    return written_in_python and not special and bool(getattr(value, "__dict__", None))
+
+
+def _referents(value: Any) -> Iterable[Any]:
+    if isinstance(value, types.FunctionType):
+        named = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
+        return [*named, *_cell_contents(value), *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    if isinstance(value, types.MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, types.BuiltinMethodType):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    if type(value) in CONTAINERS or type(value) is tuple:
+        return [*value, *(value.values() if type(value) in _DICTS else ())] if len(value) <= _MOST_ITEMS else ()
+    return () if isinstance(value, (Tensor, *_FOREIGN)) else list(getattr(value, "__dict__", {}).values())
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _cell_contents(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # a variable that is not assigned yet
+            continue

@@ -1,0 +1,1 @@
+"""Each optimizer's step as a linear map of the gradient."""

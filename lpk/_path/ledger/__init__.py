@@ -1,0 +1,1 @@
+"""The tables in which steps are booked. Start at `ledger.py`."""

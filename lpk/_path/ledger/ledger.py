@@ -1,0 +1,51 @@
+"""The ledger: for each probe, the change in its loss and the amounts that explain it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._path.ledger.credits import Credits
+from lpk._path.ledger.split import NO_SPLIT, PartSplit
+from lpk._path.ledger.table import appended, zeros
+from lpk._path.quadrature.rules import NODE_RESERVE
+from lpk._run.figures import OTHER_TERMS
+from lpk._storage.plain import stored_as
+
+
+@stored_as("Ledger")
+@dataclass(frozen=True)
+class Ledger:
+    """`initial` and `current` are measured losses, and `predicted` is what the explained amounts make of the first.
+
+    `credits` are the contributions, and `terms` are the other entries. `rows` holds the measured and
+    the predicted losses after each of the `steps`. `nodes_left` is each block's ration of quadrature nodes.
+    """
+
+    initial: Tensor
+    current: Tensor
+    predicted: Tensor
+    credits: Credits
+    terms: dict[str, Tensor]
+    rows: Tensor
+    steps: int
+    nodes_left: list[int]
+
+    @staticmethod
+    def opened(initial: Tensor, blocks: int, split: PartSplit = NO_SPLIT, tokens: bool = False) -> "Ledger":
+        terms = {name: torch.zeros_like(initial) for name in (*OTHER_TERMS, "unattributed", "quadrature")}
+        credits, rows = Credits.opened(len(initial), split, tokens), zeros(0, 2, len(initial))
+        return Ledger(initial, initial, initial, credits, terms, rows, 0, [NODE_RESERVE] * blocks)
+
+    def after(self, losses: Tensor, explained: Tensor, amounts: dict[str, Tensor]) -> "Ledger":
+        """With a row for a step that ended at `losses`, and that step's `amounts` added to the terms."""
+        predicted = self.predicted + explained
+        return replace(
+            self,
+            current=losses,
+            predicted=predicted,
+            terms=self.terms | {cause: self.terms.get(cause, 0.0) + amount for cause, amount in amounts.items()},
+            rows=appended(self.rows, self.steps, np.stack([losses.numpy(), predicted.numpy()])),
+            steps=self.steps + 1,
+        )

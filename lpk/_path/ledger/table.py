@@ -1,0 +1,73 @@
+"""Tables with a row for each sample or each step, which a step can add to without changing them for earlier holders."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._storage.plain import stored_as
+
+
+def zeros(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float64, device="cpu")
+
+
+def grown(table: Tensor, rows: int) -> Tensor:
+    """`table` with at least `rows` rows; doubling keeps the cost linear when they are asked for a few at a time."""
+    if rows <= len(table):
+        return table
+    larger = table.new_zeros(max(rows, 2 * len(table)), *table.shape[1:])
+    larger[: len(table)] = table
+    return larger
+
+
+def appended(table: Tensor, count: int, row: np.ndarray) -> Tensor:
+    """`row` after the first `count` rows, where no holder of those looks."""
+    table = grown(table, count + 1)
+    table.numpy()[count] = row
+    return table
+
+
+@stored_as("Table", "values")
+class SampleTable:
+    """A row for each sample, and perhaps some to spare. Copying all of it for each step would cost too much.
+
+    So a `draft` holds new values for a few rows. It writes them into the memory that it shares with the earlier table
+    only when its own `values` are asked for, which is after its step has been booked. Writing them twice does no harm.
+    """
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+        self._draft: tuple[np.ndarray, Tensor] | None = None
+
+    @property
+    def values(self) -> Tensor:
+        if self._draft is not None:
+            ids, rows = self._draft
+            self._values.numpy()[ids] = rows.numpy()
+            self._draft = None
+        return self._values
+
+    def grown(self, rows: int) -> "SampleTable":
+        return SampleTable(grown(self.values, rows))
+
+    def draft(self, ids: Tensor) -> "SampleTable":
+        """A table whose rows `ids` can be added to."""
+        distinct = np.unique(ids.cpu().numpy())
+        table = self.grown(int(distinct[-1]) + 1)
+        table._draft = distinct, torch.from_numpy(table._values.numpy()[distinct])
+        return table
+
+    def copy(self, rows: int) -> "SampleTable":
+        """With just so many `rows`, and stored column by column."""
+        values = self.values[:rows]
+        copied = zeros(values.shape[1], rows).T
+        copied[: len(values)] = values
+        return SampleTable(copied)
+
+    def add(self, ids: Tensor, columns: slice, amounts: Tensor) -> None:
+        """To a `draft` or a `copy`."""
+        if self._draft is None:
+            self._values[:, columns].index_add_(0, ids.cpu(), amounts)
+            return
+        distinct, rows = self._draft
+        rows[:, columns].index_add_(0, torch.from_numpy(distinct.searchsorted(ids.cpu().numpy())), amounts)

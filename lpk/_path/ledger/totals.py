@@ -1,0 +1,81 @@
+"""The figures of a run that need no probes, summed over its steps."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._path.ledger.table import SampleTable, appended, zeros
+from lpk._path.step_record import StepSummary
+from lpk._ranks import Ranks
+from lpk._run.figures import Audits
+from lpk._storage.plain import stored_as
+
+
+@stored_as("Totals")
+@dataclass(frozen=True)
+class Totals:
+    """`per_sample` has the columns self-influence, output influence and times seen.
+
+    `rows` has the time, the path length and B squared after each of the `steps`. `notes` maps keys of
+    `lpk._run.notes` to the step that first showed them.
+    """
+
+    samples: int = 0
+    steps: int = 0
+    per_sample: SampleTable = field(default_factory=lambda: SampleTable(zeros(0, 3)))
+    rows: Tensor = field(default_factory=lambda: zeros(0, 3))
+    outputs_seen: bool = True
+    loss_range: list[float] = field(default_factory=lambda: [math.inf, -math.inf])
+    notes: dict[str, int] = field(default_factory=lambda: {"steps": 1})
+    stopped: str | None = None
+    recording_stopped: str | None = None
+    audits: Audits = field(default_factory=Audits)
+
+    def reserving(self, samples: int) -> "Totals":
+        return (
+            self
+            if samples <= self.samples
+            else replace(self, samples=samples, per_sample=self.per_sample.grown(samples))
+        )
+
+    def noting(self, *keys: str) -> "Totals":
+        return replace(self, notes=self.notes | {key: self.steps for key in keys if key not in self.notes})
+
+    def after(self, summary: StepSummary) -> "Totals":
+        influence = summary.self_influence.cpu()
+        outputs = torch.zeros_like(influence) if summary.output_influence is None else summary.output_influence.cpu()
+        per_sample = self.per_sample.draft(summary.ids)
+        per_sample.add(summary.ids, slice(None), torch.stack([influence, outputs, torch.ones_like(influence)], 1))
+        so_far = self.rows.numpy()[self.steps - 1] if self.steps else 0.0
+        (low, high), (step_low, step_high) = self.loss_range, summary.loss_range
+        return replace(
+            self,
+            steps=self.steps + 1,
+            per_sample=per_sample,
+            rows=appended(self.rows, self.steps, so_far + np.array([summary.time, summary.length, summary.energy])),
+            outputs_seen=self.outputs_seen and summary.output_influence is not None,
+            loss_range=[min(low, step_low), max(high, step_high)],
+            audits=self.audits.after(self.steps + 1, summary.audit),
+        )
+
+    def joined(self, ranks: Ranks) -> "Totals":
+        """With the samples of all ranks."""
+        if ranks.size == 1:
+            return self
+        everyone = ranks.gather(replace(self, per_sample=SampleTable(zeros(0, 3)), rows=zeros(0, 3)))
+        samples = max(totals.samples for totals in everyone)
+        notes = [note for totals in everyone for note in totals.notes.items()]
+        return replace(
+            self,
+            samples=samples,
+            per_sample=SampleTable(ranks.sum(self.per_sample.grown(samples).values[:samples])),
+            outputs_seen=all(totals.outputs_seen for totals in everyone),
+            loss_range=[min(t.loss_range[0] for t in everyone), max(t.loss_range[1] for t in everyone)],
+            notes=dict(sorted(notes, key=lambda note: -note[1])),  # the earliest step comes last, and stays
+            stopped=" ".join(dict.fromkeys(totals.stopped for totals in everyone if totals.stopped)) or None,
+            recording_stopped=everyone[0].recording_stopped,
+            audits=Audits.joined([totals.audits for totals in everyone]),
+        )

@@ -1,0 +1,1 @@
+"""Following each gradient through the optimizer's momentum."""

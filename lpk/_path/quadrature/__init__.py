@@ -1,0 +1,1 @@
+"""The probes' mean gradients along one step. Start at `integrator.py`."""

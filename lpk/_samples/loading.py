@@ -1,0 +1,47 @@
+"""Reading samples that a user hands over whole: a batch, a DataLoader, a Dataset or a list of samples."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lpk._data.batches import Batch
+from lpk._errors import LPKError, is_out_of_memory
+from lpk._isolation.randomness import without_drawing
+from lpk._isolation.sandbox import Sandbox
+
+_T = TypeVar("_T")
+_BATCH_SIZE = 64
+
+
+def batch_or_loader(sandbox: Sandbox, data: Any, batch_size: int = _BATCH_SIZE) -> Any:
+    """Samples get a loader. A watched loader is unwrapped, since reading it would announce its batches."""
+    data = getattr(data, "__wrapped__", data)
+    return DataLoader(data, batch_size) if needs_collating(sandbox, data) else data
+
+
+def needs_collating(sandbox: Sandbox, data: Any) -> bool:
+    """A list may be a batch, such as `[x, y]`. It is one of samples if they are alike and `loss_fn` cannot take it."""
+    if isinstance(data, Dataset):
+        return True
+    if not isinstance(data, list) or len({_form(item) for item in data}) != 1:
+        return False
+    try:
+        sandbox.run(lambda model: model.loss_fn(model.module, Batch(data, 0).to(model.device).data))
+    except Exception as error:
+        return not is_out_of_memory(error)
+    return False
+
+
+def _form(item: Any) -> Any:
+    return (item.ndim, item.dtype) if isinstance(item, Tensor) else type(item)
+
+
+def each_batch(sandbox: Sandbox, function: Callable[[Any], _T], data: Any, what: str) -> list[_T]:
+    """`function` of each batch's data. Loading draws no random numbers that training would have drawn."""
+    data = batch_or_loader(sandbox, data)
+    items = data if isinstance(data, DataLoader) else [data]
+    if not (found := without_drawing(lambda: list(map(function, items)), sandbox.model.device)):
+        raise LPKError(f"{what} is empty; it needs at least one sample.")
+    return found

@@ -1,0 +1,167 @@
+"""A fixed set of samples, split into blocks that fit the memory budget."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._data.batches import Batch, concatenate, leaves, map_tensors
+from lpk._errors import LPKError
+from lpk._gradients.engine import Engine
+from lpk._gradients.forms.gradients import Gradients
+from lpk._gradients.forms.terms import Dense, Term
+from lpk._isolation.sandbox import PRESENT, IsolatedModel, ModelValues
+from lpk._samples.cutting import cuts_cleanly, guessed, sized
+from lpk._samples.loading import each_batch
+from lpk._storage.fingerprint import fingerprint
+from lpk._storage.plain import stored_as
+from lpk._weights import Weights, flat_gradients
+
+# With fewer samples a rank, a pass is mostly fixed overhead, which sharing it would only add to.
+_WORTH_SHARING = 32
+
+
+@stored_as("Evaluation")
+@dataclass(frozen=True)
+class Evaluation:
+    """`losses` is float64 on the CPU, with one entry for each row of `gradients`."""
+
+    losses: Tensor
+    gradients: Gradients
+
+    def take(self, rows: np.ndarray) -> "Evaluation":
+        index = torch.from_numpy(rows)
+        return Evaluation(self.losses[index], self.gradients.take(index))
+
+
+class SampleSet:
+    """Has `size` rows: one for each sample, or one for each group, standing for its mean loss.
+
+    `blocks` are slices of rows; `shared` says that they are cut to be dealt out among `ranks`.
+    They are checked with the model at `at`. `most_bytes` is more than all rows' gradients can take.
+    """
+
+    def __init__(
+        self, engine: Engine, data: Any, what: str, groups: Any = None, ranks: int = 1, at: ModelValues = PRESENT
+    ) -> None:
+        self.engine = engine
+        batches = list(_joined(engine, each_batch(engine.sandbox, lambda b: guessed(b, what), data, what), what, at))
+        largest = max(batches, key=lambda batch: batch.size)
+        self.epsilon, each = engine.rule_choices(largest, at).epsilon, engine.bytes_per_sample(largest, at)
+        count = sum(batch.size for batch in batches)
+        self.shared = ranks > 1 and count >= ranks * _WORTH_SHARING
+        parts = ranks if self.shared else 1
+        length = max(1, min(engine.budget.work // each, math.ceil(count / parts)))
+        self._arrange([piece for batch in batches for piece in _pieces(batch, length)])
+        self._groups: list[list[Batch]] | None = None
+        self._labels = None if groups is None else _group_labels(groups, count)
+        if self._labels is not None:
+            self._groups = [self.take(np.flatnonzero(self._labels == label)) for label in np.unique(self._labels)]
+            self.size = len(self._groups)
+            each = sum(parameter.nbytes for parameter in engine.model.parameters.values())
+            length = max(1, min(engine.budget.work // 2 // each, math.ceil(self.size / parts)))
+            self.blocks = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
+        self.most_bytes = each * self.size
+
+    def take(self, samples: np.ndarray) -> list[Batch]:
+        """The given samples, in increasing order, as batches that fit the budget."""
+        parts = np.split(samples, np.searchsorted(samples, self._starts[1:-1]))
+        found = zip(self.batches, parts, self._starts, strict=False)
+        return [batch.take(part - start) for batch, part, start in found if len(part)]
+
+    def row(self, number: int) -> list[Batch]:
+        """The samples whose mean loss a row stands for."""
+        return self.take(np.array([number])) if self._groups is None else self._groups[number]
+
+    def subset(self, samples: np.ndarray) -> "SampleSet":
+        """The given samples of an ungrouped set, in increasing order."""
+        subset = copy.copy(self)
+        subset._arrange(self.take(samples))
+        return subset
+
+    def _arrange(self, batches: list[Batch]) -> None:
+        self.batches = batches
+        self._starts = np.cumsum([0, *(batch.size for batch in batches)])
+        self.size = int(self._starts[-1])
+        self.blocks = [slice(int(start), int(stop)) for start, stop in itertools.pairwise(self._starts)]
+
+    def fingerprint(self) -> str:
+        """The same however the samples were batched."""
+        columns: dict[str, list[Any]] = {"groups": [self._labels]}
+        for batch in self.batches:
+            for path, leaf in leaves(batch.data):
+                columns.setdefault(str(path), []).extend(batch.samples_first(leaf))
+        return fingerprint(columns)
+
+    def losses(self, at: ModelValues = PRESENT) -> Tensor:
+        def of(batches: list[Batch]) -> Tensor:
+            return torch.cat([self.engine.losses(batch, at) for batch in batches])
+
+        return of(self.batches) if self._groups is None else torch.stack([of(group).mean() for group in self._groups])
+
+    def evaluate(self, at: ModelValues, block: int, rows: np.ndarray | None = None) -> Evaluation:
+        """Losses and gradients of a block, or of the given `rows` within it."""
+        if self._groups is None:
+            batch = self.batches[block]
+            return Evaluation(*self.engine.gradients(batch if rows is None else batch.take(rows), at))
+        groups = self._groups[self.blocks[block]]
+        chosen = groups if rows is None else [groups[row] for row in rows]
+        means = self.engine.sandbox.run(lambda model: [_mean(model, group) for group in chosen], at)
+        terms: dict[str, list[Term]] = {}
+        for name in self.engine.model.parameters:
+            grads = [gradient.get(name) for _, gradient in means]
+            if (known := next((grad for grad in grads if grad is not None), None)) is not None:
+                filled = [torch.zeros_like(known) if grad is None else grad for grad in grads]
+                terms[name] = [Dense(known[None] if len(grads) == 1 else torch.stack(filled))]
+        losses = torch.tensor([loss for loss, _ in means], dtype=torch.float64, device="cpu")
+        return Evaluation(losses, Gradients(len(means), terms))
+
+    def mean(self, at: ModelValues) -> tuple[float, Weights]:
+        """The mean loss of all samples, and its flattened gradient."""
+        return self.engine.sandbox.run(lambda model: _mean(model, self.batches), at)
+
+
+def _mean(model: IsolatedModel, batches: Sequence[Batch]) -> tuple[float, Weights]:
+    count = sum(batch.size for batch in batches)
+    loss, total = 0.0, Weights()
+    for batch in batches:
+        losses = model.losses(batch)
+        weights = torch.full_like(losses, 1 / count)
+        grads = torch.autograd.grad(losses, [*model.parameters.values()], weights, allow_unused=True)
+        loss += float(losses.detach().cpu().double().sum()) / count
+        for name, grad in flat_gradients(model.parameters, grads).items():
+            total[name] = total[name] + grad if name in total else grad
+    return loss, total
+
+
+def _joined(engine: Engine, guesses: list[Batch], what: str, at: ModelValues) -> Iterator[Batch]:
+    """The batches with their true sizes. Those of one form are joined, if the result can be cut again."""
+    for form, group in itertools.groupby(guesses, Batch.stacked_form):
+        alike = list(group)
+        if form is not None and len(alike) > 1 and cuts_cleanly(engine.sandbox, joined := concatenate(alike), at):
+            yield joined.to(engine.model.device)
+        else:
+            yield from (sized(engine.sandbox, guess.data, what, at) for guess in alike)
+
+
+def _pieces(batch: Batch, length: int) -> list[Batch]:
+    """Copies, safe from the user's edits, of at most `length` samples if the batch can be cut."""
+    if not batch.cuttable:
+        return [replace(batch, data=map_tensors(lambda tensor: tensor.detach().clone(), batch.data))]
+    return [batch.take(range(start, min(start + length, batch.size))) for start in range(0, batch.size, length)]
+
+
+def _group_labels(groups: Any, count: int) -> np.ndarray:
+    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
+    if labels.shape != (count,) or labels.dtype.kind not in "iub":
+        raise LPKError(
+            f"probe_groups has shape {labels.shape} and dtype {labels.dtype}; "
+            f"it must hold one integer for each of the {count} probes."
+        )
+    return labels.astype(np.int64)

@@ -1,0 +1,1 @@
+"""Files, their formats and versions, and digests."""

@@ -1,0 +1,149 @@
+"""Safetensors files with a JSON description, a format name, a version and a checksum."""
+
+import json
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._errors import DiskFull, LPKError
+from lpk._storage.formats import VERSION, migrated
+from lpk._storage.plain import TENSOR, checksum, cpu_copy, from_plain, raw_bytes, to_plain
+
+PathLike = str | os.PathLike[str]
+# So much of a name goes into that of its temporary file, which must be no longer than a name can be.
+_NAME_LENGTH = 50
+
+
+def write_atomically(path: Path, content: bytes, of_recording: bool = False, synced: bool = True) -> None:
+    """Whatever stops the process, `path` holds either its old content or all of the new.
+
+    If it is `synced`, that holds when the machine stops too. A recording has many files, and tidies its own folder.
+    """
+    partial = path.with_name(f".{path.name[:_NAME_LENGTH]}.{uuid.uuid4().hex}.partial")
+    try:
+        if not of_recording:
+            remove_abandoned(path.parent)
+        with ExitStack() as held:
+            with partial.open("xb") as file:
+                if sys.platform != "win32":  # there, a file that is open cannot be removed anyway
+                    _lock(held.enter_context(partial.open("rb")), wait=True)
+                file.write(content)
+                file.flush()
+                if synced:
+                    os.fsync(file.fileno())
+            partial.replace(path)
+    except OSError as error:
+        raise DiskFull(f"Could not write {path}: {error.strerror}. Any earlier file there is unchanged.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _lock(file: IO[bytes], wait: bool) -> bool:
+    """Until it is closed, or its process ends. False if another holds it, or the file system has no locks."""
+    import fcntl
+
+    with suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def remove_abandoned(folder: Path) -> None:
+    """The temporary files that killed saves have left. A live save has locked its own before it writes to it."""
+    for partial in folder.glob(f".*.{'[0-9a-f]' * 32}.partial"):
+        with suppress(OSError):
+            with partial.open("rb") as file:
+                is_begun = (found := partial.stat()).st_size > 0 or time.time() - found.st_mtime > 60
+                is_abandoned = is_begun and (sys.platform == "win32" or _lock(file, wait=False))
+            if is_abandoned:
+                partial.unlink()
+
+
+def write(path: PathLike, kind: str, value: Any) -> None:
+    import safetensors.torch
+
+    plain = to_plain(value, Tensor.detach)
+    metadata = {"format": f"lpk {kind}", "version": str(VERSION), "checksum": checksum(plain)}
+    if kind == "run":
+        tensors, metadata["content"] = _listed(plain)
+    else:
+        tensors = _packed(plain)
+    write_atomically(
+        Path(path), safetensors.torch.save(tensors, metadata), kind.endswith("step"), synced=kind != "batch step"
+    )
+
+
+def _listed(plain: Any) -> tuple[dict[str, Tensor], str]:
+    """Each tensor under a key of its own, which any reader of safetensors can open; and the description."""
+    tensors: dict[str, Tensor] = {}
+
+    def set_aside(tensor: Tensor) -> dict[str, str]:
+        key = str(len(tensors))
+        tensors[key] = cpu_copy(tensor)
+        return {TENSOR: key}
+
+    return tensors, json.dumps(to_plain(plain, set_aside))
+
+
+def _packed(plain: Any) -> dict[str, Tensor]:
+    """Two tensors of bytes, however many there are in `plain`: a safetensors header may not pass 100 MB."""
+    pieces, end = [np.zeros(1, np.uint8)], 1  # never empty
+
+    def set_aside(tensor: Tensor) -> dict[str, Any]:
+        nonlocal end
+        pieces.append(raw_bytes(tensor))
+        start, end = end, end + tensor.nbytes
+        return {TENSOR: [start, end, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]}
+
+    content = np.frombuffer(bytearray(json.dumps(to_plain(plain, set_aside)).encode()), np.uint8)
+    return {"content": torch.from_numpy(content), "data": torch.from_numpy(np.concatenate(pieces))}
+
+
+def read(path: PathLike, kind: str, device: torch.device | str = "cpu", *, as_plain: bool = False) -> Any:
+    """What `write` was given, at any version. With `as_plain`, records stay dicts."""
+    import safetensors
+
+    if not Path(path).is_file():
+        raise LPKError(
+            f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}; expected an lpk {kind}."
+        )
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != f"lpk {kind}":
+                raise LPKError(f"{path} is a safetensors file, but not an lpk {kind}.")
+            if (version := int(metadata["version"])) > VERSION:
+                raise LPKError(f"{path} has format version {version}, and this lpk reads up to {VERSION}. Upgrade lpk.")
+            plain = _content(file, metadata)
+        if (version > 1 or "checksum" in metadata) and metadata["checksum"] != checksum(plain):
+            raise LPKError(f"{path} is damaged: its content does not match its checksum.")
+        plain = migrated(kind, version, plain)
+        return plain if as_plain else from_plain(plain, lambda tensor: tensor.to(device))
+    except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise LPKError(f"{path} is truncated, damaged or not an lpk {kind} ({error}).") from error
+
+
+def _content(file: Any, metadata: dict[str, str]) -> Any:
+    if "content" in metadata:
+        return _loaded(metadata["content"], lambda key: file.get_tensor(key).clone())
+    data = file.get_tensor("data")
+
+    def unpack(entry: list[Any]) -> Tensor:
+        start, end, dtype, shape = entry
+        return data[start:end].clone().view(vars(torch)[dtype]).view(shape)
+
+    return _loaded(file.get_tensor("content").numpy().tobytes(), unpack)
+
+
+def _loaded(description: str | bytes, tensor: Callable[[Any], Tensor]) -> Any:
+    return json.loads(description, object_hook=lambda entry: tensor(entry[TENSOR]) if TENSOR in entry else entry)

@@ -1,0 +1,1 @@
+"""Learning which batch the loop is about to train on."""

@@ -1,0 +1,106 @@
+"""The batches whose gradients wait for the next optimizer step."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from lpk import _torch
+from lpk._errors import LPKError
+from lpk._gradients.engine import Engine
+from lpk._gradients.forms.gradients import Gradients, add_gradients
+from lpk._gradients.forms.terms import merge
+from lpk._isolation.model import TrackedModel
+from lpk._path.spill import SpillList
+from lpk._path.step_record import Shares
+from lpk._recording.batch_step import RecordedPass
+from lpk._tracking.batches.matcher import TrainingBatch
+from lpk._tracking.capture.backward_pass import BackwardPass, BatchGradients
+from lpk._tracking.checks.loss_weights import LossWeights, measure_loss_weights
+from lpk._tracking.faults import LOST_ROWS
+from lpk._tracking.recording.batch_recorder import seen_pass
+from lpk._weights import Weights, flat_gradients
+
+
+def present_gradient(model: TrackedModel, copy: bool) -> Weights:
+    return flat_gradients(model.parameters, [parameter.grad for parameter in model.parameters.values()], copy)
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """`shares`, `weights` and `batches` have an entry for each batch since the gradients were last cleared. `by_token`
+    has the same shares split by position, if that is wanted. `passes` has what a recording of batches keeps of each, if
+    one is made.
+
+    `backward` is a pass that has begun, and whose batches are not yet among them. `unclipped` is the gradient as the
+    last pass left it, if it is kept. `epsilon` is the coarsest rounding met. `audit` has the parameters that failed
+    one, and is None if no batch was audited. `notes` are keys of `lpk._run.notes`.
+    """
+
+    shares: SpillList[Shares]
+    by_token: SpillList[Shares] | None = None
+    passes: tuple[RecordedPass | str, ...] | None = None
+    weights: tuple[LossWeights, ...] = ()
+    batches: tuple[TrainingBatch, ...] = ()
+    backward: BackwardPass | None = None
+    unclipped: Weights = field(default_factory=dict)
+    epsilon: float = 0.0
+    audit: tuple[str, ...] | None = None
+    notes: frozenset[str] = frozenset()
+
+    def emptied(self) -> "Accumulation":
+        by_token = None if self.by_token is None else self.by_token.emptied()
+        return Accumulation(self.shares.emptied(), by_token, None if self.passes is None else ())
+
+    def trim(self) -> None:
+        for shares in (self.shares, self.by_token):
+            if shares is not None:
+                shares.trim()
+
+    def noting(self, key: str) -> "Accumulation":
+        return replace(self, notes=self.notes | {key})
+
+    def was_cleared(self, model: TrackedModel) -> bool:
+        """Then its gradients were never used: a GradScaler skipped its step, or the loop threw the batch away."""
+        if not self.batches:
+            return False
+        grads = list(present_gradient(model, copy=False).values())
+        pushed = any(weights.live.any() for weights in self.weights)  # a satisfied hinge loss leaves zeros too
+        return not grads or pushed and not torch.stack(_torch.norms(grads, 1)).any()
+
+    def collected(self, engine: Engine, keep_unclipped: bool) -> "Accumulation":
+        """With the batches of `backward`."""
+        assert self.backward is not None
+        result = replace(self, backward=None)
+        for found in self.backward.batches.values():
+            if found.lost_rows:
+                result = result.noting("coupled" if found.batch.choices.coupled else "rows")
+            if found.terms:
+                result = result._plus(engine, found)
+        return replace(result, unclipped=present_gradient(engine.model, copy=True)) if keep_unclipped else result
+
+    def _plus(self, engine: Engine, found: BatchGradients) -> "Accumulation":
+        batch, shares, all_weights, batches = found.batch, self.shares, self.weights, self.batches
+        gradients = Gradients(batch.batch.size, {name: merge(terms) for name, terms in found.terms.items()})
+        weights = measure_loss_weights(engine, batch.batch, found.finder.own_loss, found.at_outputs, gradients)
+        # Pooling after augmentation leaves the same loss. So may another order of rows, if their labels agree.
+        if found.finder.own_loss.is_doubtful and (batch.choices.cuts or not weights.same_loss(found.epsilon)):
+            raise LPKError(LOST_ROWS)
+        if batches and batches[-1].is_same(batch):  # a second loss on the same batch
+            gradients, earlier = add_gradients([shares[-1].gradients, gradients]), all_weights[-1]
+            weights = replace(weights, live=weights.live + earlier.live, product=weights.product + earlier.product)
+            shares, all_weights, batches = shares.without_last(), all_weights[:-1], batches[:-1]
+        by_token, failed = self.by_token, found.audit()
+        if by_token is not None and found.tokens is not None:
+            for own in found.tokens.shares(batch):
+                by_token = by_token.plus(own, in_memory=not self.batches)
+        return replace(
+            self,
+            audit=self.audit if failed is None else (*(self.audit or ()), *failed),
+            notes=self.notes.union(batch.notes),
+            shares=shares.plus(Shares(batch.ids, gradients), in_memory=not shares),
+            by_token=by_token,
+            passes=None if self.passes is None else (*self.passes[: len(batches)], seen_pass(found)),
+            weights=(*all_weights, weights),
+            batches=(*batches, batch),
+            epsilon=max(self.epsilon, found.epsilon, batch.choices.epsilon),
+        )

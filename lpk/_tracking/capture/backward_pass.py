@@ -1,0 +1,223 @@
+"""Hooking one of the user's backward passes, and what it brings for each batch: shares and output gradients."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from lpk import _torch
+from lpk._errors import LPKError, is_out_of_memory
+from lpk._gradients.forms.terms import Term, with_term
+from lpk._gradients.general import one_by_one
+from lpk._gradients.rows.graph import Graph
+from lpk._gradients.rows.layouts import Rows
+from lpk._gradients.rows.outputs import TracedOutput
+from lpk._gradients.tracing.calls import LayerCall
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.precision import rounding_in_training
+from lpk._isolation.sandbox import Sandbox
+from lpk._tracking.batches.matcher import TrainingBatch
+from lpk._tracking.capture.row_finder import Origins, RowFinder
+from lpk._tracking.capture.tags import Tag
+from lpk._tracking.capture.token_shares import TokenShares
+from lpk._tracking.checks.audit import audit
+from lpk._tracking.faults import COUPLED, LOST_ROWS, NO_CALL
+
+# An output, and what is to be done with the gradient that arrives there.
+Hook = tuple[TracedOutput, Callable[[Tensor], None]]
+
+
+@dataclass(eq=False)
+class _GeneralOutput:
+    """An output from which the general path pulls rows back to the parameters.
+
+    `pulled_back` is the part of its gradient that came through later outputs, and so has been dealt with.
+    """
+
+    edge: GradientEdge
+    rows: Rows
+    pulled_back: Tensor | None = None
+
+
+@dataclass
+class BatchGradients:
+    """`paths` says how each parameter's `terms` were got. `epsilon` is the coarsest rounding met, as under autocast.
+
+    `general` names the parameters that this pass's calls cannot account for. `lost_rows` says that some gradient
+    has found no owner. `used` has the calls that gave shares, if the step is to be audited. `tokens` gets the same
+    shares as `terms`, if they are to be split by position.
+    """
+
+    batch: TrainingBatch
+    model: TrackedModel
+    finder: RowFinder
+    inputs: set[int] | None
+    general: set[str]
+    used: list[tuple[TracedOutput, LayerCall, Rows]] | None
+    tokens: TokenShares | None
+    terms: dict[str, list[Term]] = field(default_factory=dict)
+    paths: dict[str, str] = field(default_factory=dict)
+    at_outputs: dict[TracedOutput, Tensor] = field(default_factory=dict)
+    epsilon: float = 0.0
+    lost_rows: bool = False
+
+    def hooks(self, origins: Origins) -> Iterator[Hook]:
+        calls = {
+            output: call for output, call in origins.items() if isinstance(call, LayerCall) and output.shape.numel()
+        }
+        for output, rows in self.finder.rows(calls).items():
+            if rows is not None and calls[output].can_run_again:
+                yield output, partial(self._add_call, output, calls[output], rows)
+            elif self.finder.leads_to_outputs(output):
+                self.general.update(output.key.parameters)
+            else:
+                self.lost_rows |= self.finder.is_in_own_loss(output)
+        returned = {output: call for output, call in origins.items() if not isinstance(call, LayerCall)}
+        for output in returned.keys() & self.finder.own_loss.rows:
+            yield output, partial(self._add_output, output)
+        if self.general:
+            yield from self._general_hooks(returned)
+
+    def _general_hooks(self, returned: Origins) -> Iterator[Hook]:
+        own_rows, earlier = self.finder.own_loss.rows, list[_GeneralOutput]()
+        needed = {o: call for o, call in returned.items() if o in own_rows or not self.finder.leads_to_outputs(o)}
+        for output, rows in reversed(self.finder.rows(needed).items()):
+            if rows is None:
+                self.lost_rows |= output in own_rows
+            elif all(other.edge[:2] != output.edge[:2] for other in earlier):
+                general = _GeneralOutput(output.edge, rows)
+                yield output, partial(self._add_general, general, list(earlier))
+                earlier.append(general)
+
+    def _is_wanted(self, name: str) -> bool:
+        return self.inputs is None or id(self.model.parameters[name]) in self.inputs
+
+    def _add(self, name: str, term: Term, by_rule: bool) -> None:
+        if self.tokens is not None and not by_rule:
+            self.tokens.add_unplaced(name, term)
+        self.terms[name] = with_term(self.terms.get(name, ()), term)
+        self.paths[name] = "fast" if by_rule and self.paths.get(name, "fast") == "fast" else "general"
+
+    def _add_call(self, output: TracedOutput, call: LayerCall, rows: Rows, grad: Tensor) -> None:
+        self.epsilon = max(self.epsilon, rounding_in_training(grad.dtype, call.operation))
+        self.lost_rows |= rows.leaves_out(grad)
+        rerun, owned = self.batch.choices.rerun, _copying([grad, *call.borrowed])
+        shares = call.shares(output.key.place, grad, rows, self.model, self.general, rerun)
+        wanted = [(name, term.map(owned), by_rule) for name, term, by_rule in shares if self._is_wanted(name)]
+        for share in wanted:
+            self._add(*share)
+        if self.tokens is not None:
+            self.tokens.add_call(call, grad, rows, [(name, term) for name, term, by_rule in wanted if by_rule], owned)
+        if self.used is not None:
+            self.used.append((output, call, rows))
+
+    def _add_output(self, output: TracedOutput, grad: Tensor) -> None:
+        self.at_outputs[output] = grad.clone()
+
+    def _add_general(self, output: _GeneralOutput, earlier: list[_GeneralOutput], grad: Tensor) -> None:
+        """One backward pass through the live graph for each sample."""
+        if output.pulled_back is not None:
+            grad = grad - output.pulled_back.reshape(grad.shape)
+        inputs: dict[Any, Any] = {
+            n: p for n, p in self.model.parameters.items() if n in self.general and p.requires_grad
+        }
+        inputs |= {other: other.edge for other in earlier}
+
+        def part(sample: int) -> tuple[GradientEdge, Tensor]:
+            return output.edge, output.rows.only(grad, sample).reshape(_torch.edge_shape(output.edge))
+
+        try:
+            found = self.model.undoing(lambda: one_by_one(inputs, part, output.rows.size))
+        except RuntimeError as error:  # a graph that allows one pass only
+            if is_out_of_memory(error):
+                raise
+            self.lost_rows = True
+            return
+        for key, term in found.items():
+            if isinstance(key, str):
+                if self._is_wanted(key):
+                    self._add(key, term.map(output.rows.spread), by_rule=False)
+            else:
+                key.pulled_back = term.total() if key.pulled_back is None else key.pulled_back + term.total()
+
+    def audit(self) -> list[str] | None:
+        """The parameters that fail an audit, or None if there is none. A pass that cannot be repeated has none."""
+        if not (used := self.used):
+            return None
+        # Where a parameter reached its call through other operations, those have now been freed with the graph.
+        derived = [source for _, call, _ in used for source in call.sources.values() if not source.is_parameter]
+        skip = self.general | {name for source in derived for name in source.names if self.paths.get(name) != "fast"}
+        # A second pass may scale a weight by another factor: spectral norm refines its own at each pass.
+        skip |= {name for source in derived if source.scaling for name in source.names}
+        try:
+            return self.finder.in_second_pass(
+                lambda twin, second: audit(twin, second, self.model, used, self.batch.choices, skip, self.epsilon)
+            )
+        except Exception:  # also for lack of memory: the step itself is whole
+            return None
+
+
+def _copying(borrowed: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
+    """A gradient may become a parameter's `.grad`, and an input may be a view of a weight or be changed later.
+
+    A layer's weight and bias both keep its gradient, and get one copy of it.
+    """
+    memory = {tensor.untyped_storage().data_ptr() for tensor in borrowed if tensor.layout is torch.strided}
+    copies: dict[tuple[int, int], Tensor] = {}
+
+    def owned(tensor: Tensor) -> Tensor:
+        if tensor.untyped_storage().data_ptr() not in memory:
+            return tensor
+        if not tensor.is_contiguous():
+            return tensor.clone()
+        if (place := (tensor.data_ptr(), tensor.nbytes)) not in copies:
+            copies[place] = tensor.clone()
+        return copies[place].view(tensor.shape)
+
+    return owned
+
+
+@dataclass(eq=False)
+class BackwardPass:
+    """`inputs` has the `id`s of the tensors that the pass was limited to, if it was.
+
+    `is_wanted`, `audited` and `by_token` are for the loop to set. `last` is the batch that the pass last reached.
+    """
+
+    inputs: set[int] | None
+    is_wanted: bool = False
+    audited: bool = False
+    by_token: bool = False
+    batches: dict[TrainingBatch, BatchGradients] = field(default_factory=dict)
+    last: TrainingBatch | None = None
+    mistake: LPKError | None = None
+
+    def hooks(
+        self, sandbox: Sandbox, graph: Graph, tags: Mapping[TracedOutput, Tag]
+    ) -> list[tuple[TrainingBatch, Hook]]:
+        """For the pass's graph or, later, that of a reentrant checkpoint inside it. Raises a mistake."""
+        by_batch: dict[TrainingBatch, dict[TracedOutput, Any]] = {}
+        for output, tag in tags.items():
+            if isinstance(tag.batch, LPKError):
+                raise tag.batch
+            by_batch.setdefault(tag.batch, {})[output] = tag.origin
+        hooks = []
+        for batch, origins in by_batch.items():
+            if batch not in self.batches:
+                finder = RowFinder(sandbox, batch, graph, origins)
+                general, tokens = set(batch.choices.general), TokenShares(sandbox.model) if self.by_token else None
+                self.batches[batch] = BatchGradients(
+                    batch, sandbox.model, finder, self.inputs, general, [] if self.audited else None, tokens
+                )
+            hooks += [(batch, hook) for hook in self.batches[batch].hooks(origins)]
+        return hooks
+
+    def why_no_shares(self, current: TrainingBatch | None) -> str:
+        """For a step that has none. `current` is the batch of the last forward pass."""
+        if current is not None and current.choices.coupled:
+            return COUPLED
+        return LOST_ROWS if self.batches else NO_CALL

@@ -1,0 +1,299 @@
+"""Tagging the user's own forward pass and hooking their backward pass, so that it leaves each sample's share.
+
+| State | How it shows | Leaves it |
+| --- | --- | --- |
+| Detached | The interceptor is not attached | `attach`, when a batch is announced: listening |
+| Listening | Nothing else below holds | A module of the model is called: forward. `backward()`: backward |
+| Forward | `_modules` is not empty | The outermost module ends: its calls are matched to a batch and tagged |
+| Backward | `running` is set; the tags have become hooks | The pass ends, however: listening |
+| Paused | The interceptor is: under `no_grad`, and in the optimizer | That call ends: listening |
+
+A call outside any module is tagged at once, and a checkpoint goes forward again inside a backward pass. Ctrl-C ends a
+module without a word from torch, so the state "forward" is checked against the call stack before it is relied on.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.utils.hooks import RemovableHandle
+
+from lpk import _torch
+from lpk._data.batches import map_tensors, tensor_arguments, tensors
+from lpk._errors import LPKError
+from lpk._gradients.rows.graph import Graph
+from lpk._gradients.rows.outputs import OutputKey, TracedOutput
+from lpk._gradients.tracing.tracer import CallTracer
+from lpk._isolation.interception import Interceptor, unobserved
+from lpk._isolation.randomness import random_state
+from lpk._isolation.sandbox import Sandbox
+from lpk._restoring import restoring
+from lpk._tracking.batches.matcher import BatchMatcher, TrainingBatch
+from lpk._tracking.capture.backward_pass import BackwardPass, Hook
+from lpk._tracking.capture.tags import ModuleCall, Tagger
+from lpk._tracking.faults import is_mistake
+from lpk._tracking.recording.clips import SeenClip, note_clip
+
+_SCALING = frozenset(
+    getattr(owner, name)
+    for name in ("mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__", "dot", "matmul", "__matmul__")
+    for owner in (torch, Tensor)
+    if hasattr(owner, name)
+)
+
+
+class Owner(Protocol):
+    def take_arrivals(self) -> None: ...
+    def before_backward(self, backward: BackwardPass) -> None: ...
+    def after_backward(self) -> None: ...
+    def fail(self, error: Exception) -> None: ...
+
+
+@dataclass(frozen=True)
+class _RunningModule:
+    """`first_returned` is the place in `_returned` of the first output from inside it.
+
+    `random_state` is taken for the outermost module that the self-check knows.
+    """
+
+    module: nn.Module
+    frame: FrameType
+    first_returned: int
+    random_state: list[Tensor] | None
+
+
+@dataclass(frozen=True)
+class _Returned:
+    """A module's call, with the random states around it, and each differentiable result with its key and version."""
+
+    module: str
+    arguments: Any
+    output: Any
+    random_states: tuple[list[Tensor], list[Tensor]]
+    leaves: list[tuple[Tensor, OutputKey, int]]
+
+
+class Capture(CallTracer):
+    """A fault in here never reaches the user's pass: it goes to `owner.fail`.
+
+    `unknown` are the outputs that the self-check had not seen, and `training_when_unknown` the modules that were in
+    training mode then. `unwrapped` says that the model ran inside a wrapper other than `wrapper`, and
+    `scales_the_mean` that a parameter has been applied to the loss after the mean over the batch. `clips` is a list
+    if clipping is to be noted there.
+    """
+
+    def __init__(self, sandbox: Sandbox, wrapper: nn.Module, owner: Owner) -> None:
+        super().__init__(sandbox.model, set())
+        self.interceptor, self.matcher = Interceptor(self), BatchMatcher()
+        self._sandbox, self._tagger = sandbox, Tagger()
+        self.unknown: set[OutputKey] = set()
+        self.training_when_unknown: list[nn.Module] = []
+        self.unwrapped = self.scales_the_mean = False
+        self.running: BackwardPass | None = None
+        self.clips: list[SeenClip] | None = None
+        self._wrapper, self._owner, self._numbers = wrapper, owner, itertools.count()
+        self._parameters: list[int] = []
+        self._names: dict[int, str] = {}
+        self._known: set[OutputKey] = set()
+        self._known_modules: set[str] = set()
+        self._modules: list[_RunningModule] = []
+        self._returned: list[_Returned] = []
+        self._handles: list[RemovableHandle] = []
+        self._in_hook = False
+
+    def expect(self, batch: TrainingBatch) -> None:
+        self.shared, self._known, self._names = batch.choices.shared, batch.choices.returned, self.model.module_names()
+        self._known_modules = {key.maker for key in self._known}
+        self._modules, self._returned, self.calls = [], [], []
+
+    def follow_parameters(self) -> None:
+        if self._parameters != (parameters := list(map(id, self.model.parameters.values()))):
+            self.forget_derived()
+            self.unknown, self._parameters = set(), parameters
+
+    def _safely(self, work: Callable[..., None], *args: Any) -> None:
+        try:
+            work(*args)
+        except Exception as error:
+            self._owner.fail(error)
+
+    # The forward pass.
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.matcher.arrivals:
+            self._take_arrivals()
+        arguments = tensor_arguments(args, kwargs)
+        mark = self.matcher.marked(arguments) if self.matcher.marks else None
+        concerned = self.concerns(function, arguments)
+        state = self.state_before(function, arguments) if concerned else None
+        result = function(*args, **kwargs)
+        if concerned:
+            self._safely(self.trace, function, args, kwargs, arguments, result, state)
+            if function in _SCALING and self.running is None:
+                self._note_scaling(arguments, result)
+        if self.clips is not None and function in _torch.CLAMPS and not self._modules:
+            self._safely(note_clip, self.clips, arguments, self.model)
+        if mark is not None:
+            if self._modules or self.calls:
+                self.matcher.saw(mark)
+            elif isinstance(result, Tensor | tuple | list):
+                self._safely(self.matcher.pass_on, mark, function, args, kwargs, result)
+        if self.calls and not self._modules:
+            self._safely(self._tag_forward)
+        return result
+
+    def _note_scaling(self, arguments: list[Tensor], result: Tensor) -> None:
+        """A parameter that scales a figure of the whole batch explains a gradient that no sample accounts for."""
+        with _torch.NoFunctionModes():
+            batch = self.matcher.current
+            if batch is not None and result.ndim < 2 and result.shape != (batch.batch.size,):
+                self.scales_the_mean |= any(t.requires_grad and id(t) not in self.sources for t in arguments)
+
+    def _take_arrivals(self) -> None:
+        if not self._modules and self.running is None:
+            self._owner.take_arrivals()
+
+    def wakes_for(self, module: nn.Module, args: Any) -> bool:
+        if id(module) not in self.model.module_names():
+            return False
+        self._take_arrivals()
+        # Until now nothing was seen, so a view of a batch's tensor has no mark of its own.
+        if mark := self.matcher.marked(map(_torch.view_base, tensors(args))):
+            self.matcher.saw(mark)
+        return True
+
+    def enter_module(self, module: nn.Module, frame: FrameType) -> None:
+        if id(module) in self._names:
+            self._end_abandoned_forward()
+            if self.matcher.arrivals:
+                self._take_arrivals()
+            known = self._names[id(module)] in self._known_modules
+            first_known = known and all(running.random_state is None for running in self._modules)
+            state = random_state(self.model.device) if first_known else None
+            self._modules.append(_RunningModule(module, frame, len(self._returned), state))
+        elif isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            self.unwrapped |= module.module is self.model.module and module is not self._wrapper
+
+    def _end_abandoned_forward(self) -> None:
+        if self._modules and not _torch.is_running(self._modules[-1].frame):
+            self._modules = [running for running in self._modules if _torch.is_running(running.frame)]
+            if not self._modules:
+                self._safely(self._tag_forward)
+
+    def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self._modules and self._modules[-1].module is module:
+            self._safely(self._note_output, self._modules.pop(), (args, kwargs), output)
+            if not self._modules:
+                self._safely(self._tag_forward)
+
+    def _note_output(self, ended: _RunningModule, arguments: Any, output: Any) -> None:
+        if self.running is not None:
+            return
+        name = self._names[id(ended.module)]
+        with _torch.NoFunctionModes():
+            leaves = [(t, key, _torch.version(t)) for t, key in self.module_outputs(name, output) if key in self._known]
+        if leaves:  # the outermost output that the self-check knows stands for those inside it
+            after = [] if ended.random_state is None else random_state(self.model.device)
+            states = ended.random_state or [], after
+            self._returned[ended.first_returned :] = [_Returned(name, arguments, output, states, leaves)]
+
+    def _tag_forward(self) -> None:
+        """Tag the calls and outputs that have been collected, now that it is known whose they are."""
+        calls, returned, self.calls, self._returned = self.calls, self._returned, [], []
+        if not calls and not returned:
+            return
+        with _torch.NoFunctionModes():
+            # A checkpoint's second forward pass belongs to the batch whose backward pass has reached it.
+            batch = (self.running and self.running.last) or self.matcher.match()
+            if isinstance(batch, TrainingBatch) and batch.mistake is not None:
+                batch = batch.mistake  # it matters only if this is a training pass
+            for call, outputs in calls:
+                for output in outputs:
+                    self._tagger.tag(output, call, batch)
+                    if isinstance(batch, TrainingBatch) and output.key not in batch.choices.examined:
+                        self._note_unknown(output.key)
+            for entry in returned:
+                module_call = self._copied(entry)
+                for leaf, key, _ in entry.leaves:
+                    self._tagger.tag(TracedOutput.of(leaf, key, self.sources), module_call, batch)
+
+    def _note_unknown(self, key: OutputKey) -> None:
+        if key not in self.unknown:
+            self.training_when_unknown = self.model.training_modules()
+            self.unknown.add(key)
+
+    def _copied(self, returned: _Returned) -> ModuleCall:
+        args, kwargs = map_tensors(Tensor.detach, returned.arguments)
+        result = map_tensors(lambda tensor: tensor.detach().clone(), returned.output, objects=False)
+        unchanged = all(_torch.version(leaf) == version for leaf, _, version in returned.leaves)
+        return ModuleCall(
+            returned.module, args, kwargs, result, *returned.random_states, unchanged, next(self._numbers)
+        )
+
+    # The backward pass.
+
+    def backward(self, run: Callable[[], None], roots: Any, retain_graph: bool, inputs: Any) -> None:
+        if self.running is not None:  # inside a reentrant checkpoint
+            self._hook(self.running, _graph(roots))
+            return run()
+        self._end_abandoned_forward()
+        backward = BackwardPass(None if inputs is None else set(map(id, _listed(inputs))))
+        self._owner.before_backward(backward)
+        graph = _graph(roots)
+
+        def running() -> None:
+            self.running = backward
+            self._hook(backward, graph)
+            run()
+
+        restoring(self._end_backward, running)
+        if not retain_graph:
+            self.forget_derived()
+            if inputs is None:
+                self._tagger.remove_from(graph)
+        return self._owner.after_backward()
+
+    def _hook(self, backward: BackwardPass, graph: Graph) -> None:
+        def work() -> None:
+            for batch, hook in backward.hooks(self._sandbox, graph, self._tagger.tags_in(graph)):
+                take = functools.partial(self._take, backward, batch, hook)
+                self._handles.append(hook[0].edge.node.register_prehook(take))
+
+        try:
+            if backward.is_wanted and backward.mistake is None and not self._in_hook:
+                unobserved(work, self.model.device)
+        except Exception as error:
+            if isinstance(error, LPKError) and is_mistake(error):
+                backward.mistake = error
+            else:
+                self._owner.fail(error)
+
+    def _take(self, backward: BackwardPass, batch: TrainingBatch, hook: Hook, grads: Any) -> None:
+        output, add = hook
+        grad = grads[output.edge.output_nr]
+        if grad is not None and self.interceptor.attached and not self._in_hook:  # not the general path's own passes
+            backward.last, self._in_hook = batch, True
+            self._safely(unobserved, lambda: add(grad.detach().to_dense().reshape(output.shape)), self.model.device)
+            self._in_hook = False
+
+    def _end_backward(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self.running, self._in_hook, self._modules, self.calls, self._handles = None, False, [], [], []
+
+
+def _listed(one_or_more: Any) -> list[Any]:
+    if isinstance(one_or_more, dict):
+        return list(one_or_more.values())
+    return [one_or_more] if isinstance(one_or_more, Tensor | GradientEdge) else list(one_or_more)
+
+
+def _graph(roots: Any) -> Graph:
+    with _torch.NoFunctionModes():
+        return Graph(root.grad_fn if isinstance(root, Tensor) else root.node for root in _listed(roots))

@@ -1,0 +1,107 @@
+"""Running `loss_fn` with the live pass's module outputs in place of the model, for the cost of the loss alone.
+
+That shows which rows of those outputs belong to which sample, and what gradient each sample's own loss sends there.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lpk._data.batches import leaves, map_tensors
+from lpk._gradients.rows.layouts import Blocks, Rows
+from lpk._gradients.rows.outputs import TracedOutput
+from lpk._gradients.rows.ownership import RowOwners
+from lpk._isolation.randomness import set_random_state
+from lpk._isolation.sandbox import IsolatedModel, Sandbox
+from lpk._isolation.twin import replaced_forward
+from lpk._restoring import Setting, with_settings
+from lpk._tracking.batches.matcher import TrainingBatch
+from lpk._tracking.capture.tags import ModuleCall
+from lpk._weights import working_dtype
+
+
+@dataclass(frozen=True)
+class OwnLoss:
+    """`gradients` and `rows` are keyed by the live outputs that the `losses` depend on.
+
+    `is_doubtful` says that `loss_fn` moves rows, and did not pass the modules what the loop did: it may have moved
+    them in another way.
+    """
+
+    losses: Tensor | None = None
+    gradients: dict[TracedOutput, Tensor] = field(default_factory=dict)
+    rows: dict[TracedOutput, Rows | None] = field(default_factory=dict)
+    is_doubtful: bool = False
+    asked: Sequence[tuple[ModuleCall, Any, Any]] = ()
+
+    def had_live_inputs(self) -> bool:
+        """Whether `loss_fn` passed each module that it `asked` for a result what the loop did."""
+        return all(call.had(args, kwargs) for call, args, kwargs in self.asked)
+
+
+def own_loss(sandbox: Sandbox, batch: TrainingBatch, outputs: Mapping[TracedOutput, ModuleCall]) -> OwnLoss:
+    if not outputs:
+        return OwnLoss()
+    work = functools.partial(_own_loss, batch=batch, outputs=outputs)
+    if not any(call.module for call in outputs.values()):
+        return sandbox.run_without_layers(work)
+    model = sandbox.model.module  # loss_fn may ask whether it is training
+    return sandbox.run(work, training=[model] if model.training else [])
+
+
+def _own_loss(model: IsolatedModel, batch: TrainingBatch, outputs: Mapping[TracedOutput, ModuleCall]) -> OwnLoss:
+    calls = sorted({call for call in outputs.values() if call.unchanged}, key=lambda call: call.number)
+    results = {call: map_tensors(_differentiable, call.result, objects=False) for call in calls}
+    asked: list[tuple[ModuleCall, Any, Any]] = []
+    forwards = []
+    for name in {call.module for call in calls}:
+        own = deque((call, results[call]) for call in calls if call.module == name)
+        forwards.append(_answering(model.module.get_submodule(name), own, asked, model.device))
+    set_random_state(batch.random_state, model.device)
+    losses = with_settings(forwards, lambda: model.losses(batch.batch.to(model.device)))
+    if not losses.requires_grad:
+        return OwnLoss()
+    stand_ins = {
+        TracedOutput.of(dict(leaves(results[call], objects=False))[live.key.place], live.key, ()): live
+        for live, call in outputs.items()
+        if call in results
+    }
+    ownership = RowOwners(losses, list(stand_ins), for_other_losses=True)
+    gradients = {stand_ins[output]: grad for output, grad in ownership.gradients.items()}
+    rows = {stand_ins[output]: own for output, own in ownership.rows.items()}
+    labelled = {output: own for output, own in ownership.rows.items() if output not in ownership.proved}
+    moves_rows = bool(labelled) and batch.choices.cuts or not all(map(_has_one_row_each, labelled, labelled.values()))
+    found = OwnLoss(losses.detach(), gradients, rows, asked=asked)
+    return replace(found, is_doubtful=moves_rows and not found.had_live_inputs())
+
+
+def _has_one_row_each(output: TracedOutput, rows: Rows | None) -> bool:
+    return isinstance(rows, Blocks) and output.shape[rows.axis or 0] == rows.size
+
+
+def _differentiable(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    return tensor.detach().to(working_dtype(tensor.dtype)).requires_grad_().view_as(tensor)  # a view has a node
+
+
+def _answering(
+    module: nn.Module, answers: deque[tuple[ModuleCall, Any]], asked: list[Any], device: torch.device
+) -> Setting:
+    """Has a stand-in's module return `answers` in turn, without running. `asked` gets each call and its arguments."""
+    forward = module.forward
+
+    def answer(*args: Any, **kwargs: Any) -> Any:
+        if not answers or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        call, result = answers.popleft()
+        asked.append((call, args, kwargs))
+        set_random_state(call.random_after, device)
+        return map_tensors(torch.clone, result, objects=False)  # loss_fn may edit it
+
+    return replaced_forward(module, answer)

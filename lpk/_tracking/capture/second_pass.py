@@ -1,0 +1,133 @@
+"""Repeating the user's forward pass on a twin, so that autograd can be asked about it without touching their graph.
+
+The modules get the inputs and the random state that they had. Nothing is taken from a call there unless its rows are
+proved whatever the data, or it was given the same values as the live call.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lpk import _torch
+from lpk._data.batches import leaves, map_tensors
+from lpk._gradients.rows.layouts import Labelled, Rows
+from lpk._gradients.rows.outputs import OutputKey, TracedOutput
+from lpk._gradients.rows.ownership import RowOwners
+from lpk._gradients.self_check import TracedPass
+from lpk._gradients.tracing.calls import LayerCall
+from lpk._gradients.tracing.tracer import CallTracer
+from lpk._isolation.interception import autocast_settings
+from lpk._isolation.precision import as_in_training
+from lpk._isolation.randomness import set_random_state
+from lpk._isolation.sandbox import IsolatedModel
+from lpk._isolation.twin import replaced_forward
+from lpk._restoring import Setting, with_settings
+from lpk._tracking.batches.matcher import TrainingBatch
+from lpk._tracking.capture.tags import ModuleCall, same_values
+
+
+class _Tracer(CallTracer):
+    """`returned` has the value of each output of the modules that the self-check knows."""
+
+    def __init__(self, model: IsolatedModel, batch: TrainingBatch) -> None:
+        super().__init__(model, batch.choices.shared)
+        self.returned: dict[TracedOutput, Tensor] = {}
+        self._names, self._known = model.module_names(), batch.choices.returned
+
+    def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        for leaf, key in self.module_outputs(self._names.get(id(module), "?"), output):
+            if key in self._known:
+                self.returned[TracedOutput.of(leaf, key, self.sources)] = leaf
+
+
+class SecondPass:
+    """Make it inside a sandbox, with the modules in the modes that they trained in."""
+
+    def __init__(
+        self, model: IsolatedModel, batch: TrainingBatch, calls: Sequence[ModuleCall], autocast: torch.dtype | None
+    ) -> None:
+        tracer = _Tracer(model, batch)
+        self._took_another_course = False
+        settings = [*autocast_settings(model.device, autocast), *as_in_training()]
+        for name in {call.module for call in calls}:
+            own = deque(call for call in calls if call.module == name)
+            settings.append(self._repeating(model.module.get_submodule(name), own, model.device))
+        set_random_state(batch.random_state, model.device)
+        on_device = batch.batch.to(model.device)
+        traced = with_settings(settings, lambda: TracedPass(tracer, model, on_device))
+        self.losses = traced.losses
+        self._values = {output: call.data() for output, call in traced.calls.items()}
+        self._values |= {o: [value] for o, value in tracer.returned.items() if any(o.key[0] == c.module for c in calls)}
+        self.ownership = RowOwners(self.losses, list(self._values), for_other_losses=True)
+        self._mixes = any(isinstance(module, _torch.BatchNorm) for module in model.training_modules())
+        if self._mixes:
+            self.ownership.hold_statistics()
+        self._by_key: dict[OutputKey, list[TracedOutput]] = {}
+        for output in self.ownership.outputs:
+            self._by_key.setdefault(output.key, []).append(output)
+        self._rows: dict[TracedOutput, Rows | None] = {}
+        self._unmatched = set(self.ownership.outputs)
+
+    def _repeating(self, module: nn.Module, calls: deque[ModuleCall], device: torch.device) -> Setting:
+        """Has a stand-in's module take the data and the random states of `calls` in turn."""
+        forward = module.forward
+
+        def repeated(*args: Any, **kwargs: Any) -> Any:
+            if calls and torch.is_grad_enabled():
+                call = calls.popleft()
+                with _torch.NoFunctionModes():
+                    self._took_another_course |= not call.had(args, kwargs, only_activations=True)
+                args, kwargs = _with_live_data(call, args, kwargs)
+                set_random_state(call.random_before, device)
+            return forward(*args, **kwargs)
+
+        return replaced_forward(module, repeated)
+
+    def label(self) -> "SecondPass":
+        """Call it while still inside the sandbox, if `rows` are wanted."""
+        self._rows = self.ownership.rows
+        return self
+
+    def has(self, key: OutputKey) -> bool:
+        return key in self._by_key
+
+    def unmatched_parameters(self) -> set[str]:
+        return {name for output in self._unmatched for name in output.key.parameters}
+
+    def counterpart(self, live: TracedOutput, origin: LayerCall | ModuleCall) -> TracedOutput | None:
+        """The last output not yet matched that has the live one's values. Ask for the live pass's latest first."""
+        values = (
+            origin.data()
+            if isinstance(origin, LayerCall)
+            else [dict(leaves(origin.result, objects=False))[live.key.place]]
+        )
+        for output in () if self._took_another_course else reversed(self._by_key.get(live.key, ())):
+            own = self._values[output]
+            alike = output in self._unmatched and output.shape == live.shape and len(own) == len(values)
+            if alike and all(map(same_values, own, values)):
+                self._unmatched.remove(output)
+                return output
+        return None
+
+    def rows(self, live: TracedOutput, origin: LayerCall | ModuleCall) -> Rows | None:
+        alike = [output for output in self._by_key.get(live.key, ()) if output.shape == live.shape]
+        if len(proved := {self.ownership.proved.get(output) for output in alike}) == 1 and None not in proved:
+            return proved.pop()
+        rows = None if (output := self.counterpart(live, origin)) is None else self._rows.get(output)
+        # Through BatchNorm's statistics, even a row that no loss depends on gets a gradient.
+        return None if self._mixes and isinstance(rows, Labelled) and not rows.is_complete else rows
+
+
+def _with_live_data(call: ModuleCall, args: Any, kwargs: Any) -> Any:
+    """The loop may have augmented it. Activations stay, since the graph runs through them."""
+    live = {path: leaf for path, leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor)}
+    paths = iter([path for path, leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)])
+
+    def as_it_was(tensor: Tensor) -> Tensor:
+        found = live.get(next(paths))
+        return tensor if found is None or tensor.requires_grad else found.clone()
+
+    return map_tensors(as_it_was, (args, kwargs))

@@ -1,0 +1,152 @@
+"""Checking, at each step, that the samples' shares add up to the gradient that the optimizer was given.
+
+Between the backward pass and the update, a scalar factor for each tensor or an exact clamp is accepted. Any other
+difference is unattributed.
+"""
+
+import statistics
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._tracking.checks.share_norms import to_host
+from lpk._weights import Weights, rounding_tolerance
+
+ShareFactors = dict[str, float | Tensor]
+# Shares that add up to less than this part of their size show no factor of their own.
+_CANCELS = 1e-3
+
+
+@dataclass(frozen=True)
+class Reconciliation:
+    """`gradients` splits the optimizer's gradient by cause. `common` is the typical factor.
+
+    `penalty_weight` is that of the declared penalty in the loss.
+    """
+
+    factors: ShareFactors
+    gradients: dict[str, Weights]
+    common: float
+    penalty_weight: float = 0.0
+
+    def set_aside(self, names: Collection[str]) -> None:
+        """Book to no sample a gradient whose shares cancel exactly, as for a bias in front of BatchNorm.
+
+        What is left is rounding, which Adam scales up to a full step; the shares would be scaled up with it.
+        """
+        for name in sorted(names):
+            self.gradients.setdefault("rounding", {})[name] = self.gradients["samples"].pop(name)
+            del self.factors[name]
+
+
+def _sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(values, lengths.cumsum() - lengths)
+
+
+def _norms(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.sqrt(_sums(values * values, lengths))
+
+
+@dataclass(frozen=True)
+class GradientComparison:
+    """Judges vectors made of a piece of some `lengths` for each parameter.
+
+    `magnitudes` are the root sums of squares of the shares, which set the size of rounding errors.
+    """
+
+    names: list[str]
+    magnitudes: np.ndarray
+    epsilon: float
+
+    def _allowed(self, norms: np.ndarray) -> np.ndarray:
+        """Some gradients, such as a key bias's, are nothing but rounding; they are judged against the others.
+
+        A convolution's bias in front of BatchNorm has the rounding of one long sum over all samples and pixels.
+        """
+        whole = np.sqrt(norms @ norms)
+        long_sum = np.where(norms < _CANCELS * self.magnitudes, min(self.epsilon**0.5, _CANCELS) * whole, 0)
+        return rounding_tolerance(self.epsilon) * (norms + self.magnitudes + 0.1 * whole) + long_sum
+
+    def cancelled(self, sums: np.ndarray, lengths: np.ndarray) -> set[str]:
+        small = _norms(sums, lengths) < rounding_tolerance(self.epsilon) * self.magnitudes
+        return {name for name, is_small in zip(self.names, small, strict=True) if is_small}
+
+    def scalar_factors(self, expected: np.ndarray, found: np.ndarray, lengths: np.ndarray) -> list[float] | None:
+        """A factor for each piece that takes `expected` to `found`, if there are such."""
+        squares, products = _sums(expected * expected, lengths), _sums(expected * found, lengths)
+        allowed = self._allowed(np.sqrt(squares))
+
+        def fits(factors: np.ndarray) -> np.ndarray:
+            return _norms(found - factors.repeat(lengths) * expected, lengths) <= np.abs(factors) * allowed
+
+        common = products.sum() / squares.sum() if squares.any() else 1.0
+        # Rounding blurs the fit, and loss scales and "no factor" are powers of two.
+        power = 2.0 ** round(np.log2(common)) if common > 0 else 1.0
+        is_power = abs(common / power - 1) < min(16 * self.epsilon, 1e-3)
+        factors = np.full(len(lengths), power if is_power else common)
+        if (fitted := fits(factors)).all():
+            return factors.tolist()
+        own = np.divide(products, squares, out=np.ones_like(squares), where=squares > (_CANCELS * self.magnitudes) ** 2)
+        factors = np.where(fits(np.ones_like(own)), 1.0, np.where(fitted, factors, own))
+        return factors.tolist() if fits(factors).all() else None
+
+    def explain(self, expected: Weights, found: Weights) -> tuple[ShareFactors, float, list[str]]:
+        """Factors that take `expected` to `found`, the typical one, and the names for which there is none."""
+        x, y = (to_host(weights[name] for name in self.names) for weights in (expected, found))
+        lengths = np.array([found[name].numel() for name in self.names])
+        if (scalars := self.scalar_factors(x, y, lengths)) is not None:
+            return dict(zip(self.names, scalars, strict=True)), statistics.median(scalars), []
+        # A clamp leaves each parameter's largest value as its limit, and the elements below that as they were.
+        allowed, limits = self._allowed(_norms(x, lengths)), np.maximum.reduceat(np.abs(y), lengths.cumsum() - lengths)
+        limit = limits.repeat(lengths)
+        unclamped = x * (np.abs(y) < limit)
+        common = float(unclamped @ y / (unclamped @ unclamped)) if unclamped.any() else 1.0
+        misfit = _norms(np.clip(common * x, -limit, limit) - y, lengths)
+        if (misfit <= abs(common) * allowed).all():
+            factors: ShareFactors = {}
+            for name, most in zip(self.names, limits.tolist(), strict=True):
+                size = expected[name].abs()
+                factors[name] = torch.where(size * abs(common) > most, most / size, common)
+            return factors, common, []
+        # Nothing tells a factor from the rest of the edit. It is taken as 1, unless the loss was clearly scaled.
+        ratio = float(np.linalg.norm(y) / (np.linalg.norm(x) or 1.0))
+        factor = ratio if ratio < 1 / 64 else 1.0
+        beyond = _norms(factor * x - y, lengths) > factor * allowed
+        return dict.fromkeys(self.names, factor), factor, [n for n, far in zip(self.names, beyond, strict=True) if far]
+
+
+def reconcile(
+    comparison: GradientComparison,
+    expected_sketch: np.ndarray,
+    found_sketch: np.ndarray,
+    lengths: np.ndarray,
+    gradient: Weights,
+    totals: Callable[[list[str]], Weights],
+    penalty: Weights,
+    raw: Weights,
+) -> Reconciliation:
+    """The sketches of the summed shares and of `gradient` settle the usual case; otherwise `totals` forms the sums.
+
+    `penalty` is the gradient of a declared penalty, whose weight in the loss is read from `raw`, the gradient before
+    any clipping.
+    """
+    names = comparison.names
+    if not penalty and (scalars := comparison.scalar_factors(expected_sketch, found_sketch, lengths)) is not None:
+        factors: ShareFactors = dict(zip(names, scalars, strict=True))
+        return Reconciliation(factors, {"samples": dict(gradient)}, statistics.median(scalars))
+    expected, weighted, weight = totals(names), {}, 0.0
+    if shared := [name for name in penalty if name in raw and name in expected]:
+        terms = [torch.stack([(raw[n] - expected[n]) @ penalty[n], penalty[n] @ penalty[n]]) for n in shared]
+        product, square = torch.stack(terms).cpu().double().sum(0).tolist()
+        weight = product / square if square else 0.0
+        weighted = {name: penalty[name] * weight for name in shared}
+        expected = expected | {name: expected[name] + weighted[name] for name in shared}
+    factors, common, unexplained = comparison.explain(expected, gradient)
+    gradients = {"samples": dict(gradient), "penalty": {name: g * factors[name] for name, g in weighted.items()}}
+    gradients["unattributed"] = {name: gradient[name] - expected[name] * factors[name] for name in unexplained}
+    for cause in ("penalty", "unattributed"):  # the samples keep the optimizer's own rounding
+        gradients["samples"] |= {name: gradients["samples"][name] - g for name, g in gradients[cause].items()}
+    return Reconciliation(factors, {cause: grads for cause, grads in gradients.items() if grads}, common, weight)

@@ -1,0 +1,106 @@
+"""Measuring the weight that the loop's loss gives each sample.
+
+A share is s_i times the gradient of sample i's loss. The bound needs s_i, and a sum taken for a mean would inflate
+it while the ledger still added up. The gradient that `loss_fn` sends to the model's outputs, beside the one that
+the loop sent, gives s_i.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk import _torch
+from lpk._data.batches import Batch
+from lpk._gradients.engine import Engine
+from lpk._gradients.forms.gradients import Gradients, add_gradients
+from lpk._gradients.rows.layouts import Blocks
+from lpk._gradients.rows.outputs import TracedOutput
+from lpk._tracking.capture.own_loss import OwnLoss
+from lpk._weights import rounding_tolerance
+
+
+@dataclass(frozen=True)
+class LossWeights:
+    """Norms of the loop's gradient and of `loss_fn`'s for each sample, and their inner product.
+
+    `at_output` says that they were taken at the model's output, and not at its parameters.
+    """
+
+    live: np.ndarray
+    own: np.ndarray
+    product: np.ndarray
+    losses: np.ndarray
+    at_output: bool
+
+    @staticmethod
+    def joined(batches: list["LossWeights"]) -> "LossWeights":
+        if len(batches) == 1:
+            return batches[0]
+        live, own, product, losses = np.concatenate([[s.live, s.own, s.product, s.losses] for s in batches], 1)
+        return LossWeights(live, own, product, losses, all(batch.at_output for batch in batches))
+
+    def inverse(self) -> np.ndarray:
+        """1 / |s_i|, or 0 for a sample that was not trained on."""
+        return np.divide(self.own, self.live, out=np.zeros_like(self.own), where=self.live > 0)
+
+    def known(self) -> int:
+        """The number of samples whose gradient is known: one of weight 0 shows nothing of it."""
+        return int(((self.live > 0) | (self.own == 0)).sum())
+
+    def total(self) -> float:
+        """The sum of |s_i| over those."""
+        inverse = self.inverse()
+        return float((1 / inverse[inverse > 0]).mean()) * self.known() if inverse.any() else 0.0
+
+    def same_loss(self, epsilon: float) -> bool:
+        """Whether the loop's loss is `loss_fn` up to a weight for each sample."""
+        trained = self.live > 0
+        along = self.product[trained] / self.live[trained]
+        across = float((self.own[trained] ** 2 - along**2).sum())
+        tolerance = max(1e-2, 4 * rounding_tolerance(epsilon))
+        rounding = len(trained) * (8 * epsilon) ** 2  # the gradient of a saturated loss is mostly rounding
+        return across <= tolerance**2 * float(self.own @ self.own) + rounding
+
+
+def measure_loss_weights(
+    engine: Engine, batch: Batch, own_loss: OwnLoss, live_gradients: dict[TracedOutput, Tensor], shares: Gradients
+) -> LossWeights:
+    measured = _at_outputs(own_loss, live_gradients) or _at_parameters(engine, batch.to(engine.model.device), shares)
+    # A sample with no labelled token has the mean loss 0/0, and no share: it is left out.
+    absent = ~np.isfinite(measured.losses) & (measured.live == 0)
+    if absent.any() and not absent.all():
+        measured.own[absent] = measured.product[absent] = 0
+        measured.losses[absent] = measured.losses[~absent][0]
+    return measured
+
+
+def _at_outputs(own_loss: OwnLoss, live_gradients: dict[TracedOutput, Tensor]) -> LossWeights | None:
+    """Only at a sample's last output is the loop's gradient sure to have come straight from the loss."""
+    figures = None
+    for output in sorted(live_gradients, key=lambda output: -_torch.edge_order(output.edge)):
+        rows, own = own_loss.rows[output], own_loss.gradients.get(output)
+        if rows is None or own is None or not rows.size:
+            continue
+        own, live = (rows.positions(grad, 1)[..., 0].to(own.dtype) for grad in (own, live_gradients[output]))
+        norms = [torch.linalg.vector_norm(grad, dim=1) for grad in (live, own)]
+        here = rows.spread(torch.stack([*norms, torch.linalg.vecdot(live, own)], 1))
+        figures = here if figures is None else torch.where(figures[:, 1:2] > 0, figures, here)
+        if isinstance(rows, Blocks):
+            break
+    if figures is None or own_loss.losses is None:
+        return None
+    live_norm, own_norm, product, losses = (
+        torch.cat([figures.T, own_loss.losses[None].to(figures)]).cpu().double().numpy()
+    )
+    return LossWeights(live_norm, own_norm, product, losses, at_output=True)
+
+
+def _at_parameters(engine: Engine, batch: Batch, shares: Gradients) -> LossWeights:
+    """A whole pass, for a loop whose outputs `loss_fn` does not reach through the same modules."""
+    losses, gradients = engine.gradients(batch)
+    live, own = shares.norms(engine.max_elements), gradients.norms(engine.max_elements)
+    both = add_gradients([shares.scaled(torch.where(live > 0, own / live, 0.0)), gradients]).norms(engine.max_elements)
+    cosine = torch.where(own > 0, (both / own).square() / 2 - 1, 0.0)
+    return LossWeights(live.numpy(), own.numpy(), (cosine * live * own).numpy(), losses.numpy(), False)

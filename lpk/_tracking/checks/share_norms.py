@@ -1,0 +1,83 @@
+"""The norms of a step's shares and a sketch of their sum, gathered so that they leave the device together."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lpk._gradients.forms.gradients import Gradients
+from lpk._gradients.forms.products import squared_norms
+from lpk._path.step_record import Shares
+from lpk._weights import Metric, Weights
+
+
+@dataclass(frozen=True)
+class ShareNorms:
+    """Squared norms, plain and under a metric, each of shape (parameters, samples); and the sketch of their sum.
+
+    `others` came along from the device.
+    """
+
+    plain: np.ndarray
+    weighted: np.ndarray
+    sketch: np.ndarray
+    others: np.ndarray
+
+
+def to_host(tensors: Iterable[Tensor]) -> np.ndarray:
+    return torch.cat(list(tensors)).cpu().double().numpy()
+
+
+class Sketcher:
+    """A sketch is each gradient, as a matrix, times a fixed random vector.
+
+    It shows whether two gradients are the same for far less than it costs to sum the shares.
+    """
+
+    def __init__(self, max_elements: int) -> None:
+        self._max_elements = max_elements
+        self._signs: Weights = {}
+
+    def _vector(self, name: str, weight: Tensor) -> Tensor:
+        if name not in self._signs:
+            generator = torch.Generator("cpu").manual_seed(0)
+            draws = 2 * torch.rand(math.prod(weight.shape[1:]), generator=generator, device="cpu") - 1
+            self._signs[name] = (draws + 0.5 * draws.sign()).to(weight)  # of many lengths, so that no pattern cancels
+        return self._signs[name]
+
+    def sketch(self, gradient: Weights, weights: Weights) -> list[Tensor]:
+        vectors = {name: self._vector(name, weights[name]) for name in gradient}
+        return [torch.mv(gradient[name].view(-1, vector.shape[0]), vector) for name, vector in vectors.items()]
+
+    def measure(
+        self, batches: Iterable[Shares], metric: Metric, weights: Weights, others: Sequence[Tensor] = ()
+    ) -> ShareNorms:
+        """For the parameters in `metric`, in its order."""
+        measured = [self._measure(shares.gradients, metric, weights) for shares in batches]
+        norms = torch.cat([norms for norms, _ in measured], 1)
+        sketch = sum((sketch for _, sketch in measured[1:]), measured[0][1])
+        found = to_host([norms.flatten(), sketch, *others])
+        both, summed, rest = np.split(found, np.cumsum([norms.numel(), len(sketch)]))
+        both = both.reshape(norms.shape)
+        return ShareNorms(both[0::2], both[1::2] * scalars_of(metric)[:, None], summed, rest)
+
+    def _measure(self, gradients: Gradients, metric: Metric, weights: Weights) -> tuple[Tensor, Tensor]:
+        rows: list[Tensor] = []
+        pieces = []
+        for name, diagonal in metric.items():
+            vector, terms = self._vector(name, weights[name]), gradients.terms.get(name)
+            if terms is None:
+                rows += [vector.new_zeros(gradients.size)] * 2
+                pieces.append(vector.new_zeros(weights[name].numel() // vector.shape[0]))
+            else:
+                rows += squared_norms(terms, diagonal if isinstance(diagonal, Tensor) else None, self._max_elements)
+                pieces.append(sum((term.sketch(vector) for term in terms[1:]), terms[0].sketch(vector)))
+        return torch.stack(rows), torch.cat(pieces)
+
+
+def scalars_of(metric: Metric) -> np.ndarray:
+    """They are applied on the host, and the tensors on the device."""
+    return np.array([1.0 if isinstance(diagonal, Tensor) else diagonal for diagonal in metric.values()])

@@ -1,0 +1,1 @@
+"""Turning tracked steps into a recording. Start at `recorder.py`."""

@@ -1,0 +1,29 @@
+"""Tensors by parameter name, and the precision at which they are multiplied and compared."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+# A diagonal metric: for each parameter a number, or a tensor of its shape. A parameter left out has weight 0.
+Metric = Mapping[str, float | Tensor]
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Products are never taken in half precision."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def flat_gradients(names: Iterable[str], grads: Iterable[Tensor | None], copy: bool = False) -> Weights:
+    """Autograd's gradients by name, dense and flattened, without those that are None."""
+    return {
+        name: grad.detach().to_dense().flatten().to(working_dtype(grad.dtype), copy=copy)
+        for name, grad in zip(names, grads, strict=True)
+        if grad is not None
+    }
+
+
+def rounding_tolerance(epsilon: float) -> float:
+    """The relative difference that rounding can put between two ways of computing one gradient."""
+    return max(epsilon, min(epsilon ** (2 / 3), 1e-3))
