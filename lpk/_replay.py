@@ -8,11 +8,12 @@ from torch import nn
 
 from lpk._data.batches import LossFn
 from lpk._errors import LPKError
+from lpk._interrupts import interruptible
 from lpk._memory import Budget
 from lpk._path.ledger.split import Parts
 from lpk._path.options import LedgerOptions
 from lpk._progress import progress_bar
-from lpk._recording.batch_recording import BatchRecording
+from lpk._recording.batch_recording import BatchRecording, checking
 from lpk._recording.reference_call import opened_for
 from lpk._recording.shares_replay import replay_shares
 from lpk._run.figures import details_of
@@ -60,7 +61,8 @@ def replay(
         )
     settings = vars(options) | {"parts": parts, "probe_groups": probe_groups, "memory_budget": memory_budget}
     recording = BatchRecording(reader, model, loss_fn, optimizer, penalty)
-    run = recording.rerun.isolated(lambda: _tracked_again(recording, probes, settings, progress))
+    with recording.rerun.isolated():
+        run = _tracked_again(recording, probes, settings, progress)
     details = details_of(run)
     stopped = details.stopped or reader.tracking_stopped()
     return replace(run, _details=replace(details, stopped=stopped, recording_stopped=reader.cut_short()))
@@ -73,7 +75,8 @@ def _tracked_again(recording: BatchRecording, probes: Any, settings: dict[str, A
     with Tracker(rerun.module, rerun.optimizers, rerun.loss_fn, probes, **settings) as tracker:
         steps = recording.steps(0, len(recording))
         for number, step in progress_bar(progress, "replay", steps, total=len(recording), unit="step"):
-            recording.checking(number, lambda: rerun.step(step, announce=tracker.observe))  # noqa: B023
+            with checking(number), interruptible():
+                rerun.step(step, announce=tracker.observe)
             if number in recording.checkpoints[:-1] and _has_drifted(recording, number):
                 recording.load(number)
     return tracker.result()

@@ -11,7 +11,7 @@ TREES = {
 }
 # From the bottom up. Each may import its own layer and those before it.
 LAYERS = [
-    "_errors _memory _progress _restoring _torch _weights",
+    "_errors _interrupts _memory _progress _torch _weights",
     "_storage _ranks",
     "_data",
     "_isolation",
@@ -48,7 +48,7 @@ def test_imports_point_downward_and_form_no_cycle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_only_one_file_uses_private_names_of_other_code():
+def test_only_one_package_uses_private_names_of_other_code():
     found = []
     for module, tree in TREES.items():
         attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
@@ -59,5 +59,5 @@ def test_only_one_file_uses_private_names_of_other_code():
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
                 private |= {alias.name for alias in node.names if alias.name.startswith("_")}
-        found += [(module, name) for name in private - own if module != "_torch"]
+        found += [(module, name) for name in private - own if not module.startswith("_torch")]
     assert not found

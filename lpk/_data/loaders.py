@@ -4,24 +4,26 @@ Ids belong to an iterator and not to its loader, so another pass over the same l
 """
 
 import itertools
+import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from lpk import _torch
 from lpk._data.batches import possible_sizes, tensors
 from lpk._data.collation import DISORDERED, UNCHECKED, CheckedCollator, Collated
 from lpk._errors import LPKError
-from lpk._restoring import restoring
+from lpk._interrupts import uninterrupted
+from lpk._torch.iterators import IteratorListener, listen_to_iterators
 
-_T = TypeVar("_T")
+_LOCKS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _CLOCK = itertools.count()
 _DISORDERED = (
     "collate_fn reorders, drops or repeats samples, and lpk cannot tell which is which. Do that in a batch_sampler "
@@ -40,6 +42,7 @@ class FetchedBatch:
 
 
 def as_ids(ids: Any) -> Tensor:
+    """The user's `ids` as a tensor of integers from 0 up, or an error that says what is wrong with them."""
     try:
         found = np.atleast_1d(ids.cpu().numpy() if isinstance(ids, Tensor) else _as_array(ids))
     except (TypeError, ValueError, RuntimeError) as error:
@@ -59,7 +62,7 @@ def _as_array(ids: Any) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class _Made:
+class _YieldedBatch:
     """A batch that an iterator has given out. It is known again by its first tensor, which it does not keep alive."""
 
     index: Any
@@ -68,11 +71,11 @@ class _Made:
     order: list[int] | str | None
 
 
-class _Pass:
+class _IteratorPass:
     """One pass of one iterator. `arrived` counts a stream's samples."""
 
     def __init__(self) -> None:
-        self.made: deque[_Made] = deque()
+        self.made: deque[_YieldedBatch] = deque()
         self.arrived = 0
 
     def place_of(self, tensor: Tensor | None) -> int | None:
@@ -100,27 +103,30 @@ class LoaderListener:
         self.streamed = isinstance(self.loader.dataset, IterableDataset)
         self._collates = self.loader.batch_sampler is not None
         self._is_checked = self._collates and self.loader.collate_fn is not default_collate
-        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
-        self._latest, self.last_heard = _Pass(), -1
+        self._passes: weakref.WeakSet[_IteratorPass] = weakref.WeakSet()
+        self._latest, self.last_heard = _IteratorPass(), -1
 
     def listen(self) -> None:
         collate_fn = CheckedCollator(self.loader.collate_fn) if self._is_checked else self.loader.collate_fn
-        _torch.listen_to_iterators(self.loader, _torch.IteratorListener(collate_fn, self._begin, _unwrapped))
+        listen_to_iterators(self.loader, IteratorListener(collate_fn, self._begin, _unwrapped))
 
     def stop_listening(self) -> None:
-        """Passes that have begun are followed to their end."""
-        _torch.listen_to_iterators(self.loader, None)
+        """Hear of no new pass. Those that have begun are followed to their end."""
+        listen_to_iterators(self.loader, None)
 
-    def listening(self, work: Callable[[], _T]) -> _T:
-        def listened() -> _T:
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Listen for a block. A loader has one listener at a time, so another thread's block waits for this one."""
+        with uninterrupted(), _LOCKS.setdefault(self.loader, threading.RLock()):
             self.listen()
-            return work()
-
-        return restoring(self.stop_listening, listened)
+            try:
+                yield
+            finally:
+                self.stop_listening()
 
     def _begin(self) -> Callable[[Any, Any], None]:
         """An iterator begins a pass. It calls the result with each index and batch, or with Nones at its end."""
-        self._passes.add(current := _Pass())
+        self._passes.add(current := _IteratorPass())
         listener = weakref.ref(self)
 
         def note(index: Any, result: Any) -> None:
@@ -131,17 +137,17 @@ class LoaderListener:
 
         return note
 
-    def _made(self, index: Any, result: Any) -> _Made:
+    def _made(self, index: Any, result: Any) -> _YieldedBatch:
         first = next(map(weakref.ref, tensors(_unwrapped(result))), None)
         if isinstance(result, Collated):
-            return _Made(index, first, result.size or None, result.order)
+            return _YieldedBatch(index, first, result.size or None, result.order)
         if self._is_checked:  # its workers were started before lpk listened
-            return _Made(index, first, None, UNCHECKED)
+            return _YieldedBatch(index, first, None, UNCHECKED)
         sizes = possible_sizes(result) if self._collates and self.streamed else []
-        return _Made(index, first, next(iter(sizes), None), None)
+        return _YieldedBatch(index, first, next(iter(sizes), None), None)
 
     def identify(self, data: Any, size: Callable[[], int]) -> FetchedBatch | None:
-        """Call it for each batch of the training pass, straight after it was fetched. None for an empty one.
+        """Give ids to a batch of the training pass, straight after it was fetched. None for an empty one.
 
         A stream's samples are numbered as they arrive, which may take the batch's `size`.
         """
@@ -167,7 +173,7 @@ class LoaderListener:
         return FetchedBatch(data, ids, ("unchecked_ids",) if made.order == UNCHECKED else ())
 
     def steps(self) -> int:
-        """In one pass; 0 if that is not known."""
+        """The number of batches in one pass; 0 if that is not known."""
         try:
             return 0 if self.streamed else len(self.loader)
         except TypeError:  # a sampler without a length

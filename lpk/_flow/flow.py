@@ -14,7 +14,8 @@ from lpk._flow.integrals import Integrals
 from lpk._flow.kinked import KinkedSolver
 from lpk._flow.smooth import Kinked, SmoothSolver
 from lpk._gradients.engine import Engine
-from lpk._isolation.interception import unobserved
+from lpk._interrupts import interruptible, uninterrupted
+from lpk._isolation.own_work import own_work
 from lpk._isolation.sandbox import PRESENT
 from lpk._memory import Budget
 from lpk._path.ledger.split import Parts, PartSplit, checked_patterns
@@ -56,8 +57,7 @@ def gradient_flow(
         require_count("batch_size", batch_size)
     seed = 0 if batch_size is None else int(torch.randint(2**62, (), device="cpu"))
     fingerprint = weights_fingerprint(model)
-
-    def solved() -> Run:
+    with own_work(engine.model.device), interruptible():
         training = SampleSet(engine, train, "train")
         if batch_size is not None and batch_size > training.size:
             raise LPKError(f"batch_size is {batch_size}, and train has only {training.size} samples.")
@@ -66,17 +66,16 @@ def gradient_flow(
         with progress_bar(progress, "gradient flow", total=grid[-1], unit="t", unit_scale=True) as bar:
             notes, stopped = _solve(field, integrals, grid, _batches(training.size, batch_size, seed), rtol, bar)
         run = integrals.result("flow" if batch_size is None else "stochastic flow", rtol, notes, stopped, fingerprint)
-        for name, weight in field.unflatten(integrals.last.weights).items():
-            engine.model.parameters[name].copy_(weight)
+        with uninterrupted():
+            for name, weight in field.unflatten(integrals.last.weights).items():
+                engine.model.parameters[name].copy_(weight)
         return run
-
-    return unobserved(solved, engine.model.device)
 
 
 def _solve(
     field: FlowField, integrals: Integrals, times: list[float], batches: Iterator[np.ndarray], rtol: float, bar: Any
 ) -> tuple[dict[str, int], str | None]:
-    """Returns what was noticed, and why the flow stopped if it did."""
+    """Follow the flow through `times`, into `integrals`. Returns what was noticed, and why it stopped early."""
     start, notes = integrals.last, {}
     smooth = SmoothSolver(field, start, times[-1], rtol)
     solver: SmoothSolver | KinkedSolver = smooth

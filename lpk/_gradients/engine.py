@@ -1,8 +1,6 @@
 """Losses and per-sample gradients of batches that lpk runs itself: probes, the flow, the tangent kernels."""
 
-import warnings
 from collections.abc import Callable, Collection
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +12,15 @@ from lpk._gradients.general import by_loop, by_vmap
 from lpk._gradients.rows.outputs import OutputKey
 from lpk._gradients.self_check import RuleChoices, TracedPass, check_rules, weighted_check
 from lpk._gradients.tracing.tracer import CallTracer
-from lpk._isolation.model import TrackedModel
-from lpk._isolation.sandbox import PRESENT, IsolatedModel, ModelValues, Sandbox
+from lpk._interrupts import interruptible, uninterrupted
+from lpk._isolation.model import IsolatedModel, TrackedModel
+from lpk._isolation.sandbox import PRESENT, ModelValues, Sandbox
 from lpk._memory import Budget
-
-_T = TypeVar("_T")
+from lpk._torch import patches
 
 
 class Engine:
-    """Its passes run in `sandbox`, at the values that are given. Losses come back in float64 on the CPU."""
+    """Gives the losses and per-sample gradients of batches, by passes in `sandbox`. Losses are float64 on the CPU."""
 
     def __init__(self, sandbox: Sandbox, budget: Budget) -> None:
         self.sandbox, self.model, self.budget, self.max_elements = sandbox, sandbox.model, budget, budget.max_elements
@@ -30,11 +28,11 @@ class Engine:
 
     @staticmethod
     def of(model: nn.Module, loss_fn: LossFn, budget: Budget = Budget()) -> "Engine":  # noqa: B008  (it is frozen)
-        """For the trainable parameters of a model that nothing else changes meanwhile."""
+        """An engine for the trainable parameters of a model that nothing else changes meanwhile."""
         return Engine(Sandbox(TrackedModel.of(model), loss_fn, fixed=True), budget)
 
     def forget_rule_choices(self) -> None:
-        """Call it when the set of parameters changes."""
+        """Have the self-check run again, as it must when the set of parameters has changed."""
         self._choices: dict[tuple[bool, bool], RuleChoices] = {}
         self._vmap_works: dict[frozenset[str], bool] = {}
 
@@ -45,9 +43,9 @@ class Engine:
         training: Callable[[], Collection[nn.Module]] | None = None,
         unknown: Collection[OutputKey] = (),
     ) -> RuleChoices:
-        """The self-check's findings for batches like this one. It runs again if any of `unknown` is new to it.
+        """The self-check's findings for batches like this one. It runs again if any output in `unknown` is new to it.
 
-        Training passes have plans of their own; `training()` lists their modules in training mode. So do single
+        Training passes have findings of their own; `training()` lists their modules in training mode. So do single
         samples, which show nothing of what is shared.
         """
         in_training, single = training is not None, batch.size == 1
@@ -74,6 +72,7 @@ class Engine:
         return self.sandbox.run(lambda model: _measured(model.losses(batch)), at)
 
     def gradients(self, batch: Batch, at: ModelValues = PRESENT) -> tuple[Tensor, Gradients]:
+        """Each sample's loss and gradient, in eval mode at the values `at`."""
         choices = self.rule_choices(batch, at)
         found = self.sandbox.run(lambda model: self._gradients(model, batch, choices), at)
         if isinstance(found, tuple):
@@ -84,7 +83,7 @@ class Engine:
     def _gradients(
         self, model: IsolatedModel, batch: Batch, choices: RuleChoices
     ) -> tuple[Tensor, Gradients] | set[OutputKey]:
-        """Or else the outputs that the self-check has yet to look at."""
+        """The losses and gradients from one traced pass, or else its outputs if the self-check has yet to see some."""
         traced = TracedPass(CallTracer(model, choices.shared), model, batch)
         losses, keys = traced.losses, {output.key for output in traced.ownership.gradients}
         if not keys <= choices.examined:
@@ -104,11 +103,11 @@ class Engine:
     def _general(
         self, model: IsolatedModel, batch: Batch, names: Collection[str], choices: RuleChoices, losses: Tensor
     ) -> dict[str, list[Term]]:
+        """The gradients of the parameters `names` by `vmap` where that works, and else by a loop over the samples."""
         key = frozenset(names)
         if batch.size > 1 and batch.stacked_form() is not None and self._vmap_works.get(key, True):
             try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # about batching rules that torch lacks
+                with uninterrupted(), patches.quiet_vmap, interruptible():
                     terms = by_vmap(model, batch, names)
             except Exception:  # vmap's refusals have no type of their own; a real fault comes up again in the loop
                 self._vmap_works[key] = False

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lpk._data.batches import Batch, map_tensors, tensors
 from lpk._gradients.forms.terms import Dense, Term
-from lpk._isolation.sandbox import IsolatedModel
+from lpk._isolation.model import IsolatedModel
 from lpk._weights import working_dtype
 
 _Key = TypeVar("_Key")

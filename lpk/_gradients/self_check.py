@@ -21,10 +21,10 @@ from lpk._gradients.rows.layouts import Rows
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
 from lpk._gradients.rows.ownership import RowOwners
 from lpk._gradients.tracing.calls import LayerCall
+from lpk._gradients.tracing.interception import listening
 from lpk._gradients.tracing.tracer import CallTracer
-from lpk._isolation.interception import Interceptor
-from lpk._isolation.model import TrackedModel
-from lpk._isolation.sandbox import IsolatedModel
+from lpk._interrupts import interruptible
+from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._weights import flat_gradients, rounding_tolerance
 
 _CHECK_SAMPLES = 13
@@ -37,12 +37,16 @@ CallGradient = tuple[LayerCall, int, Tensor, Rows]
 
 @dataclass
 class RuleChoices:
-    """`rerun` and `general` name the parameters that failed the check with rules, and with calls run again.
+    """What the self-check found: which parameters may use the layer rules, and how `loss_fn` treats a batch.
 
-    `shared` outputs belong to no one sample. `examined` are the calls' outputs that the check has seen or been repeated
-    for, and `returned` are the modules' outputs that the losses depend on. `coupled` says that the samples share even
-    the last of those. `cuts` says that `loss_fn` itself takes rows out of the batch before it calls the model, and
-    `hides_size` that it has been seen to return a number of losses that no shape of the batch shows.
+    | Field | Meaning |
+    | --- | --- |
+    | `rerun`, `general` | The parameters that failed the check with rules, and also with their calls run again |
+    | `shared` | The calls' outputs that belong to no one sample |
+    | `examined` | The calls' outputs that the check has seen, or been repeated for |
+    | `returned`, `coupled` | The modules' outputs that the losses depend on, and whether samples share even the last |
+    | `cuts` | `loss_fn` itself takes rows out of the batch before it calls the model |
+    | `hides_size` | `loss_fn` has been seen to return a number of losses that no shape of the batch shows |
     """
 
     shared: set[OutputKey] = field(default_factory=set)
@@ -62,6 +66,7 @@ class RuleChoices:
     def shares(
         self, arrived: Iterable[CallGradient], size: int, model: TrackedModel, skip: Collection[str]
     ) -> Gradients:
+        """The gradients of `size` samples, from those that `arrived` at calls. Parameters in `skip` are left out."""
         terms: dict[str, list[Term]] = {}
         for call, place, grad, rows in arrived:
             for name, term, _ in call.shares(place, grad, rows, model, skip, self.rerun):
@@ -70,7 +75,7 @@ class RuleChoices:
 
 
 class _CheckTracer(CallTracer):
-    """Also notes what each module returns, and whether rows are taken out of the batch outside any module."""
+    """A tracer that also notes what each module returns, and whether rows are taken outside any module."""
 
     def __init__(self, model: TrackedModel, shared: Collection[OutputKey], batch: Batch) -> None:
         super().__init__(model, shared)
@@ -97,10 +102,11 @@ class _CheckTracer(CallTracer):
 
 
 class TracedPass:
-    """One of lpk's own passes. `calls` has the call that each output came from."""
+    """One of lpk's own forward passes, with its `losses`, the `calls` behind its outputs, and their `ownership`."""
 
     def __init__(self, tracer: CallTracer, model: IsolatedModel, batch: Batch) -> None:
-        self.losses = Interceptor(tracer).during(lambda: model.losses(batch))
+        with listening(tracer), interruptible():
+            self.losses = model.losses(batch)
         if not self.losses.requires_grad:
             raise LPKError(
                 "loss_fn's result does not depend on any trained parameter. "
@@ -110,17 +116,17 @@ class TracedPass:
         self.ownership = RowOwners(self.losses, list(self.calls))
 
     def arrived(self) -> list[CallGradient]:
-        """For the outputs in which no row has several owners."""
+        """The gradient at each call's output in which no row has several owners."""
         gradients, all_rows = self.ownership.gradients, self.ownership.rows
         return [(self.calls[o], o.key.place, grad, rows) for o, grad in gradients.items() if (rows := all_rows[o])]
 
     def mixed(self) -> set[OutputKey]:
-        """The keys of the others."""
+        """The keys of the outputs in which a row has several owners."""
         return {output.key for output, rows in self.ownership.rows.items() if rows is None}
 
 
 def random_weights(losses: Tensor) -> Tensor:
-    """Distinct, since a plain sum would miss rows that are credited to the wrong sample."""
+    """A different weight for each loss, since a plain sum would miss rows that are credited to the wrong sample."""
     order = torch.randperm(len(losses), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
     return (0.5 + order / len(losses)).to(losses)
 
@@ -134,7 +140,7 @@ def _shake(model: IsolatedModel) -> None:
 
 
 def check_rules(model: IsolatedModel, batch: Batch, earlier: RuleChoices, training: bool) -> RuleChoices:
-    """`earlier`, extended by checking the fast path against autograd under random weights for the samples."""
+    """The `earlier` choices, extended by checking the rules against autograd under random weights for the samples."""
     choices, small = earlier.copy(), batch.few(_CHECK_SAMPLES)
     _shake(model)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
@@ -167,12 +173,12 @@ def check_rules(model: IsolatedModel, batch: Batch, earlier: RuleChoices, traini
 
 
 def coarsest_rounding(graph: Graph) -> float:
-    """A model may do a part of its work in lower precision than its parameters have."""
+    """The rounding of the coarsest dtype in `graph`: a model may work in lower precision than its parameters have."""
     return max(torch.finfo(dtype).eps for dtype in graph.dtypes() if dtype.is_floating_point)
 
 
 def _demote_failures(choices: RuleChoices, model: IsolatedModel, traced: TracedPass) -> None:
-    """Parameters of a call whose rows are mixed take the general path only in passes where that happens."""
+    """Add to `choices` the parameters that fail. Those of a call whose rows are mixed are settled in each pass."""
     arrived, losses = traced.arrived(), traced.losses
     fails = weighted_check(model, losses, choices.epsilon)
     unsettled = set(model.parameters) - choices.general - {name for key in traced.mixed() for name in key.parameters}

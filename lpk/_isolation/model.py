@@ -1,34 +1,21 @@
-"""A model together with the parameters that are tracked, and using the user's own without leaving a trace."""
+"""A model together with the parameters that are tracked."""
 
-import functools
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lpk import _torch
+from lpk._data.batches import Batch, LossFn, require_losses
 from lpk._errors import LPKError, require_module
-from lpk._isolation.randomness import without_drawing
-from lpk._isolation.twin import CONTAINERS, GENERATORS, Twin
-from lpk._restoring import restoring
-
-_T = TypeVar("_T")
-
-# Tensors up to this size are copied for each of lpk's passes, in case the pass writes to them.
-SMALL_TENSOR_BYTES = 2**16
 
 
 class TrackedModel:
-    """`parameters` are those of interest, by name; some may live outside `module`.
+    """A `module`, and by name the `parameters` whose gradients are wanted. Some of those may live outside it."""
 
-    A stand-in is what a sandbox hands out: nothing done to it reaches training.
-    """
-
-    def __init__(self, module: nn.Module, parameters: Mapping[str, Tensor], is_stand_in: bool = False) -> None:
-        self.module, self.parameters, self._is_stand_in = module, dict(parameters), is_stand_in
+    def __init__(self, module: nn.Module, parameters: Mapping[str, Tensor]) -> None:
+        self.module, self.parameters = module, dict(parameters)
         self.device = next(iter(parameters.values())).device
 
     @staticmethod
@@ -44,13 +31,14 @@ class TrackedModel:
         return model
 
     def module_names(self) -> dict[int, str]:
-        """By `id`, as the model is now: modules may be added at any time."""
+        """Each module's name by its `id`, as the model is now: modules may be added at any time."""
         return {id(module): name for name, module in self.module.named_modules()}
 
     def training_modules(self) -> list[nn.Module]:
         return [module for module in self.module.modules() if module.training]
 
     def epsilon(self) -> float:
+        """The rounding of the coarsest dtype among the parameters."""
         return max(torch.finfo(parameter.dtype).eps for parameter in self.parameters.values())
 
     def buffer_slots(self) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -64,62 +52,24 @@ class TrackedModel:
     def buffers(self) -> dict[str, Tensor]:
         return {name: slots[key] for name, slots, key in self.buffer_slots()}
 
-    def undoing(self, work: Callable[[], _T], largest: int = SMALL_TENSOR_BYTES) -> _T:
-        """Run `work` on the model itself, without the user's gradient hooks, and then put everything back.
+    def undoing(self, work: Any) -> Any:
+        from lpk._isolation.borrowing import borrowed
 
-        This is for where no twin can serve. Other threads see the model change meanwhile.
-        """
-        if self._is_stand_in:
-            return work()
-        parts = Twin(self.module, largest)
-        parameters = {id(p): p for p in (*self.module.parameters(), *self.parameters.values())}.values()
-        hooks = [found for parameter in parameters if (found := _torch.gradient_hooks(parameter))]
-        containers = [(container, container.copy()) for container in (*_containers(parts), *hooks)]
-        values = [(parameter, parameter.data, parameter.requires_grad) for parameter in parameters]
-
-        def restore() -> None:
-            for container, contents in containers:
-                _refill(container, contents)
-            for parameter, data, requires_grad in values:
-                parameter.data, parameter.requires_grad = data, requires_grad
-
-        def shielded() -> _T:
-            for found in hooks:
-                found.clear()
-            for container, contents in containers:  # what changes in place cannot be put back, so a copy stands in
-                for key, value in contents.items() if isinstance(contents, dict) else ():
-                    if id(value) in parts.copies and _is_opaque(value) and not isinstance(value, nn.Parameter):
-                        container[key] = parts.copies[id(value)]
-            for _, slots, key in self.buffer_slots():
-                slots[key] = slots[key].detach().clone()
+        with borrowed(self):
             return work()
 
-        return without_drawing(functools.partial(restoring, restore, shielded), self.device)
 
+class IsolatedModel(TrackedModel):
+    """The model as a sandbox hands it out, with the `loss_fn` to call on it. Nothing done to it reaches training."""
 
-def _is_opaque(part: Any) -> bool:
-    return isinstance(part, (Tensor, np.ndarray, *GENERATORS))
+    def __init__(self, module: nn.Module, parameters: Mapping[str, Tensor], loss_fn: LossFn) -> None:
+        super().__init__(module, parameters)
+        self.loss_fn = loss_fn
 
-
-def _containers(parts: Twin) -> Iterator[Any]:
-    for part in parts.originals:
-        if type(part) in CONTAINERS:
-            yield part
-        elif not _is_opaque(part):
-            yield vars(part)
-            yield from (vars(part)[name] for name in _torch.REGISTRIES & vars(part).keys())
-
-
-def _refill(container: Any, contents: Any) -> None:
-    """A dict is never empty in between, since it may be a module's attributes."""
-    if isinstance(container, dict):
-        for key in container.keys() - contents.keys():
-            del container[key]
-        for key, value in contents.items():
-            container[key] = value
-    else:
-        container.clear()
-        (container.extend if isinstance(container, list | deque) else container.update)(contents)
+    def losses(self, batch: Batch) -> Tensor:
+        """One loss for each sample, with its graph: under `no_grad`, attention treats padding differently."""
+        losses = self.loss_fn(self.module, batch.data)
+        return require_losses(losses if batch.picked is None else losses[batch.picked], batch.size)
 
 
 def _refuse_unsupported(model: TrackedModel) -> None:

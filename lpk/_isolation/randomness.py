@@ -1,28 +1,26 @@
 """Keeping lpk's own passes from using up the random numbers that training would have drawn."""
 
-import functools
 import random
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lpk import _torch
-from lpk._restoring import Setting, restoring, with_settings
-
-_T = TypeVar("_T")
+from lpk._interrupts import uninterrupted
+from lpk._torch import patches
 
 
 def random_state(device: torch.device) -> list[Tensor]:
+    """The state of torch's generator for the CPU and, if it is another, of that for `device`."""
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     return [torch.get_rng_state(), *on_device]
 
 
 def set_random_state(state: list[Tensor], device: torch.device) -> None:
-    """An empty `state` changes nothing. Call it within `without_drawing`."""
+    """Go to a `random_state`; an empty one changes nothing. Call it within `without_drawing`."""
     if not state:
         return
     torch.set_rng_state(state[0])
@@ -39,25 +37,40 @@ def _cuda_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
-def rewinding(device: torch.device) -> Callable[[], None]:
-    """A function that puts the generators of torch, NumPy and Python back to where they are now."""
-    state, numpy_state, python_state = random_state(device), np.random.get_state(), random.getstate()
+@contextmanager
+def without_drawing(device: torch.device) -> Iterator[None]:
+    """A block after which the generators of torch, NumPy and Python go on as if it had not run.
 
-    def rewind() -> None:
-        set_random_state(state, device)
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+    Beside another thread, NumPy's and Python's are not rewound, since that thread's numbers would repeat.
+    """
+    is_alone = threading.active_count() == 1
+    with uninterrupted(), torch_rewound(device), others_rewound() if is_alone else patches.diverted_random_numbers():
+        yield
 
-    return rewind
 
-
-def without_drawing(work: Callable[[], _T], device: torch.device) -> _T:
-    """Beside another thread, NumPy's and Python's generators are not rewound: its numbers would repeat."""
+@contextmanager
+def torch_rewound(device: torch.device) -> Iterator[None]:
+    """A block after which torch's generators for the CPU and for `device` are as they were before."""
+    rewound = torch.device("cpu") if device.type == "cuda" else device
+    state = random_state(rewound)
     if device.type == "cuda":
         generator = _cuda_generator(device)
-        on_a_copy = Setting(generator.graphsafe_set_state, generator.graphsafe_get_state(), generator.clone_state())
-        return with_settings([on_a_copy], lambda: without_drawing(work, torch.device("cpu")))
-    if threading.active_count() == 1:
-        return restoring(rewinding(device), work)
-    rewind_torch = functools.partial(set_random_state, random_state(device), device)
-    return restoring(rewind_torch, lambda: with_settings(_torch.diverted_random_numbers(), work))
+        users = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        set_random_state(state, rewound)
+        if device.type == "cuda":
+            generator.graphsafe_set_state(users)
+
+
+@contextmanager
+def others_rewound() -> Iterator[None]:
+    """A block after which NumPy's and Python's generators are as they were before."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

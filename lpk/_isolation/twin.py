@@ -8,7 +8,6 @@ import functools
 import random
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import Any
 
@@ -19,24 +18,26 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from lpk import _torch
-from lpk._restoring import Setting
 
 _IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
 CONTAINERS = _DICTS | {list, deque, set}
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # Objects that a model may point to, and that are no state of its own.
-_FOREIGN = (type, Enum, types.ModuleType, Optimizer, DataLoader, Dataset)
+FOREIGN = (type, Enum, types.ModuleType, Optimizer, DataLoader, Dataset)
 # A longer container, such as a vocabulary or a log, is copied without a look at its items.
-_MOST_ITEMS = 256
-_SEARCH_DEPTH = 4
+MOST_ITEMS = 256
+# Tensors up to this size are copied for each of lpk's passes, in case the pass writes to them.
+SMALL_TENSOR_BYTES = 2**16
 
 
 class Twin:
-    """`copies` maps the `id` of each part of the model to its copy, and `originals` lists the parts that can change.
+    """A copy of a model, as `model`, that shares the large tensors and nothing else that a pass could change.
 
     Tensors of up to `largest` bytes are copied, and so are containers, generators, and plain objects one level deep.
-    Parameters become new leaves on the same memory. Buffers are left for the caller to replace.
+    Parameters become new leaves on the same memory. Buffers are left for the caller to replace. `copies` maps the `id`
+    of each part to its copy, `originals` lists the parts that were copied, and `functions` the hooks and other
+    callables.
     """
 
     def __init__(self, model: nn.Module, largest: int) -> None:
@@ -88,9 +89,9 @@ class Twin:
             return self.copies[id(value)]
         if kind in CONTAINERS:
             copied = self._note(value, value.copy())
-            return self._filled(copied, in_object) if len(value) <= _MOST_ITEMS else copied
+            return self._filled(copied, in_object) if len(value) <= MOST_ITEMS else copied
         if kind is tuple:
-            return tuple(self._filled(list(value), in_object)) if len(value) <= _MOST_ITEMS else value
+            return tuple(self._filled(list(value), in_object)) if len(value) <= MOST_ITEMS else value
         if isinstance(value, Tensor):
             return self._copy_tensor(value)
         if isinstance(value, GENERATORS) or kind is np.ndarray and value.nbytes <= self._largest:
@@ -130,61 +131,10 @@ class Twin:
             return functools.partial(self.redirected(function.func), *map(twin_of, function.args), **keywords)
         return twin_of(function)
 
-    def is_bypassed(self, function: Any) -> bool:
-        """Whether `function`, or a hook or other function that the model holds, refers to the model's own parts.
-
-        Tensors do not count: an optimizer refers to them, and their use is seen as it happens.
-        """
-        if any(hasattr(type(part), "__del__") for part in self.originals if isinstance(part, nn.Module)):
-            return True  # its twin would free what the two share
-        targets = {id(part) for part in self.originals if not isinstance(part, Tensor)}
-        found = [self.redirected(each) for each in (function, *self.functions)]
-        seen = {id(copied) for copied in self.copies.values()}
-        for _ in range(_SEARCH_DEPTH):
-            if not targets.isdisjoint(map(id, found)):
-                return True
-            fresh = {id(value): value for value in found if id(value) not in seen}
-            seen.update(fresh)
-            found = [referent for value in fresh.values() for referent in _referents(value)]
-        return not targets.isdisjoint(map(id, found))
-
 
 def _is_aliased(parameter: Any) -> bool:
-    """A quantized one is not."""
+    """Whether the twin gets a new leaf for this parameter. A quantized one is shared as it is."""
     return type(parameter) is nn.Parameter or parameter is not None and parameter.requires_grad
-
-
-class TouchedOriginalModel(BaseException):
-    """A pass needed what its twin lacks. It is not an Exception, so that it passes through the user's own `try`."""
-
-
-class _Absent(dict[str, Any]):
-    def _missed(self, *args: Any) -> Any:
-        raise TouchedOriginalModel
-
-    __contains__ = __getitem__ = __setitem__ = __iter__ = __len__ = get = items = keys = values = _missed
-
-
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Setting:
-    """If it stayed, it would close a cycle of references, and keep the pass's tensors until garbage is collected."""
-
-    def write(value: Any) -> None:
-        vars(module)["forward"] = value
-        if value is None:
-            del vars(module)["forward"]
-
-    return Setting(write, vars(module).get("forward"), forward)
-
-
-def hollow_twin(model: nn.Module) -> nn.Module | None:
-    """For a pass that replaces `forward`: it has only plain attributes, and raises Missed if more is asked of it."""
-    attributes = {name: value for name, value in vars(model).items() if type(value) in _IMMUTABLE}
-    others = vars(model).keys() - attributes.keys() - _torch.REGISTRIES
-    if _torch.has_hooks(model) or any(hasattr(type(model), name) for name in (*others, "__del__")):
-        return None
-    twin = object.__new__(type(model))
-    vars(twin).update(attributes | {name: _Absent() if name in _torch.CONTENTS else {} for name in _torch.REGISTRIES})
-    return twin
 
 
 def _is_plain_object(value: Any) -> bool:
@@ -192,36 +142,6 @@ def _is_plain_object(value: Any) -> bool:
     kind = type(value)
     written_in_python = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
     special = (
-        isinstance(value, (nn.Module, *_FOREIGN)) or hasattr(kind, "__del__") or bool(getattr(kind, "__slots__", None))
+        isinstance(value, (nn.Module, *FOREIGN)) or hasattr(kind, "__del__") or bool(getattr(kind, "__slots__", None))
     )
     return written_in_python and not special and bool(getattr(value, "__dict__", None))
-
-
-def _referents(value: Any) -> Iterable[Any]:
-    if isinstance(value, types.FunctionType):
-        named = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
-        return [*named, *_cell_contents(value), *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    if isinstance(value, types.MethodType):
-        return value.__self__, value.__func__
-    if isinstance(value, types.BuiltinMethodType):
-        return [value.__self__]
-    if isinstance(value, functools.partial):
-        return value.func, *value.args, *value.keywords.values()
-    if type(value) in CONTAINERS or type(value) is tuple:
-        return [*value, *(value.values() if type(value) in _DICTS else ())] if len(value) <= _MOST_ITEMS else ()
-    return () if isinstance(value, (Tensor, *_FOREIGN)) else list(getattr(value, "__dict__", {}).values())
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
-def _cell_contents(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # a variable that is not assigned yet
-            continue

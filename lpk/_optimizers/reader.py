@@ -1,9 +1,10 @@
 """Reading the optimizers: copies of the gradient before an update, and the update as a linear map after it."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,42 +12,36 @@ from torch.optim import Optimizer
 
 from lpk import _torch
 from lpk._errors import LPKError, NotFinite, is_out_of_memory
-from lpk._isolation.model import TrackedModel
-from lpk._isolation.sandbox import IsolatedModel, Sandbox
+from lpk._isolation.model import IsolatedModel, TrackedModel
+from lpk._isolation.sandbox import Sandbox
 from lpk._optimizers.matrices import Matrix, Sides
 from lpk._optimizers.preconditioner import Preconditioner, Update
 from lpk._optimizers.registry import learning_rates, parameters_of, registration_for
 from lpk._weights import Weights, flat_gradients, rounding_tolerance, working_dtype
 
 Penalty = Callable[[nn.Module], Tensor]
-_T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class BeforeUpdate:
-    """All flattened. `momentum_found` is as in a `StepRecord`."""
+@dataclass
+class OptimizerUpdate:
+    """One optimizer's part of a step, kept until all optimizers have stepped and the step's record can be built.
 
+    The flattened `gradient` is empty if the update changes nothing. `penalty` is the gradient of a declared penalty,
+    and `momentum_found` is as in a `StepRecord`. The other fields are read after the update: `time` is its largest
+    learning rate, and `is_partial` says that it was interrupted with some weights yet to move.
+    """
+
+    optimizer: Optimizer
     gradient: Weights
     penalty: Weights
     momentum_found: dict[str, Tensor | None]
-
-    def beside(self, other: "BeforeUpdate") -> "BeforeUpdate":
-        return BeforeUpdate(self.gradient | other.gradient, self.penalty, self.momentum_found | other.momentum_found)
-
-
-@dataclass(frozen=True)
-class AfterUpdate:
-    """Without an update rule, only the preconditioner's learning rates mean anything. `time` is the largest of them."""
-
-    preconditioner: Preconditioner
-    time: float
-
-    def beside(self, other: "AfterUpdate") -> "AfterUpdate":
-        return AfterUpdate(self.preconditioner.beside(other.preconditioner), max(self.time, other.time))
+    preconditioner: Preconditioner = field(default_factory=lambda: Preconditioner({}, {}, None))
+    time: float = 0.0
+    is_partial: bool = False
 
 
 class OptimizerReader:
-    """With `needs_rule`, an optimizer that has none is refused."""
+    """Reads each step of the `optimizers` by their rules. With `needs_rule`, one that has no rule is refused."""
 
     def __init__(
         self, model: TrackedModel, optimizers: Sequence[Optimizer], penalty: Penalty | None, needs_rule: bool
@@ -70,36 +65,34 @@ class OptimizerReader:
 
     @property
     def may_stray(self) -> bool:
-        """Whether one is a subclass, which may do more than the rule for its base class says."""
+        """Whether an optimizer is a subclass, which may do more than the rule for its base class says."""
         return any(found and found.optimizer_class is not type(own) for own, found in self._registrations.items())
 
-    def before_update(self, optimizer: Optimizer, earlier: BeforeUpdate | None) -> BeforeUpdate | None:
-        """None for an update that will change nothing. `earlier` is that of another optimizer in the same step."""
+    def before_update(self, optimizer: Optimizer, earlier: Sequence[OptimizerUpdate]) -> OptimizerUpdate:
+        """Copy what `optimizer` is about to step on. `earlier` are the updates of other optimizers in the same step."""
         others = {id(p) for own in self.optimizers if own is not optimizer for p in parameters_of(own)}
         grads = {name: p.grad for name, p in self._model.parameters.items() if id(p) not in others}
         scale = getattr(optimizer, "grad_scale", None)
         if skips_the_step(optimizer) or not (gradient := flat_gradients(grads, grads.values(), copy=scale is None)):
-            return None
+            return OptimizerUpdate(optimizer, {}, {}, {})
         if scale is not None:
             gradient = {name: grad / scale for name, grad in gradient.items()}
-        penalty = self._penalty_gradient() if earlier is None else earlier.penalty  # some weights have moved since
-        return BeforeUpdate(gradient, penalty, self._momentum_found(optimizer, gradient))
+        penalty = next((update.penalty for update in earlier if update.gradient), {})  # some weights have moved since
+        if self._penalty is not None and not penalty:
+            with self._calling_users("penalty"):
+                penalty = self._penalty.run(_gradient_of)
+        return OptimizerUpdate(optimizer, gradient, penalty, self._momentum_found(optimizer, gradient))
 
-    def _penalty_gradient(self) -> Weights:
-        if (sandbox := self._penalty) is None:
-            return {}
-        return self._users("penalty", lambda: sandbox.run(_gradient_of))
-
-    def _users(self, what: str, function: Callable[[], _T]) -> _T:
-        """A function of the user's that has never worked is a mistake in use. A later failure is a mishap."""
+    @contextmanager
+    def _calling_users(self, what: str) -> Iterator[None]:
+        """A block that calls a function of the user's. A failure is a mistake in use until it has worked once."""
         try:
-            result = function()
+            yield
         except Exception as error:
             if what in self._has_worked or isinstance(error, LPKError) or is_out_of_memory(error):
                 raise
             raise LPKError(f"The {what} failed with {type(error).__name__}: {error}") from error
         self._has_worked.add(what)
-        return result
 
     def _momentum_key(self, optimizer: Optimizer) -> str | None:
         return None if (registration := self._registrations[optimizer]) is None else registration.momentum_key
@@ -108,6 +101,7 @@ class OptimizerReader:
         return optimizer.state.get(self._model.parameters[name], {}).get(self._momentum_key(optimizer))
 
     def _momentum_found(self, optimizer: Optimizer, gradient: Weights) -> dict[str, Tensor | None]:
+        """Copies of the momenta that are not what the last step left; None for a parameter that has none."""
         found: dict[str, Tensor | None] = {}
         for name in gradient if self._momentum_key(optimizer) else ():
             momentum, left = self._momentum(optimizer, name), self._momenta_left.get(name)
@@ -118,50 +112,58 @@ class OptimizerReader:
         return found
 
     def forget_momenta(self) -> None:
-        """They will be read again before the next step."""
+        """Have the optimizers' momenta copied before the next step, as they are at the first."""
         self._momenta_left = {}
 
-    def moved(self, before: BeforeUpdate, weights: Weights, surely_whole: bool) -> list[str]:
-        """The parameters that the optimizer has stepped, from `weights`. It may have cleared or dropped gradients."""
+    def read(self, update: OptimizerUpdate, weights: Weights, was_interrupted: bool) -> bool:
+        """Complete `update` from its optimizer, which has stepped from `weights`. False if no weight had yet moved."""
 
-        def was_stepped(parameter: Tensor, earlier: Tensor) -> bool:
-            return surely_whole and parameter.grad is not None or not torch.equal(parameter.to(earlier.dtype), earlier)
+        def was_stepped(name: str) -> bool:  # the optimizer may have cleared or dropped gradients
+            parameter, earlier = self._model.parameters[name], weights[name]
+            return (
+                not was_interrupted
+                and parameter.grad is not None
+                or not torch.equal(parameter.to(earlier.dtype), earlier)
+            )
 
-        return [name for name in before.gradient if was_stepped(self._model.parameters[name], weights[name])]
+        moved = list(filter(was_stepped, update.gradient))
+        if was_interrupted and not moved:
+            return False
+        update.is_partial = was_interrupted and any(update.gradient[n].any() for n in update.gradient.keys() - moved)
+        stepped = {id(self._model.parameters[name]): (update.gradient[name], weights[name]) for name in moved}
+        rates = learning_rates(update.optimizer, stepped)
+        update.preconditioner, update.time = (
+            self._preconditioner(update, stepped, rates),
+            max(rates.values(), default=0.0),
+        )
+        return True
 
-    def after_update(
-        self, optimizer: Optimizer, before: BeforeUpdate, weights: Weights, moved: list[str]
-    ) -> AfterUpdate:
-        names = {id(parameter): name for name, parameter in self._model.parameters.items()}
-        stepped = {id(self._model.parameters[name]): (before.gradient[name], weights[name]) for name in moved}
-        rates, registration = learning_rates(optimizer, stepped), self._registrations[optimizer]
-        time = max(rates.values(), default=0.0)
-        if registration is None:
-            return AfterUpdate(Preconditioner({names[id(p)]: Update(lr=lr) for p, lr in rates.items()}, {}, None), time)
-
-        def rule() -> Any:
-            return registration.rule(optimizer, stepped)
-
-        found = self._users("update rule", rule) if registration.is_users else rule()
+    def _preconditioner(self, update: OptimizerUpdate, stepped: Any, rates: dict[Tensor, float]) -> Preconditioner:
+        """The update as its optimizer's rule gives it. Without a rule, only the learning `rates` are known."""
+        names, optimizer = {id(parameter): name for name, parameter in self._model.parameters.items()}, update.optimizer
+        if (registration := self._registrations[optimizer]) is None:
+            return Preconditioner({names[id(p)]: Update(lr=lr) for p, lr in rates.items()}, {}, None)
+        with self._calling_users("update rule") if registration.is_users else nullcontext():
+            found = registration.rule(optimizer, stepped)
         if isinstance(found, Tensor):
             ordered = [parameter for parameter in parameters_of(optimizer) if id(parameter) in names]
             sizes = {names[id(parameter)]: parameter.numel() for parameter in ordered}
             matrix = _checked_matrix(found.to(self._model.device, working_dtype(ordered[0].dtype)), sizes)
-            return AfterUpdate(Preconditioner(dict.fromkeys(sizes, Update(lr=1.0)), {}, matrix), time)
-        updates = {names[id(parameter)]: update for parameter, update in found.items() if id(parameter) in names}
+            return Preconditioner(dict.fromkeys(sizes, Update(lr=1.0)), {}, matrix)
+        updates = {names[id(parameter)]: own for parameter, own in found.items() if id(parameter) in names}
         carries = {name: float(u.carry) for name, u in updates.items() if u.carry or registration.always_remembers}
         if isinstance(optimizer, torch.optim.SGD):  # its first momentum is the gradient, without dampening
-            first = [name for name in carries if before.momentum_found.get(name, True) is None]
+            first = [name for name in carries if update.momentum_found.get(name, True) is None]
             updates |= {name: replace(updates[name], gain=1.0) for name in first}
         for name in carries:
             if (momentum := self._momentum(optimizer, name)) is not None:
                 self._momenta_left[name] = weakref.ref(momentum), _torch.version(momentum)
         sides = {names[id(parameter)]: side for parameter, side in registration.sides(optimizer, stepped).items()}
-        return AfterUpdate(Preconditioner(updates, carries, Sides(sides) if sides else None), time)
+        return Preconditioner(updates, carries, Sides(sides) if sides else None)
 
 
 def skips_the_step(optimizer: Optimizer) -> bool:
-    """A GradScaler leaves skipping, and unscaling, to a fused optimizer."""
+    """Whether a GradScaler has told a fused optimizer to skip this step, as it leaves unscaling to it too."""
     overflow = getattr(optimizer, "found_inf", None)
     return overflow is not None and bool(overflow)
 

@@ -11,6 +11,7 @@ from lpk._data.batches import Batch
 from lpk._data.sequences import sequence_marks
 from lpk._errors import LPKError
 from lpk._gradients.engine import Engine
+from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.sandbox import ModelValues
 from lpk._memory import require_memory
@@ -44,7 +45,7 @@ class Accounts:
 
 
 class Accountant:
-    """Every method replaces the accounts in one assignment, so a fault or an interrupt leaves them whole.
+    """Books steps. Each method replaces the accounts in one assignment, so a fault or an interrupt leaves them whole.
 
     `untracked` has values for other parameters, where the model's own are not the ones to use. Without probes, steps
     are compared with the update rule only if `checks_updates`.
@@ -115,7 +116,13 @@ class Accountant:
         model.parameters |= parameters
 
     def book(self, step: StepRecord, delta: Weights | None = None) -> None:
-        """Whole or not at all, and on all ranks or on none. `delta` saves working out the move of the weights."""
+        """Book `step` whole or not at all, and on all ranks or on none. `delta` is the weights' move, if known."""
+        with interruptible():
+            accounts = self._accounts_after(step, delta)
+            self._ranks.confirm()
+        self._accounts = accounts
+
+    def _accounts_after(self, step: StepRecord, delta: Weights | None) -> Accounts:
         before = self._accounts
         momenta, probes, notes = before.momenta, before.probes, list(step.summary.notes)
         if probes is not None or self._checks_updates:
@@ -134,9 +141,7 @@ class Accountant:
                 if step.preconditioner.carries and probes.window.is_due(momenta.by_cause.get("older_samples", ())):
                     probes, momenta = probes.with_window_turned(), momenta.aged()
         totals = before.totals.after(step.summary).noting(*notes)
-        after = Accounts(before.origin, before.snapshot.after(step.changes), totals, momenta, probes)
-        self._ranks.confirm()
-        self._accounts = after
+        return Accounts(before.origin, before.snapshot.after(step.changes), totals, momenta, probes)
 
     def stop(self, reason: str) -> None:
         self._change(totals=replace(self.totals, stopped=reason))
@@ -148,17 +153,17 @@ class Accountant:
         self._change(totals=replace(self.totals, recording_stopped=reason))
 
     def settle(self) -> None:
-        """Finish all that needs the model."""
+        """Finish the last term of the kernel, which is all that may still need the model."""
         if (probes := self._accounts.probes) is not None and probes.kernel is not None:
             self._change(probes=replace(probes, kernel=probes.kernel.settled()))
 
     def drop_kernel(self) -> None:
-        """For when it cannot be settled."""
+        """Give up the kernel, for when `settle` has failed."""
         if (probes := self._accounts.probes) is not None:
             self._change(probes=replace(probes, kernel=None))
 
     def result(self, *notes: str) -> Run:
-        """Call `settle` first, and call this on every rank. `notes` are for this result alone."""
+        """The Run so far, with `notes` for it alone. Call `settle` first, and call this on every rank."""
         accounts, options = self._accounts, self._options
         totals, figures = accounts.totals.noting(*notes).joined(self._ranks), None
         if (probes := accounts.probes) is not None:
@@ -179,7 +184,7 @@ class Accountant:
         return figures
 
     def uses(self) -> list[ResourceUse]:
-        """Of memory and disk, as the steps so far show them."""
+        """The memory and disk that the run will take, as the steps so far show it."""
         accounts = self._accounts
         copies = [accounts.snapshot.weights] * _COPIES_OF_WEIGHTS + list(accounts.momenta.by_cause.values()) * 2
         size = sum(tensor.nbytes for weights in copies for tensor in weights.values())
@@ -192,11 +197,11 @@ class Accountant:
             probes.trim()
 
     def waiting_bytes(self) -> int:
-        """What only an exact `state` has: the steps that wait for the sweep."""
+        """The size of the steps that wait for the sweep, which only an exact `state` holds."""
         return 0 if (probes := self._accounts.probes) is None else probes.window.nbytes
 
     def state(self, exact: bool) -> dict[str, Any]:
-        """Call `settle` first."""
+        """The accounts for a tracker's state; unless `exact`, without the waiting steps. Call `settle` first."""
         accounts = self._accounts
         if not exact and accounts.probes is not None:
             probes = accounts.probes.without_window(accounts.totals.samples, self._options)
@@ -223,7 +228,7 @@ class Accountant:
         return Accounts(origin, snapshot, totals, Momenta(build(state["momenta"])), probes)
 
     def restore(self, accounts: Accounts, parameters: Mapping[str, Tensor]) -> None:
-        """`parameters` are those that the accounts track."""
+        """Go on from `accounts`, which track these `parameters`."""
         self._engine.forget_rule_choices()
         self._engine.model.parameters = dict(parameters)
         self._accounts = replace(accounts, totals=accounts.totals.reserving(self.totals.samples))

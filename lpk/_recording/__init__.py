@@ -1,1 +1,1 @@
-"""A run's step records on disk, and the accounts of such a run for probes chosen later."""
+"""Recordings on disk: writing them, reading them, and running their steps again."""

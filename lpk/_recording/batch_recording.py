@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from lpk._data.batches import LossFn
 from lpk._errors import LPKError
+from lpk._interrupts import interruptible
 from lpk._recording.batch_step import BatchStep, Checkpoint
 from lpk._recording.folder import RecordingReader
 from lpk._recording.reference_call import opened_for
@@ -17,7 +19,7 @@ from lpk._storage.files import PathLike
 
 
 class BatchRecording:
-    """`rerun` stands at the start. `checkpoints` are the numbers of steps after which there is one, from 0."""
+    """A recording with a `rerun` that stands at its start. There is a checkpoint after each of `checkpoints` steps."""
 
     def __init__(
         self, reader: RecordingReader, model: nn.Module, loss_fn: LossFn, optimizer: Any, penalty: Any
@@ -46,7 +48,7 @@ class BatchRecording:
         penalty: Any,
         require: Callable[[list[str]], None] = lambda kinds: None,
     ) -> "BatchRecording":
-        """`require` may refuse the kinds of the optimizers. Warns of a recording that ended early."""
+        """The recording in `folder`, with a warning if it ended early. `require` may refuse its kinds of optimizer."""
         reader = opened_for(folder, model, loss_fn)
         require(reader.start.get("optimizers", []))
         recording = BatchRecording(reader, model, loss_fn, optimizer, penalty)
@@ -63,7 +65,7 @@ class BatchRecording:
         return int(start)
 
     def steps(self, first: int, last: int) -> Iterator[tuple[int, BatchStep]]:
-        """Those after step `first`, up to step `last`, with their numbers."""
+        """The steps after step `first`, up to step `last`, with their numbers."""
         return ((number, self.reader.step(number)) for number in range(first + 1, last + 1))
 
     def checkpoint(self, number: int) -> Checkpoint:
@@ -84,18 +86,10 @@ class BatchRecording:
     def go_to(self, number: int) -> None:
         """Bring `rerun` to where training was after so many steps."""
         self.load(first := max(found for found in self.checkpoints if found <= number))
-        for later, step in self.steps(first, number):
-            self.checking(later, lambda: self.rerun.step(step))  # noqa: B023
-
-    def checking(self, number: int, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except StepDiffers as error:
-            raise LPKError(
-                f"Step {number} does not come out as it was recorded: {error}. Pass the loss_fn, penalty and optimizer "
-                "that were trained with. If they are, the loop did something that is not recorded, or this machine "
-                "rounds otherwise and training is chaotic; use the same device, torch and number of threads."
-            ) from None
+        with self.rerun.isolated(), interruptible():
+            for later, step in self.steps(first, number):
+                with checking(later):
+                    self.rerun.step(step)
 
     def retrain(self, kept: Tensor, start: int) -> None:
         """Bring `rerun` to the end, with each sample's loss terms times its entry of `kept` after `start` steps.
@@ -104,11 +98,26 @@ class BatchRecording:
         """
         self.go_to(start)
         rerun, is_as_recorded = self.rerun, True
-        for number, step in self.steps(start, len(self)):
-            if is_as_recorded and any((kept[one.ids] != 1).any() for one in step.passes):
-                is_as_recorded, before = False, rerun.checkpoint()
-                self.checking(number, lambda: rerun.step(step))  # noqa: B023
-                self.restore(before)
-            self.checking(number, lambda: rerun.step(step, None if is_as_recorded else kept))  # noqa: B023
-            if is_as_recorded and number in self.checkpoints:  # so that rounding does not add up
-                self.load(number)
+        with rerun.isolated(), interruptible():
+            for number, step in self.steps(start, len(self)):
+                with checking(number):
+                    if is_as_recorded and any((kept[one.ids] != 1).any() for one in step.passes):
+                        is_as_recorded, before = False, rerun.checkpoint()
+                        rerun.step(step)
+                        self.restore(before)
+                    rerun.step(step, None if is_as_recorded else kept)
+                if is_as_recorded and number in self.checkpoints:  # so that rounding does not add up
+                    self.load(number)
+
+
+@contextmanager
+def checking(number: int) -> Iterator[None]:
+    """A block that runs step `number` again. If the step comes out otherwise, the error says what may be the cause."""
+    try:
+        yield
+    except StepDiffers as error:
+        raise LPKError(
+            f"Step {number} does not come out as it was recorded: {error}. Pass the loss_fn, penalty and optimizer "
+            "that were trained with. If they are, the loop did something that is not recorded, or this machine "
+            "rounds otherwise and training is chaotic; use the same device, torch and number of threads."
+        ) from None

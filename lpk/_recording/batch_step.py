@@ -44,7 +44,7 @@ class RecordedPass:
 @stored_as("Clip")
 @dataclass(frozen=True)
 class Clip:
-    """Of the gradients of the parameters `names`: by their joint norm of this `order`, or by value if that is None."""
+    """A clip of the gradients of the parameters `names`: by their joint norm of this `order`, or if None by value."""
 
     names: list[str]
     limit: float
@@ -54,11 +54,12 @@ class Clip:
 @stored_as("BatchStep")
 @dataclass(frozen=True)
 class BatchStep:
-    """The gradient is that of the `passes` and of `penalty` times the penalty, times `scale`, after the `clips`.
+    """All that it takes to run one step again, and digests of how it came out.
 
-    `groups` has each optimizer's parameter groups, with the names of the trained parameters under "params", and
-    `stepped` the numbers of the optimizers that stepped. `with_gradient` are the parameters that had a gradient, if
-    only of zeros. The digests are of the optimizers' gradient, which is good to `epsilon`, and of the weights' move.
+    Its gradient is that of the `passes` and of `penalty` times the penalty, times `scale`, after the `clips`. `groups`
+    has each optimizer's parameter groups, with the names of the trained parameters under "params", and `stepped` the
+    numbers of the optimizers that stepped. `with_gradient` are the parameters that had a gradient, if only of zeros.
+    The digests are of the optimizers' gradient, which is good to `epsilon`, and of the weights' move.
     """
 
     passes: list[RecordedPass]
@@ -90,7 +91,7 @@ class Checkpoint:
 
 @functools.cache
 def _signs(device: torch.device) -> Tensor:
-    """From a formula, since a generator's numbers may change with torch's version."""
+    """Fixed signs, from a formula, since a generator's numbers may change with torch's version."""
     return ((torch.arange(_SIGNS, device="cpu") ** 2 * 2654435761 >> 17 & 1) * 2.0 - 1).to(device)
 
 

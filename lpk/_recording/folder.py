@@ -25,7 +25,7 @@ def checkpoint_name(number: int) -> str:
 
 
 def own_files(folder: Path) -> list[Path]:
-    """Latest first, so that removing them in order leaves a recording of fewer steps."""
+    """The files of a recording in `folder`, latest first: removing them in order leaves one of fewer steps."""
     return sorted((path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)), reverse=True)
 
 
@@ -35,7 +35,7 @@ def step_numbers(folder: Path, of: str = "step") -> list[int]:
 
 
 class RecordingReader:
-    """`start` is the content of the first file. Iterating gives the steps."""
+    """Reads a recording. `start` is the content of its first file, and iterating gives its steps."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         if not (folder / START).is_file():

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from lpk._data.batches import Batch, LossFn, leaves, map_tensors
 from lpk._errors import LPKError, require_module
-from lpk._isolation.interception import CallListener, Interceptor
-from lpk._isolation.model import TrackedModel
-from lpk._isolation.sandbox import IsolatedModel, ModelValues, Sandbox
+from lpk._gradients.tracing.interception import CallListener, listening
+from lpk._interrupts import interruptible
+from lpk._isolation.model import IsolatedModel, TrackedModel
+from lpk._isolation.sandbox import ModelValues, Sandbox
 from lpk._recording.folder import RecordingReader
 from lpk._storage.files import PathLike
 from lpk._storage.plain import stored_as, to_plain
@@ -22,7 +23,7 @@ from lpk._weights import Weights, rounding_tolerance, working_dtype
 @stored_as("Witness")
 @dataclass(frozen=True)
 class ReferenceCall:
-    """The parameters' shapes alone cannot tell a tanh network from a ReLU one."""
+    """A module's call and its result at the first weights. Shapes alone cannot tell a tanh network from a ReLU one."""
 
     module: str
     args: list[Any]
@@ -31,7 +32,7 @@ class ReferenceCall:
 
 
 class _LastCall(CallListener):
-    """The last module call that can be stored, which is the outermost where there is one."""
+    """Finds the last module call that can be stored, which is the outermost where there is one."""
 
     def __init__(self, model: IsolatedModel) -> None:
         self._names = model.module_names()
@@ -55,10 +56,11 @@ def _outputs(model: IsolatedModel, module: str, args: Any, kwargs: Any) -> list[
 
 def take_reference_call(model: IsolatedModel, batch: Batch) -> ReferenceCall | None:
     last = _LastCall(model)
-    try:
-        Interceptor(last).during(lambda: model.losses(batch.few(2).to(model.device)))
-    except (IndexError, RuntimeError, ValueError, LPKError):  # its rows are not samples that can stand alone
-        Interceptor(last).during(lambda: model.losses(batch.to(model.device)))
+    with listening(last), interruptible():
+        try:
+            model.losses(batch.few(2).to(model.device))
+        except (IndexError, RuntimeError, ValueError, LPKError):  # its rows are not samples that can stand alone
+            model.losses(batch.to(model.device))
     if last.found is None:
         return None
     module, args, kwargs = last.found
@@ -77,7 +79,7 @@ def opened_for(folder: PathLike, model: nn.Module, loss_fn: LossFn) -> Recording
     _require_same_parameters(parameters, initial.weights)
     sandbox = Sandbox(TrackedModel(model, {name: parameters[name] for name in start["tracked"]}), loss_fn)
     if start["witness"] is not None:
-        sandbox.run(lambda stand_in: _require_same_function(stand_in, start["witness"], start["epsilon"]), initial)
+        sandbox.run(lambda isolated: _require_same_function(isolated, start["witness"], start["epsilon"]), initial)
     return recording
 
 
@@ -97,7 +99,7 @@ def _require_same_parameters(parameters: Weights, recorded: Weights) -> None:
 
 
 def _require_same_function(model: IsolatedModel, call: ReferenceCall, epsilon: float) -> None:
-    """`model` must be at the recording's first weights."""
+    """Refuse a `model` that, at the recording's first weights, gives another result for `call`."""
     refusal = "The model computes something else than the recorded one at the same weights; pass the same architecture."
     try:
         outputs = _outputs(model, call.module, call.args, call.kwargs)

@@ -1,37 +1,38 @@
 """Running recorded steps again, on a twin of the model and with optimizers of its own."""
 
+import functools
 import itertools
-from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lpk import _torch
 from lpk._data.batches import LossFn, map_tensors, require_losses
 from lpk._errors import LPKError
-from lpk._isolation.interception import autocast_settings
-from lpk._isolation.model import SMALL_TENSOR_BYTES, TrackedModel
-from lpk._isolation.precision import as_in_training
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.own_work import autocast
 from lpk._isolation.randomness import set_random_state, without_drawing
-from lpk._isolation.twin import Twin, replaced_forward
+from lpk._isolation.replaced_calls import replaced_calls
+from lpk._isolation.tripwire import refers_to_original
+from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
 from lpk._recording.batch_step import BatchStep, Checkpoint, Clip, NotRepeatable, RecordedPass, digest
 from lpk._recording.stored_batch import restored
 from lpk._recording.stored_optimizers import rebuilt, set_groups, states_of
-from lpk._restoring import Setting, with_settings
-from lpk._samples.cutting import naming_failure
+from lpk._samples.cutting import blaming_loss_fn
+from lpk._torch import patches
+from lpk._torch.precision import Precision
 from lpk._weights import Weights, rounding_tolerance
 
-_T = TypeVar("_T")
 # Other arithmetic may tip a ReLU, and Adam scales even a gradient that is mere rounding up to a full step.
 _GRADIENT_TOLERANCE, _MOVE_TOLERANCE = 0.02, 0.25
 
 
 class Rerun:
-    """`module` shares the given model's frozen weights, and nothing that it changes. Use it within `isolated`.
+    """Runs recorded steps on `module`, a twin that shares only the frozen weights of `model`. Use it within `isolated`.
 
-    `kinds` and `optimizer` are as for `rebuilt`, and `first` is any step.
+    `kinds` and `optimizer` are as for `rebuilt`, and `first` is any step of the recording.
     """
 
     def __init__(
@@ -51,21 +52,27 @@ class Rerun:
         self.set_buffers(self._model.buffers())
 
     def adopted(self, function: Any) -> Any:
-        """A function of the user's, for use on `module`."""
+        """A `function` of the user's, made to work on `module`. Refuses one that holds the model itself."""
         if not callable(function):
             raise LPKError(f"Expected a function of the model, and got a {type(function).__name__}.")
-        if self._twin.is_bypassed(function):
+        if refers_to_original(self._twin, function):
             raise NotRepeatable(
                 f"{getattr(function, '__name__', 'A function')}, or a hook, refers to the model itself, as by a "
                 "closure, so it cannot be run on another. Let it use only the model that it is called with."
             )
         return self._twin.redirected(function)
 
-    def isolated(self, work: Callable[[], _T]) -> _T:
-        """With gradients, at the precision of training, and without using up random numbers."""
-        settings = [Setting(torch.set_grad_enabled, torch.is_grad_enabled(), True), _torch.direct_checkpoints()]
-        settings += [*as_in_training(), *autocast_settings(self.device, None)]
-        return without_drawing(lambda: with_settings(settings, work), self.device)
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """The block in which steps are run: with gradients, at training's precision, and using no random numbers."""
+        with (
+            without_drawing(self.device),
+            torch.enable_grad(),
+            patches.direct_checkpoints,
+            Precision.of(self.device).set(full=False),
+            autocast(self.device, None),
+        ):
+            yield
 
     # The state.
 
@@ -116,7 +123,7 @@ class Rerun:
         return trained
 
     def losses(self, one: RecordedPass, announce: Callable[[Any, Tensor], None] | None = None) -> Tensor:
-        """The forward pass. `announce` gets the batch and its ids just before."""
+        """Run the forward pass of `one`, and return its losses. `announce` gets the batch and its ids just before."""
         in_eval, data = set(one.in_eval), restored(one.batch, self.device)
         modules = dict(self.module.named_modules())
         for name, module in modules.items():
@@ -127,27 +134,21 @@ class Rerun:
         set_random_state(one.random_state, self.device)
         if announce is not None:
             announce(data, one.ids)
-        settings = autocast_settings(self.device, vars(torch)[one.autocast] if one.autocast else None)
-        for name in {name for name, state in one.module_states if state is not None}:
-            settings.append(self._starting_from(name, deque(s for own, s in one.module_states if own == name)))
-        losses = naming_failure(
-            "a recorded batch", lambda: with_settings(settings, lambda: self.loss_fn(self.module, data))
-        )
+        drawing = {name for name, state in one.module_states if state is not None}
+        starts = [
+            (name, functools.partial(self._from_state, state)) for name, state in one.module_states if name in drawing
+        ]
+        dtype = vars(torch)[one.autocast] if one.autocast else None
+        with blaming_loss_fn("a recorded batch"), replaced_calls(self.module, starts), autocast(self.device, dtype):
+            losses = self.loss_fn(self.module, data)
         return require_losses(losses, len(one.ids))
 
-    def _starting_from(self, name: str, states: deque[Any]) -> Setting:
-        module = self.module.get_submodule(name)
-        forward = module.forward
-
-        def from_its_state(*args: Any, **kwargs: Any) -> Any:
-            if states and torch.is_grad_enabled():
-                set_random_state(states.popleft() or [], self.device)
-            return forward(*args, **kwargs)
-
-        return replaced_forward(module, from_its_state)
+    def _from_state(self, state: list[Tensor] | None, forward: Any, args: Any, kwargs: Any) -> Any:
+        set_random_state(state or [], self.device)
+        return forward(*args, **kwargs)
 
     def backward(self, step: BatchStep, kept: Tensor | None = None, announce: Any = None) -> None:
-        """Leaves the gradient before clipping. `kept` has a factor on the loss terms of each sample."""
+        """Run the passes of `step`, leaving the gradient before clipping. `kept` scales each sample's loss."""
         trained = list(self.prepare(step).values())
         first = self.buffers() if step.passes[-1].rank else {}
         left = first
@@ -181,7 +182,7 @@ class Rerun:
             nn.utils.clip_grad_norm_(parameters, clip.limit, clip.order)
 
     def update(self, step: BatchStep, checked: bool) -> None:
-        """From the clipped gradient. If `checked`, raises Differs unless it comes out as recorded."""
+        """Step the optimizers on the clipped gradient. If `checked`, raise StepDiffers unless all is as recorded."""
         moved = [self.parameters[name].detach() for name in step.with_gradient]
         if checked:
             grads = [self.parameters[name].grad for name in step.with_gradient]
@@ -197,7 +198,7 @@ class Rerun:
             _require_close("move of the weights", digest(moves), step.move_digest, _MOVE_TOLERANCE)
 
     def step(self, step: BatchStep, kept: Tensor | None = None, announce: Any = None) -> None:
-        """It is checked against the recorded one, unless `kept` is given."""
+        """Run a whole step. It is checked against the recorded one, unless `kept` changes it."""
         self.backward(step, kept, announce)
         for clip in step.clips:
             self.clip(clip)
@@ -215,6 +216,6 @@ def _require_close(what: str, found: Tensor, recorded: Tensor, tolerance: float)
 
 
 def _placed(state: dict[str, Any], group: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """torch counts steps on the CPU, except in its fused and capturable optimizers."""
+    """An optimizer's `state` on `device`. torch counts steps on the CPU, except if fused or capturable."""
     counting = device if group.get("fused") or group.get("capturable") else "cpu"
     return {k: v.to(counting if k == "step" else device) if isinstance(v, Tensor) else v for k, v in state.items()}

@@ -8,8 +8,9 @@ from torch import nn
 from lpk._data.batches import LossFn
 from lpk._errors import LPKError, NotFinite
 from lpk._gradients.engine import Engine
-from lpk._isolation.interception import unobserved
+from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
+from lpk._isolation.own_work import own_work
 from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget
 from lpk._path.accountant import Accountant
@@ -35,6 +36,7 @@ def replay_shares(
     budget: Budget,
     progress: bool,
 ) -> Run:
+    """The Run that booking each step of `recording` gives for these probes."""
     start, parameters = recording.start, Weights(model.named_parameters())
     if options.tokens and not start["tokens"]:
         raise LPKError(
@@ -45,14 +47,11 @@ def replay_shares(
     origin = RunOrigin(start["method"], start["weights"], start["epsilon"])
     snapshot = ModelSnapshot(start["tracked"], start["buffers"], {})
     accountant = Accountant(Engine(sandbox, budget), origin, snapshot, options, Ranks(), start["untracked"])
-
-    def replayed() -> Run:
+    with own_work(sandbox.model.device), interruptible():
         accountant.add_probes(probes, probe_groups)
         _book_all(accountant, recording, parameters, progress)
         accountant.settle()
         return accountant.result()
-
-    return unobserved(replayed, sandbox.model.device)
 
 
 def _book_all(accountant: Accountant, recording: RecordingReader, parameters: Weights, progress: bool) -> None:

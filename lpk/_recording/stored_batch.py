@@ -27,7 +27,7 @@ class _Fields(dict[Any, Any]):
 
 
 def stored(data: Any) -> Any:
-    """Its tensors are copies. A container becomes a pair of its kind and its content."""
+    """`data` as plain values and copies of its tensors. A container becomes a pair of its kind and its content."""
     if data is None or isinstance(data, bool | int | float | str | np.generic):
         return data
     if isinstance(data, Tensor):
@@ -54,7 +54,7 @@ def _stored_items(items: Mapping[Any, Any]) -> list[Any]:
 
 
 def restored(plain: Any, device: torch.device) -> Any:
-    """With copies of its tensors, since `loss_fn` may write to them."""
+    """The batch that was `stored` as `plain`, with copies of its tensors, since `loss_fn` may write to them."""
     if not isinstance(plain, list):
         return plain.to(device, copy=True) if isinstance(plain, Tensor) else plain
     kind, content = plain

@@ -19,7 +19,7 @@ _ATTACHED = ("step", "grad_scale", "found_inf")
 
 
 def kind_of(optimizer: Optimizer) -> str:
-    """Such as "torch.optim.SGD"."""
+    """The name under which an optimizer's class is recorded, such as "torch.optim.SGD"."""
     kind = type(optimizer)
     return f"{'torch.optim' if getattr(torch.optim, kind.__name__, None) is kind else kind.__module__}.{kind.__name__}"
 
@@ -33,7 +33,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def groups_of(optimizer: Optimizer, names: Mapping[int, str]) -> list[dict[str, Any]]:
-    """`names` are by `id`. A setting that is no plain value is left to the optimizer that is given again."""
+    """The plain settings of each group, with its parameters' `names`. Others are left to the optimizer given again."""
     return [
         {key: to_plain(value) for key, value in group.items() if key != "params" and _is_plain(value)}
         | {"params": [names[id(parameter)] for parameter in group["params"] if parameter.requires_grad]}
@@ -42,7 +42,7 @@ def groups_of(optimizer: Optimizer, names: Mapping[int, str]) -> list[dict[str, 
 
 
 def states_of(optimizers: Sequence[Optimizer], names: Mapping[int, str]) -> dict[str, dict[str, Any]]:
-    """Copies, on the devices where they are."""
+    """Copies of the optimizers' states, on their devices, under the `names` that the parameters' `id`s have."""
     states = {names[id(p)]: state for own in optimizers for p, state in own.state.items() if id(p) in names}
     if not _is_plain(states):
         raise NotRepeatable("The optimizer's state holds more than tensors, numbers and text, so it cannot be stored.")

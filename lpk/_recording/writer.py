@@ -55,7 +55,7 @@ class _Claim:
 
 
 class RecordingWriter:
-    """Rank 0 writes the steps of all ranks. `token` tells this recording from any other in the same place.
+    """Writes the files of one recording; rank 0 does so for all. `token` tells it from any other in the same place.
 
     `taken_over` says that a newer tracker has been given the folder to overwrite or resume.
     """
@@ -92,7 +92,7 @@ class RecordingWriter:
             )
 
     def _claim_folder(self) -> str | None:
-        """Returns why it cannot be claimed."""
+        """Take the right to write in the folder, or return why that cannot be done."""
         folder = self._folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -138,7 +138,7 @@ class RecordingWriter:
             )
 
     def begin(self, batch: Batch, start: ModelSnapshot, extra: dict[str, Any]) -> None:
-        """Call it before each training pass. An old recording stays until the new one has a step."""
+        """Write the first file, unless that is done. An old recording stays until the new one has a step."""
         if self._begun or self._claim is None:
             return
         values = ModelValues(start.weights, start.buffers)
@@ -160,7 +160,7 @@ class RecordingWriter:
         self._begun = True
 
     def _publish(self) -> None:
-        """Put the new start in the place of any old recording. It can be repeated after an interrupt."""
+        """Put the new start in the place of any old recording, unless that is done."""
         assert self._claim is not None
         if _staged(self._folder / START).exists():
             for path in own_files(self._folder):
@@ -170,7 +170,7 @@ class RecordingWriter:
             _staged(self._folder / START).replace(self._folder / START)
 
     def whole(self, step: StepRecord) -> StepRecord:
-        """With the samples of all ranks, each of which must call it."""
+        """`step` with the samples of all ranks, each of which must call this."""
         if self._ranks.size == 1:
             return step
         summaries, shares, samples = zip(*self._ranks.gather((step.summary, step.shares, step.samples)), strict=True)
@@ -188,7 +188,7 @@ class RecordingWriter:
         return replace(step, summary=summary, shares=[b for batches in shares for b in batches], samples=max(samples))
 
     def write(self, number: int, step: StepRecord | BatchStep) -> None:
-        """`step` must be whole. Writing it again does no harm."""
+        """Write step `number`, which must have the samples of all ranks."""
         if self.taken_over:
             raise LPKError(f"A newer tracker has taken over {self._folder}.")
         if self._claim is None:
@@ -208,12 +208,12 @@ class RecordingWriter:
         self.steps = number
 
     def is_checkpoint_due(self, size: int) -> bool:
-        """For one of about `size` bytes. They take no more space than the steps do, within limits."""
+        """Whether to write one of about `size` bytes now. Within limits, they take no more space than the steps."""
         interval = min(max(size // max(1, self._step_bytes), _FEWEST_STEPS), _MOST_STEPS)
         return self._claim is not None and self.steps % interval == 0
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Of training as the last step written left it."""
+        """Write training's state as the last step written left it, unless that is done."""
         if self._claim is not None and self.steps and not (path := self._folder / checkpoint_name(self.steps)).exists():
             files.write(path, "checkpoint", checkpoint)
 
@@ -224,7 +224,7 @@ class RecordingWriter:
         return ResourceUse(what, remedy, disk=self._step_bytes * steps)
 
     def close(self, finished: bool = True, stopped: str | None = None, cut_short: str | None = None) -> None:
-        """`stopped` says why tracking ended early, and `cut_short` why a recording is not `finished`."""
+        """Let go of the folder. `stopped` says why tracking ended early, and `cut_short` why it is not `finished`."""
         if (claim := self._claim) is not None:
             if cut_short is not None and claim.holds_own_recording and self._record_as == "batches":
                 with suppress(OSError):

@@ -71,6 +71,10 @@ NOTICES = {
         "From step {step}, the sample ids are unchecked: collate_fn changes the samples too much, or at random, to "
         "tell whether it keeps their order. They are right if it does. If not, name the rows with tracker.observe."
     ),
+    "audit_raised": (
+        "The audit of step {step} raised an error, as for lack of memory or in a model that cannot be run a second "
+        "time. Such steps are booked as usual, and do not count as audited."
+    ),
     "new_dataset": "From step {step}, the trainer used a new dataset, and sample ids are indices into that one.",
     "superseded": "After step {step}, a newer tracker followed the model, and this one was closed.",
     "stretch": "This is the stretch after step {step} of a longer run. Other notes count that run's steps.",

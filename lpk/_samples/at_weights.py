@@ -1,4 +1,4 @@
-"""A set of samples at one point in weight space."""
+"""The gradients of a set of samples at one point in weight space."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -17,9 +17,9 @@ _STRIP = 256
 
 
 class GradientsAtWeights:
-    """Evaluates blocks on demand. It keeps the first, and more up to `keep_bytes`.
+    """The losses and gradients of `samples` at some `values`, which may come from a function that is called if needed.
 
-    The values may come from a function, which is called if they are needed.
+    Each block is evaluated on demand. The first is kept, and more up to `keep_bytes`.
     """
 
     def __init__(self, samples: SampleSet, values: ModelValues | Callable[[], ModelValues], keep_bytes: int) -> None:
@@ -29,7 +29,7 @@ class GradientsAtWeights:
 
     @staticmethod
     def holding(samples: SampleSet, gradients: list[Gradients]) -> "GradientsAtWeights":
-        """Given gradients for each block, such as means along a step, to take products of."""
+        """One that holds given `gradients` for each block, such as means along a step, to take products of."""
         point = GradientsAtWeights(samples, ModelValues(), sum(found.nbytes for found in gradients))
         for block, found in enumerate(gradients):
             point.keep(block, Evaluation(torch.empty(0, device="cpu"), found))
@@ -100,7 +100,7 @@ class GradientsAtWeights:
 def _fill_symmetric(
     result: Tensor, left: Gradients, right: Gradients, metric: Metric | None, max_elements: int
 ) -> None:
-    """Only the lower triangle is computed, in strips."""
+    """Fill `result` with the products of `left` and `right`. Only the lower triangle is computed, in strips."""
     for rows in spans(left.size, 1, _STRIP):
         whole = left.size <= _STRIP
         above, own = (right, left) if whole else (right.take(slice(rows.stop)), left.take(rows))

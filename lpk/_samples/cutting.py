@@ -1,63 +1,128 @@
-"""How many samples a batch holds, and whether some can be cut out of it. `loss_fn` is asked for both."""
+"""How many samples a batch holds, and how a set is joined and cut into pieces whose gradients fit the budget."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lpk import _torch
-from lpk._data.batches import Batch, possible_sizes, require_losses, tensors
+from lpk._data.batches import Batch, concatenate, possible_sizes, require_losses, tensors
 from lpk._errors import LossFailed, LPKError, is_out_of_memory
-from lpk._isolation.sandbox import IsolatedModel, ModelValues, Sandbox
+from lpk._gradients.engine import Engine
+from lpk._isolation.model import IsolatedModel
+from lpk._isolation.sandbox import PRESENT, ModelValues
 from lpk._weights import rounding_tolerance
 
-_T = TypeVar("_T")
 _FEW = 16
-
+BATCH_SIZE = 128
+# A pass is given more samples than that only while it takes less than this, or it would fall out of the cache.
+_CACHE_BYTES = 2**24
 COUPLED_REMEDY = (
     "For a contrastive loss, let loss_fn return each sample's own term, such as the distance between its two views; "
     "the loop can go on training the whole loss."
 )
 
 
-def sized(sandbox: Sandbox, data: Any, what: str, at: ModelValues) -> Batch:
-    """`data` on the model's device. Refuses losses that are random or that depend on other samples."""
-    guess = guessed(data, what).to(sandbox.model.device)
-    if guess.size > _FEW and cuts_cleanly(sandbox, guess, at):  # it may be too large to run whole
-        return guess
+class Cutter:
+    """Sizes, joins and cuts the batches of one set, by asking `loss_fn` at the values `at`. `what` names the set."""
 
-    def measure(model: IsolatedModel) -> Batch:
+    def __init__(self, engine: Engine, what: str, at: ModelValues = PRESENT) -> None:
+        self._engine, self._what, self._at = engine, what, at
+        self._forms_that_cut: list[Any] = []
+
+    def sized(self, data: Any) -> Batch:
+        """`data` with as many samples as `loss_fn` gives it losses. Refuses losses that are random or not their own."""
+        if self._cuts_cleanly(guess := guessed(data, self._what)):  # it may be too large to run whole
+            return guess
+        with blaming_loss_fn(self._what):
+            return self._engine.sandbox.run(lambda model: self._run_whole(model, guess.to(model.device)), self._at)
+
+    def _run_whole(self, model: IsolatedModel, guess: Batch) -> Batch:
         losses = counted_losses(model, guess)
         batch = Batch(guess.data, len(losses))
         if not _same(model, counted_losses(model, guess), losses):
             raise LPKError(
-                f"A loss in {what} changed when it was computed again: in eval mode, loss_fn must not be random. For a "
-                "model that samples, put the noise in the batch and pass it to the model, or use the mean in eval mode."
+                f"A loss in {self._what} changed when it was computed again: in eval mode, loss_fn must not be random. "
+                "For a model that samples, put the noise in the batch and pass it to the model, or use the mean in "
+                "eval mode."
             )
         agrees = _cut_agrees(model, batch, losses)
         if agrees is False and batch.stacked_form() is not None:
             raise LPKError(
-                f"A loss in {what} changed when it was computed again beside other samples. loss_fn must give each "
-                f"sample a loss of its own, with no statistics of the batch. {COUPLED_REMEDY}"
+                f"A loss in {self._what} changed when it was computed again beside other samples. loss_fn must give "
+                f"each sample a loss of its own, with no statistics of the batch. {COUPLED_REMEDY}"
             )
         return replace(batch, cuttable=bool(agrees))
 
-    return naming_failure(what, lambda: sandbox.run(measure, at))
+    def _cuts_cleanly(self, guess: Batch) -> bool:
+        """Whether its rows behave as so many samples. Of batches that differ only in their lengths, one is tried."""
+
+        def check(model: IsolatedModel) -> bool | None:
+            few = guess.few(_FEW).to(model.device)
+            return _cut_agrees(model, few, model.losses(few).detach())
+
+        form = [(path, len(shape), dtype) for path, shape, dtype in guess.stacked_form() or ()]
+        if form and guess.size > 1 and form not in self._forms_that_cut:
+            with _trial():
+                self._forms_that_cut += [form] if self._engine.sandbox.run(check, self._at) else []
+        return form in self._forms_that_cut
+
+    def joined(self, batches: Iterable[Batch], in_pieces: bool = True) -> Iterator[Batch]:
+        """`batches` with those of one form joined, since every pass has a fixed cost: `in_pieces`, or all at once."""
+        for form, alike in itertools.groupby(batches, Batch.stacked_form):
+            waiting, count = list[Batch](), 0
+            for batch in alike:
+                if waiting and (form is None or in_pieces and count + batch.size > self.length(batch)):
+                    yield from self._as_one(waiting)
+                    waiting, count = [], 0
+                waiting.append(batch)
+                count += batch.size
+            yield from self._as_one(waiting)
+
+    def _as_one(self, batches: list[Batch]) -> list[Batch]:
+        return [whole] if len(batches) > 1 and self._cuts_cleanly(whole := concatenate(batches)) else batches
+
+    def length(self, batch: Batch, points: int = 1) -> int:
+        """How many samples like these make a piece: so few that their gradients at so many `points` fit the budget."""
+        each = self._engine.bytes_per_sample(batch, self._at)
+        return max(1, min(self._engine.budget.work // (points * each), max(BATCH_SIZE, _CACHE_BYTES // each)))
+
+    def pieces(self, batch: Batch, length: int) -> Iterator[tuple[slice, Batch]]:
+        """Rows of `batch` and their samples on the model's device, `length` at a time if it can be cut."""
+        length = length if batch.cuttable else batch.size
+        for start in range(0, batch.size, length):
+            rows = slice(start, start + length)
+            piece = batch if batch.size <= length else batch.take(range(batch.size)[rows])
+            yield rows, piece.to(self._engine.model.device)
 
 
-def naming_failure(what: str, work: Callable[[], _T]) -> _T:
+@contextmanager
+def blaming_loss_fn(what: str) -> Iterator[None]:
+    """A block whose failure is reported as that of `loss_fn` on `what`."""
     try:
-        return work()
+        yield
     except Exception as error:
         if isinstance(error, LPKError) or is_out_of_memory(error):
             raise
         raise LossFailed(f"loss_fn failed on {what} with {type(error).__name__}: {error}") from error
 
 
+@contextmanager
+def _trial() -> Iterator[None]:
+    """A block for a trial, whose failure is ignored unless it is for lack of memory."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+
+
 def guessed(data: Any, what: str) -> Batch:
-    """With the size that its shapes suggest."""
+    """`data` as a batch of the size that its shapes suggest. `what` names it in a refusal."""
     if not (sizes := possible_sizes(data)):
         raise LPKError(f"{what} is a {type(data).__name__} with no tensor in it; pass a batch or a DataLoader.")
     if not sizes[0]:
@@ -65,25 +130,15 @@ def guessed(data: Any, what: str) -> Batch:
     return Batch(data, sizes[0])
 
 
-def cuts_cleanly(sandbox: Sandbox, guess: Batch, at: ModelValues) -> bool:
-    """Whether a few rows from all over a batch of plain tensors behave as so many samples."""
-
-    def check(model: IsolatedModel) -> bool:
-        few = guess.few(_FEW).to(model.device)
-        return bool(_cut_agrees(model, few, model.losses(few).detach()))
-
-    return guess.stacked_form() is not None and bool(_or_none(lambda: sandbox.run(check, at)))
-
-
 def counted_losses(model: IsolatedModel, guess: Batch) -> Tensor:
-    """As many as `loss_fn` returns, unless they are plainly not one for each sample."""
+    """The losses that `loss_fn` returns for `guess`, however many, unless they are plainly not one for each sample."""
     losses = model.loss_fn(model.module, guess.to(model.device).data)
     counts = isinstance(losses, Tensor) and losses.ndim == 1 and len(losses) and not _are_terms(losses, guess)
     return require_losses(losses, len(losses) if counts else guess.size).detach()
 
 
 def _are_terms(losses: Tensor, guess: Batch) -> bool:
-    """Whether they are the entries of a table with a row for each sample, such as a loss for each token."""
+    """Whether `losses` are the entries of a table with a row for each sample, such as a loss for each token."""
     if guess.size == 1 or guess.stacked_form() is None or len(losses) in possible_sizes(guess.data):
         return False
     table = _torch.view_base(losses)
@@ -96,20 +151,12 @@ def _cut_agrees(model: IsolatedModel, batch: Batch, losses: Tensor) -> bool | No
     if batch.size == 1:
         return True
     rows = list(range(batch.size - 1, 0, -1))[:_FEW]
-    found = _or_none(lambda: model.losses(batch.take(rows)).detach())
-    return None if found is None else _same(model, found, losses[rows])
-
-
-def _or_none(work: Callable[[], _T]) -> _T | None:
-    try:
-        return work()
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return None
+    with _trial():
+        return _same(model, model.losses(batch.take(rows)).detach(), losses[rows])
+    return None
 
 
 def _same(model: IsolatedModel, a: Tensor, b: Tensor) -> bool:
-    """Many a float64 model does a part of its work in float32."""
+    """Whether two sets of losses agree within float32's rounding: many a float64 model does some work in that."""
     tolerance = 10 * rounding_tolerance(max(model.epsilon(), *(torch.finfo(d).eps for d in (a.dtype, torch.float32))))
     return a.shape == b.shape and not (a - b).norm() > tolerance * (b.norm() + 1e-2)

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lpk._data.batches import Batch
 from lpk._errors import LPKError, is_out_of_memory
+from lpk._interrupts import interruptible
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.sandbox import Sandbox
 
@@ -16,13 +17,13 @@ _BATCH_SIZE = 64
 
 
 def batch_or_loader(sandbox: Sandbox, data: Any, batch_size: int = _BATCH_SIZE) -> Any:
-    """Samples get a loader. A watched loader is unwrapped, since reading it would announce its batches."""
+    """`data` as a batch or a DataLoader. A watched loader is unwrapped, since reading it would announce its batches."""
     data = getattr(data, "__wrapped__", data)
     return DataLoader(data, batch_size) if needs_collating(sandbox, data) else data
 
 
 def needs_collating(sandbox: Sandbox, data: Any) -> bool:
-    """A list may be a batch, such as `[x, y]`. It is one of samples if they are alike and `loss_fn` cannot take it."""
+    """Whether `data` is a Dataset or a list of samples. A list that `loss_fn` can take, as `[x, y]`, is a batch."""
     if isinstance(data, Dataset):
         return True
     if not isinstance(data, list) or len({_form(item) for item in data}) != 1:
@@ -42,6 +43,8 @@ def each_batch(sandbox: Sandbox, function: Callable[[Any], _T], data: Any, what:
     """`function` of each batch's data. Loading draws no random numbers that training would have drawn."""
     data = batch_or_loader(sandbox, data)
     items = data if isinstance(data, DataLoader) else [data]
-    if not (found := without_drawing(lambda: list(map(function, items)), sandbox.model.device)):
+    with without_drawing(sandbox.model.device), interruptible():
+        found = list(map(function, items))
+    if not found:
         raise LPKError(f"{what} is empty; it needs at least one sample.")
     return found

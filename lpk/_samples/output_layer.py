@@ -10,16 +10,18 @@ from lpk._errors import is_out_of_memory
 from lpk._gradients.layers.rules import ELEMENTWISE, MATRIX_PRODUCTS
 from lpk._gradients.rows.graph import Graph
 from lpk._gradients.tracing.calls import LayerCall
+from lpk._gradients.tracing.interception import listening
 from lpk._gradients.tracing.tracer import CallTracer
-from lpk._isolation.interception import Interceptor
-from lpk._isolation.sandbox import IsolatedModel, ModelValues, Sandbox
+from lpk._interrupts import interruptible
+from lpk._isolation.model import IsolatedModel
+from lpk._isolation.sandbox import ModelValues, Sandbox
 from lpk._weights import Weights
 
 _FEW = 13
 
 
 def output_parameters(sandbox: Sandbox, batches: Sequence[Batch], at: ModelValues) -> list[str]:
-    """Their names, tracked or not. Frozen layers are traced too, or a hidden layer would be taken for the last."""
+    """The names of the output layer's parameters. Frozen layers are traced too, or a hidden one would seem the last."""
     tracked = set(map(id, sandbox.model.parameters.values()))
     frozen: Weights = {
         name: parameter
@@ -45,9 +47,10 @@ def output_parameters(sandbox: Sandbox, batches: Sequence[Batch], at: ModelValue
 
 
 def _in_last_calls(model: IsolatedModel, batch: Batch) -> set[str]:
-    """A call is among the last if no layer takes in its output. A bias or a temperature is no layer of its own."""
+    """The parameters of the calls whose output no layer takes in. A bias or a temperature is no layer of its own."""
     tracer = CallTracer(model, shared=())
-    losses = Interceptor(tracer).during(lambda: model.losses(batch))
+    with listening(tracer), interruptible():
+        losses = model.losses(batch)
     graph = Graph([losses.grad_fn])
     # By node of the graph: the parameters that it uses, and whether it is a layer.
     uses = {

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._data.batches import Batch, concatenate, leaves, map_tensors
+from lpk._data.batches import Batch, leaves, map_leaves
 from lpk._errors import LPKError
 from lpk._gradients.engine import Engine
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.terms import Dense, Term
-from lpk._isolation.sandbox import PRESENT, IsolatedModel, ModelValues
-from lpk._samples.cutting import cuts_cleanly, guessed, sized
+from lpk._isolation.model import IsolatedModel
+from lpk._isolation.sandbox import PRESENT, ModelValues
+from lpk._samples.cutting import Cutter, guessed
 from lpk._samples.loading import each_batch
 from lpk._storage.fingerprint import fingerprint
 from lpk._storage.plain import stored_as
@@ -30,7 +31,7 @@ _WORTH_SHARING = 32
 @stored_as("Evaluation")
 @dataclass(frozen=True)
 class Evaluation:
-    """`losses` is float64 on the CPU, with one entry for each row of `gradients`."""
+    """The `losses` and `gradients` of some samples at one set of weights. The losses are float64 on the CPU."""
 
     losses: Tensor
     gradients: Gradients
@@ -41,24 +42,26 @@ class Evaluation:
 
 
 class SampleSet:
-    """Has `size` rows: one for each sample, or one for each group, standing for its mean loss.
+    """Samples that are held and run again and again, such as probes. They are checked with the model at `at`.
 
-    `blocks` are slices of rows; `shared` says that they are cut to be dealt out among `ranks`.
-    They are checked with the model at `at`. `most_bytes` is more than all rows' gradients can take.
+    It has `size` rows: one for each sample, or one for each of the `groups`, standing for its mean loss. `blocks` are
+    slices of rows, and `shared` says that they are to be dealt out among `ranks`. No gradients take over `most_bytes`.
     """
 
     def __init__(
         self, engine: Engine, data: Any, what: str, groups: Any = None, ranks: int = 1, at: ModelValues = PRESENT
     ) -> None:
         self.engine = engine
-        batches = list(_joined(engine, each_batch(engine.sandbox, lambda b: guessed(b, what), data, what), what, at))
+        cutter, guesses = Cutter(engine, what, at), each_batch(engine.sandbox, lambda b: guessed(b, what), data, what)
+        batches = [cutter.sized(guess.data) for guess in cutter.joined(guesses, in_pieces=False)]
         largest = max(batches, key=lambda batch: batch.size)
         self.epsilon, each = engine.rule_choices(largest, at).epsilon, engine.bytes_per_sample(largest, at)
         count = sum(batch.size for batch in batches)
         self.shared = ranks > 1 and count >= ranks * _WORTH_SHARING
         parts = ranks if self.shared else 1
         length = max(1, min(engine.budget.work // each, math.ceil(count / parts)))
-        self._arrange([piece for batch in batches for piece in _pieces(batch, length)])
+        pieces = [piece for batch in batches for _, piece in cutter.pieces(batch, length)]
+        self._arrange([replace(piece, data=map_leaves(_own_copy, piece.data)) for piece in pieces])
         self._groups: list[list[Batch]] | None = None
         self._labels = None if groups is None else _group_labels(groups, count)
         if self._labels is not None:
@@ -92,7 +95,7 @@ class SampleSet:
         self.blocks = [slice(int(start), int(stop)) for start, stop in itertools.pairwise(self._starts)]
 
     def fingerprint(self) -> str:
-        """The same however the samples were batched."""
+        """A digest of the samples and their groups, which is the same however they were batched."""
         columns: dict[str, list[Any]] = {"groups": [self._labels]}
         for batch in self.batches:
             for path, leaf in leaves(batch.data):
@@ -140,21 +143,15 @@ def _mean(model: IsolatedModel, batches: Sequence[Batch]) -> tuple[float, Weight
     return loss, total
 
 
-def _joined(engine: Engine, guesses: list[Batch], what: str, at: ModelValues) -> Iterator[Batch]:
-    """The batches with their true sizes. Those of one form are joined, if the result can be cut again."""
-    for form, group in itertools.groupby(guesses, Batch.stacked_form):
-        alike = list(group)
-        if form is not None and len(alike) > 1 and cuts_cleanly(engine.sandbox, joined := concatenate(alike), at):
-            yield joined.to(engine.model.device)
-        else:
-            yield from (sized(engine.sandbox, guess.data, what, at) for guess in alike)
-
-
-def _pieces(batch: Batch, length: int) -> list[Batch]:
-    """Copies, safe from the user's edits, of at most `length` samples if the batch can be cut."""
-    if not batch.cuttable:
-        return [replace(batch, data=map_tensors(lambda tensor: tensor.detach().clone(), batch.data))]
-    return [batch.take(range(start, min(start + length, batch.size))) for start in range(0, batch.size, length)]
+def _own_copy(leaf: Any) -> Any:
+    """A leaf of a batch, safe from the user's later edits."""
+    return (
+        leaf.detach().clone()
+        if isinstance(leaf, Tensor)
+        else copy.copy(leaf)
+        if isinstance(leaf, np.ndarray | list)
+        else leaf
+    )
 
 
 def _group_labels(groups: Any, count: int) -> np.ndarray:

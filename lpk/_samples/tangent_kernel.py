@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from lpk._data.batches import LossFn
 from lpk._gradients.engine import Engine
-from lpk._isolation.interception import unobserved
+from lpk._interrupts import interruptible
+from lpk._isolation.own_work import own_work
 from lpk._isolation.sandbox import PRESENT
 from lpk._memory import Budget, require_memory
 from lpk._samples.at_weights import GradientsAtWeights
@@ -27,4 +28,5 @@ def loss_tangent_kernel(
     right = left if b is None else GradientsAtWeights(SampleSet(engine, b, "b"), PRESENT, keep_bytes)
     rows, columns = left.samples.size, right.samples.size
     require_memory(8 * rows * columns, f"A {rows} x {columns} kernel", "Pass fewer samples at a time.")
-    return unobserved(lambda: left.gram(right), engine.model.device)
+    with own_work(engine.model.device), interruptible():
+        return left.gram(right)

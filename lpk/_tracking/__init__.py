@@ -1,1 +1,1 @@
-"""From the user's training loop to step records. Start at `loop.py`."""
+"""From the user's training loop to step records. Start at `phases.py` and `loop.py`."""

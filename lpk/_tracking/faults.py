@@ -21,6 +21,9 @@ NO_CALL = (
     "loss.backward() reached no layer that lpk had seen run on the batch. Name the batch before its forward pass, and "
     "run that pass without torch.compile."
 )
+STEP_IN_BACKWARD = (
+    "optimizer.step() was called inside loss.backward(), before the gradient is whole. Step after the backward pass."
+)
 COUPLED = f"The losses from loss_fn depend on other samples of the batch, so no row has one owner. {COUPLED_REMEDY}"
 LOST_ROWS = (
     "lpk could not tell which samples the rows of this pass belong to, since running loss_fn does not repeat it. If "
@@ -31,6 +34,11 @@ UNWRAPPED = (
     "The model is trained through a DistributedDataParallel or DataParallel wrapper that the Tracker was not given. "
     "Pass the DistributedDataParallel wrapper as the model."
 )
+OBSERVE_CHANGES = "pass the batch to tracker.observe(batch, ids) after any change that the loop makes to it"
+CHANGED_AFTER_RECORDING = (
+    "The model was changed after its last step, as by loading a checkpoint or by a forward pass in training mode. The "
+    "recording, and so lpk.removal, ends with the model as that step left it."
+)
 OTHER_LOSS = (
     "The loop trains another loss than loss_fn. That is fine for label smoothing and the like, but if the loop "
     "reorders the rows of a batch, samples are being confused: call tracker.observe(batch, ids)."
@@ -38,7 +46,7 @@ OTHER_LOSS = (
 
 
 def rows_do_not_fit(ids: int, error: Exception) -> str:
-    """`error` came from `loss_fn`, on a training batch or on the outputs of the loop's pass."""
+    """The message for an `error` of `loss_fn` on a training batch of so many `ids`, or on the outputs of its pass."""
     if isinstance(error, WrongCount):
         return (
             f"By loss_fn's count the batch has {error.count} samples, and there are {ids} ids for it. loss_fn must "
@@ -52,11 +60,12 @@ def rows_do_not_fit(ids: int, error: Exception) -> str:
 
 
 def is_mistake(error: Exception) -> bool:
+    """Whether `error` is the user's to mend, and is raised. Any other stops tracking, and training goes on."""
     return isinstance(error, LPKError) and not isinstance(error, NotFinite | DiskFull | AnotherRankFailed)
 
 
 def reason_for(error: Exception) -> str:
-    """The rest of a sentence, with the remedy where there is one."""
+    """Why `error` ends tracking or a recording, as the rest of a sentence, with the remedy where there is one."""
     if isinstance(error, NotFinite):
         return "a loss, gradient or weight became NaN or infinite. Lower the learning rate, or check that batch."
     if is_out_of_memory(error):

@@ -24,10 +24,19 @@ def copies(parameters: Mapping[str, Tensor]) -> Weights:
 
 
 class ModelWatcher:
-    """Buffers and frozen parameters matter to probes alone, and are followed only if `whole`."""
+    """Notices changes in the model. Buffers and frozen parameters matter to probes alone, and count only if `whole`."""
 
     def __init__(self, model: TrackedModel, whole: bool, ranks: Ranks) -> None:
         self._model, self._whole, self._ranks = model, whole, ranks
+        self._known: Signatures | None = self._signatures()
+
+    def forget(self) -> None:
+        """Take no change for an edit until `resume`: the model may be about to be restored from a checkpoint."""
+        self._known = None
+
+    def resume(self) -> None:
+        if self._known is None:
+            self._known = self._signatures()
 
     def snapshot(self) -> ModelSnapshot:
         return ModelSnapshot(copies(self._model.parameters), self._new_buffers({}), {})
@@ -42,7 +51,7 @@ class ModelWatcher:
             and (self._whole or parameter.requires_grad)
         }
 
-    def signatures(self) -> Signatures:
+    def _signatures(self) -> Signatures:
         if not (untracked := self._untracked()):
             return {}
         norms = _torch.norms([parameter.detach() for parameter in untracked.values()])
@@ -50,24 +59,28 @@ class ModelWatcher:
         return {name: (norm, _torch.version(parameter)) for (name, parameter), norm in found}
 
     def _new_buffers(self, known: Weights) -> Weights:
-        """Under DistributedDataParallel, rank 0's buffers stand for all."""
+        """Copies of the buffers that differ from those `known`. With several ranks, those of rank 0 stand for all."""
         buffers = self._model.buffers() if self._whole else {}
         changed = {name: buffers[name].detach().clone() for name in _differing(buffers, known)}
         return self._ranks.first(changed, self._model.device) if buffers else changed
 
-    def changes(self, before: ModelSnapshot, edited: list[str]) -> ModelChanges:
-        """`edited` names the untracked parameters whose signatures have changed."""
-        untracked = self._untracked() if edited and self._whole else {}
+    def _edited(self, now: Signatures) -> list[str]:
+        return [name for name, signature in now.items() if (self._known or {}).get(name, signature) != signature]
+
+    def changes(self, before: ModelSnapshot, weights: Weights) -> tuple[ModelChanges, bool]:
+        """How a step that ended at `weights` left the model, and whether an untracked parameter was edited."""
+        edited = self._edited(now := self._signatures())
+        self._known, untracked = now, self._untracked() if edited and self._whole else {}
         values = {name: untracked[name].detach().clone() for name in edited if name in untracked}
-        return ModelChanges(copies(self._model.parameters), self._new_buffers(before.buffers), before.joined, values)
+        return ModelChanges(weights, self._new_buffers(before.buffers), before.joined, values), bool(edited)
 
     def has_changed(self, snapshot: ModelSnapshot) -> bool:
+        """Whether the model differs from the `snapshot` of its last step."""
         buffers = self._model.buffers() if self._whole and self._ranks.rank == 0 else {}
-        return bool(_differing(self._model.parameters, snapshot.weights) or _differing(buffers, snapshot.buffers))
-
-
-def edited_since(earlier: Signatures, now: Signatures) -> list[str]:
-    return [name for name, signature in now.items() if earlier.get(name, signature) != signature]
+        edited = self._edited(self._signatures())
+        return bool(
+            edited or _differing(self._model.parameters, snapshot.weights) or _differing(buffers, snapshot.buffers)
+        )
 
 
 def _differing(tensors: Mapping[str, Tensor], known: Weights) -> list[str]:

@@ -1,17 +1,20 @@
 """Making the record of a step from the batches' shares, what was read from the optimizer, and the model's changes."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lpk import _torch
 from lpk._errors import NotFinite
 from lpk._gradients.engine import Engine
 from lpk._optimizers.matrices import SymmetricMap, applied
 from lpk._optimizers.preconditioner import Preconditioner, product
-from lpk._optimizers.reader import AfterUpdate, BeforeUpdate
+from lpk._optimizers.reader import OptimizerUpdate
 from lpk._path.step_record import ModelChanges, StepRecord, StepSummary
 from lpk._ranks import Ranks
 from lpk._tracking.capture.accumulation import Accumulation
@@ -25,32 +28,35 @@ _GRADIENT_CAUSES = ("after_mean", "coupled", "rows")
 
 
 class StepBuilder:
-    """It keeps nothing from step to step. Every rank must call it."""
+    """Builds each step's record, on every rank. `delta` is how far the last one moved the weights, flattened."""
 
-    def __init__(self, engine: Engine, is_sgd: bool, ranks: Ranks) -> None:
-        self._model, self._max_elements, self._is_sgd, self._ranks = engine.model, engine.max_elements, is_sgd, ranks
+    def __init__(self, engine: Engine, optimizers: Sequence[Optimizer], ranks: Ranks) -> None:
+        self._model, self._max_elements, self._ranks = engine.model, engine.max_elements, ranks
+        self._is_sgd = all(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)
         self._sketcher = Sketcher(engine.max_elements)
+        self.delta: Weights = {}
 
     def build(
         self,
         batches: Accumulation,
-        before: BeforeUpdate,
-        after: AfterUpdate,
+        updates: Sequence[OptimizerUpdate],
         changes: ModelChanges,
-        delta: Weights,
+        start: Weights,
         samples: int,
     ) -> tuple[StepRecord, Reconciliation]:
-        """`delta` is the move of the weights. Raises NotFinite."""
-        preconditioner, world = after.preconditioner, self._ranks.size
+        """The record of a step from the weights `start`, and how its shares give its gradient. Raises NotFinite."""
+        self.delta = delta = changes.since(start, self.delta)
+        gradient = {name: grad for update in updates for name, grad in update.gradient.items()}
+        preconditioner, world = reduce(Preconditioner.beside, [own.preconditioner for own in updates]), self._ranks.size
         rates = preconditioner.metric()
-        metric = {name: rates.get(name, 0.0) for name in before.gradient}
+        metric = {name: rates.get(name, 0.0) for name in gradient}
         weights = LossWeights.joined(list(batches.weights))
         inverse_weights = weights.inverse()
 
         # One transfer from the device, and one sum over ranks, for all that the step's figures and checks need.
-        pieces = self._sketcher.sketch(before.gradient, changes.weights)
+        pieces = self._sketcher.sketch(gradient, changes.weights)
         matrix = preconditioner.matrix
-        squares = [torch.stack([move @ move for move in delta.values()]), _squares(before.gradient, metric, matrix)]
+        squares = [torch.stack([move @ move for move in delta.values()]), _squares(gradient, metric, matrix)]
         norms = self._sketcher.measure(batches.shares, metric, changes.weights, [*pieces, *squares])
         found_sketch, squared_moves, energies = np.split(norms.others, [len(norms.sketch), -len(metric)])
         squared_gradients = norms.plain.sum(0) @ inverse_weights**2
@@ -70,9 +76,9 @@ class StepBuilder:
             expected_sketch,
             found_sketch,
             lengths,
-            before.gradient,
-            lambda names: self._share_sums(batches, {name: before.gradient[name] for name in names}),
-            before.penalty,
+            gradient,
+            lambda names: self._share_sums(batches, {name: gradient[name] for name in names}),
+            updates[0].penalty,
             batches.unclipped,
         )
         if scaled_up := [name for name, diagonal in metric.items() if isinstance(diagonal, Tensor)]:
@@ -81,27 +87,27 @@ class StepBuilder:
 
         loss_scale = abs(outcome.common * total_weight)  # the optimizer's gradient over that of the mean loss
         if outcome.gradients.keys() - {"samples", "rounding"}:
-            energies = to_host([_squares(before.gradient | outcome.gradients["samples"], metric, matrix)])
+            energies = to_host([_squares(gradient | outcome.gradients["samples"], metric, matrix)])
         energy = (energies * scalars_of(metric))[[name in outcome.factors for name in metric]].sum()
         influence = self._influence(batches, metric, norms, factors, matrix, changes.weights)
         summary = StepSummary(
             ids=torch.cat([batch.ids for batch in batches.batches]),
             self_influence=torch.from_numpy(influence * inverse_weights),
             output_influence=torch.from_numpy(weights.own**2) if weights.at_output else None,
-            time=after.time,
+            time=max(update.time for update in updates),
             length=math.sqrt(squared_moves.sum() * squared_gradients / max(known, 1)),
             energy=float(energy / loss_scale) if loss_scale else 0.0,
             loss_range=[float(weights.losses.min()), float(weights.losses.max())],
             notes=self._notes(preconditioner, outcome, weights.same_loss(batches.epsilon), batches.notes),
-            audit=None if batches.audit is None else list(batches.audit),
+            audit=batches.audit_result(),
         )
-        found = {name: momentum for name, momentum in before.momentum_found.items() if name in preconditioner.carries}
+        found = {name: m for own in updates for name, m in own.momentum_found.items() if name in preconditioner.carries}
         shares = batches.shares if batches.by_token is None else batches.by_token
         record = StepRecord(summary, changes, shares, factors, outcome.gradients, preconditioner, found, samples)
         return record, outcome
 
     def _share_sums(self, batches: Accumulation, like: Weights) -> Weights:
-        """Averaged over ranks, as the gradient is."""
+        """The sum of the shares of each parameter in `like`, averaged over ranks as the gradient is."""
         sums = {name: torch.zeros_like(gradient) for name, gradient in like.items()}
         for shares in batches.shares:
             for name, total in shares.gradients.totals().items():
@@ -134,6 +140,7 @@ class StepBuilder:
     def _notes(
         self, preconditioner: Preconditioner, outcome: Reconciliation, same_loss: bool, noticed: frozenset[str]
     ) -> list[str]:
+        """The keys of `lpk._run.notes` that this step shows, with those that its batches have `noticed`."""
         decays = any(update.weight_decay or update.shrink for update in preconditioner.updates.values())
         cause = next((key for key in _GRADIENT_CAUSES if key in noticed), "gradient")
         seen = {

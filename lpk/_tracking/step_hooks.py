@@ -1,4 +1,4 @@
-"""Finding the three moments of an optimizer step, however the optimizer is stepped."""
+"""Telling the loop of the four moments of an optimizer's step, however the optimizer is stepped."""
 
 import weakref
 from types import FrameType
@@ -10,8 +10,10 @@ from lpk import _torch
 
 
 class Owner(Protocol):
+    """What the hooks call, in this order."""
+
     def step_begins(self, optimizer: Optimizer) -> None:
-        """Not called again for the inner step of a subclass that calls `super().step()`."""
+        """`step()` is called. This does not come again when a subclass calls `super().step()`."""
 
     def before_update(self, optimizer: Optimizer, frame: FrameType) -> None:
         """The gradient is final, after the user's own hooks. It may come again for an inner step."""
@@ -24,7 +26,7 @@ class Owner(Protocol):
 
 
 class StepHooks:
-    """The optimizer holds the hooks, so they hold their owner weakly.
+    """Hooks on one optimizer. The optimizer holds them, so they hold their owner weakly.
 
     With a closure the gradient exists only after the closure has run. If it runs several times, as under LBFGS, the
     first run counts: that is the one at the step's starting point.
@@ -38,17 +40,17 @@ class StepHooks:
         _torch.move_hook(self._first_after, last=False)
 
     def _can_change(self) -> bool:
-        """Not while torch may be going through them."""
+        """Whether hooks can be moved or removed now, which they cannot while torch may be going through them."""
         return (optimizer := self._optimizer()) is not None and not _torch.running_steps(optimizer)
 
     def stay_last(self) -> None:
-        """The user may have added hooks since."""
+        """Move these hooks behind any that the user has added since."""
         if self._can_change():
             _torch.move_hook(self._before, last=True)
             _torch.move_hook(self._last_after, last=True)
 
     def remove(self) -> None:
-        """Hooks that cannot be removed now do nothing for an owner that is closed or gone."""
+        """Remove the hooks. If a step is under way they stay, and do nothing for an owner that is closed or gone."""
         if self._can_change():
             for handle in (self._before, self._first_after, self._last_after):
                 handle.remove()

@@ -1,11 +1,11 @@
 """The tracker that users wrap their loop in."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -15,8 +15,9 @@ from lpk._data.batches import LossFn
 from lpk._data.loaders import FetchedBatch, LoaderListener, as_ids
 from lpk._errors import LPKError, require_choice, require_count
 from lpk._gradients.engine import Engine
-from lpk._isolation.interception import unobserved
+from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
+from lpk._isolation.own_work import own_work
 from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget, format_bytes, require_memory
 from lpk._optimizers.reader import OptimizerReader, Penalty
@@ -27,11 +28,12 @@ from lpk._path.result import RunOrigin
 from lpk._path.spill import SpillList
 from lpk._recording.writer import RecordingWriter
 from lpk._run.run import Run
-from lpk._samples.cutting import counted_losses, guessed, naming_failure
+from lpk._samples.cutting import blaming_loss_fn, counted_losses, guessed
 from lpk._samples.loading import needs_collating
 from lpk._storage.files import PathLike
 from lpk._storage.fingerprint import weights_fingerprint
 from lpk._tracking import tracker_state
+from lpk._tracking.batches.announcer import Announcer
 from lpk._tracking.batches.watched_loader import WatchedLoader
 from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.loop import TrackedLoop
@@ -40,7 +42,6 @@ from lpk._tracking.recording.batch_recorder import BatchRecorder
 from lpk._tracking.recording.recorder import Recorder
 from lpk._tracking.unwrapping import optimized_parameters, unwrap
 
-_T = TypeVar("_T")
 _LARGE_STATE_BYTES = 64 * 2**20
 _LARGE_STATE = (
     "lpk's state has about {} of steps that wait for the momentum sweep. To leave those out, use "
@@ -116,8 +117,6 @@ class Tracker:
             "rtol": options.rtol,
             "kernel": kernel,
             "probes": probes is not None,
-        }
-        self._settings |= {
             "optimizer": method,
             "ranks": self._ranks.size,
             "parts": options.parts,
@@ -129,38 +128,34 @@ class Tracker:
         # Samples wait for a watched loader, whose collate_fn makes batches of them.
         self._probe_samples = probes if needs_collating(engine.sandbox, probes) else None
 
-        def wire() -> None:
-            of_batches = record_as == "batches"
-            watcher = ModelWatcher(self._model, has_probes_or_will, self._ranks)
+        with own_work(self._model.device):
+            of_batches, ranks = record_as == "batches", self._ranks
+            watcher = ModelWatcher(self._model, has_probes_or_will, ranks)
             origin = RunOrigin(method, weights_fingerprint(module), self._model.epsilon())
-            self._accountant = Accountant(
-                engine, origin, watcher.snapshot(), options, self._ranks, None, reader.may_stray or of_batches
+            self._accountant = accountant = Accountant(
+                engine, origin, watcher.snapshot(), options, ranks, checks_updates=reader.may_stray or of_batches
             )
             if probes is not None and not isinstance(probes, str) and self._probe_samples is None:
-                self._accountant.add_probes(probes, probe_groups)
+                self._add_probes(probes)
             if num_samples is not None:
-                self._accountant.reserve(num_samples)
-            self._recording = None
+                accountant.reserve(num_samples)
+            self._recording, recorder = None, None
             if record is not None:
-                self._recording = RecordingWriter(
-                    Path(record), record_as, if_recorded, engine.sandbox, origin, options.tokens, self._ranks
+                self._recording = writer = RecordingWriter(
+                    Path(record), record_as, if_recorded, engine.sandbox, origin, options.tokens, ranks
                 )
+                recorder = Recorder(writer, accountant)
+                if of_batches:
+                    recorder = BatchRecorder(writer, accountant, self._model, loss_fn, penalty, self._optimizers, ranks)
             lists = [SpillList.empty(engine.budget.shares, options.spill_dir, self._model.device) for _ in range(2)]
             batches = Accumulation(lists[0], lists[1] if tokens else None, () if of_batches else None)
-            recorder = None
-            if self._recording is not None:
-                steps = BatchRecorder(self._model, loss_fn, penalty, self._optimizers, self._ranks)
-                recorder = Recorder(self._recording, steps if of_batches else None, self._accountant)
-            self._loop = TrackedLoop(engine, model, reader, watcher, self._accountant, recorder, batches, self._ranks)
-
-        self._unobserved(wire)
+            self._loop = TrackedLoop(engine, model, reader, watcher, accountant, recorder, batches, ranks)
+            self._announcer = Announcer(self._loop, engine, self._optimizers, watcher, accountant, recorder)
 
     def watch(self, loader: DataLoader[Any]) -> WatchedLoader:
         """The loader's own batches in its own order, with each sample's index in `loader.dataset` noted."""
         self._adopt(LoaderListener(loader))
-        return WatchedLoader(
-            loader, self._loop, lambda listener, batch: self._loop.fetched(self._identify(listener, batch))
-        )
+        return WatchedLoader(loader, self._announcer, self._identify)
 
     def observe(self, batch: Any, ids: Any) -> None:
         """Name the samples of the next training pass: `batch` as `loss_fn` takes it, and an integer id for each."""
@@ -168,14 +163,14 @@ class Tracker:
             raise LPKError("This tracker is closed; make a new one to go on tracking.")
         self._require_probes()
         if self._loop.is_tracking:
-            self._loop.observe(self._in_range(FetchedBatch(batch, as_ids(ids))))
+            self._announcer.observe(self._in_range(FetchedBatch(batch, as_ids(ids))))
 
     def result(self) -> Run:
         """All steps so far. Under DistributedDataParallel every rank must call it, and gets the whole run."""
         self._require_probes()
         self._loop.settle()
-        changed = self._unobserved(self._loop.model_has_changed)
-        return self._unobserved(lambda: self._accountant.result(*["changed_afterwards"] * changed))
+        with own_work(self._model.device), interruptible():
+            return self._accountant.result(*["changed_afterwards"] * self._loop.model_has_changed())
 
     def parameter_paths(self) -> dict[str, str]:
         """How each tracked parameter's shares have been got: "fast", "general", or "unused" if it has had none."""
@@ -193,19 +188,17 @@ class Tracker:
         if exact and not self._warned_of_size and (size := self._accountant.waiting_bytes()) > _LARGE_STATE_BYTES:
             self._warned_of_size = True
             warnings.warn(_LARGE_STATE.format(format_bytes(size * self._ranks.size)), stacklevel=2)
-
-        def packed() -> dict[str, Any]:
+        with own_work(self._model.device), interruptible():
             own = {"accounts": self._accountant.state(exact), "recording": self._recording and self._recording.token}
             return tracker_state.packed(self._settings, self._ranks.gather(own))
 
-        return self._unobserved(packed)
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. Restore the model and the optimizer too, before or after."""
-        own = self._unobserved(lambda: tracker_state.unpacked(state, self._settings, self._ranks.rank))
-        if not self._awaits_probes:
-            self._unobserved(lambda: self._restore(own))
-        self._state_for_later = dict(state) if self._awaits_probes else None
+        with own_work(self._model.device):
+            own = tracker_state.unpacked(state, self._settings, self._ranks.rank)
+            if not self._awaits_probes:
+                self._restore(own)
+            self._state_for_later = dict(state) if self._awaits_probes else None
 
     def close(self) -> None:
         """Detach. `result()` and `state_dict()` keep working."""
@@ -219,7 +212,7 @@ class Tracker:
 
     @property
     def _awaits_probes(self) -> bool:
-        """With probes="train" or samples to collate, they come with the first `watch`."""
+        """Whether the probes are yet to come with the first `watch`, as "train" and samples to collate do."""
         return bool(self._settings["probes"]) and not self._accountant.has_probes
 
     def _require_probes(self) -> None:
@@ -229,15 +222,13 @@ class Tracker:
             self._add_probes(self._probe_samples)
 
     def _add_probes(self, probes: Any) -> None:
-        self._unobserved(lambda: self._accountant.add_probes(probes, self._probe_groups))
-        if self._state_for_later is not None:
-            self.load_state_dict(self._state_for_later)
-
-    def _unobserved(self, work: Callable[[], _T]) -> _T:
-        return unobserved(work, self._model.device)
+        with own_work(self._model.device):
+            self._accountant.add_probes(probes, self._probe_groups)
+            if self._state_for_later is not None:
+                self.load_state_dict(self._state_for_later)
 
     def _restore(self, own: dict[str, Any]) -> None:
-        """Nothing is changed unless the whole state fits."""
+        """Take over this rank's `own` part of a state. Nothing is changed unless all of it fits."""
         module, accounts = self._model.module, self._accountant.accounts_in(own["accounts"])
         known = dict(module.named_parameters()) | optimized_parameters(module, self._optimizers, frozen_too=True)
         for name, weight in accounts.snapshot.weights.items():
@@ -270,18 +261,25 @@ class Tracker:
                 require_memory(16 * size**2, f'probes="train" on {size} samples', "Pass some of them as probes.")
             self._add_probes(listener.collating(dataset if self._probe_samples is None else self._probe_samples))
         if size is not None:
-            self._unobserved(lambda: self._accountant.reserve(size, steps))
+            with own_work(self._model.device):
+                self._accountant.reserve(size, steps)
             self._num_samples = size
         self._dataset = dataset
         if self._recording is not None:
             self._recording.steps_expected = max(1, steps)
 
     def _identify(self, listener: LoaderListener, batch: Any) -> FetchedBatch | None:
-        def size() -> int:
-            guess, sandbox = guessed(batch, "The training batch"), self._engine.sandbox
-            return naming_failure("a training batch", lambda: sandbox.run(lambda m: len(counted_losses(m, guess))))
+        """The `batch` that the listener's loader has just yielded, with its ids. None if there is nothing to track."""
 
-        fetched = self._unobserved(lambda: listener.identify(batch, size)) if self._loop.is_tracking else None
+        def size() -> int:
+            guess = guessed(batch, "The training batch")
+            with blaming_loss_fn("a training batch"):
+                return len(self._engine.sandbox.run(lambda model: counted_losses(model, guess)))
+
+        if not self._loop.is_tracking:
+            return None
+        with own_work(self._model.device):
+            fetched = listener.identify(batch, size)
         return fetched and self._in_range(fetched)
 
     def _in_range(self, fetched: FetchedBatch) -> FetchedBatch:

@@ -12,7 +12,7 @@ _SETTINGS_BEFORE_3 = {"parts": None, "tokens": False}
 
 
 def packed(settings: dict[str, Any], ranks: list[Any]) -> dict[str, Any]:
-    """`ranks` has each rank's own part."""
+    """The state that `Tracker.state_dict` returns, from its `settings` and each rank's own part."""
     plain = to_plain(ranks)
     return {"format": _FORMAT, "version": VERSION, "settings": settings, "ranks": plain, "checksum": checksum(plain)}
 

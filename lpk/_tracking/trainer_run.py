@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lpk._data.batches import LossFn
 from lpk._data.loaders import FetchedBatch, LoaderListener
 from lpk._errors import LPKError
+from lpk._isolation.own_work import own_work
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._tracking.faults import reason_for
@@ -26,7 +27,7 @@ class AdaptedTracker(Tracker):
     _notes: tuple[str, ...] = ()
 
     def adopt(self, listener: LoaderListener) -> None:
-        """A framework may make its dataset anew for each epoch, and must not be stopped then."""
+        """Take a loader's dataset as the training set. One that is made anew for each epoch is only noted."""
         if self._dataset is not None and listener.loader.dataset is not self._dataset:
             self._dataset = self._num_samples = None
             self._notes = ("new_dataset",)
@@ -36,18 +37,19 @@ class AdaptedTracker(Tracker):
         return self._identify(listener, batch)
 
     def observe_fetched(self, fetched: FetchedBatch) -> None:
-        """It may be stepped on several times, until `batch_ended`."""
-        self._loop.observe(replace(fetched, notes=fetched.notes + self._notes), lasting=True)
+        """Name the batch of the next pass. It may be stepped on several times, until `batch_ended`."""
+        self._announcer.observe(replace(fetched, notes=fetched.notes + self._notes), lasting=True)
 
     def batch_ended(self) -> None:
-        self._loop.iteration_ended(finished=True)
+        self._announcer.iteration_ended(finished=True)
 
     def progress(self) -> dict[str, float]:
-        return self._unobserved(self._accountant.progress)
+        with own_work(self._model.device):
+            return self._accountant.progress()
 
     def with_later_changes(self, run: Run) -> Run:
-        """Other callbacks may change the model after `run` was made. No other rank is needed."""
-        if not self._unobserved(self._loop.model_has_changed):
+        """`run`, with a note if other callbacks have changed the model since it was made. No other rank is needed."""
+        if not self._loop.model_has_changed():
             return run
         details = details_of(run)
         return replace(
@@ -56,7 +58,7 @@ class AdaptedTracker(Tracker):
 
 
 class TrainerRun:
-    """The framework's loader is listened to in place, and its batches are named as they reach the model."""
+    """Tracks a framework's training: it listens to the loader in place, and names batches as they reach the model."""
 
     def __init__(self, loss_fn: LossFn, probes: Any, options: dict[str, Any], exact_checkpoints: bool) -> None:
         known = [p.name for p in inspect.signature(Tracker).parameters.values() if p.kind is p.KEYWORD_ONLY]
@@ -75,13 +77,13 @@ class TrainerRun:
         return any(listener.streamed for listener in self._listeners)
 
     def listen(self, loader: Any) -> None:
-        """Call it before the framework iterates over `loader`."""
+        """Listen to the training `loader`, before the framework iterates over it."""
         self._stop_listening()
         self._listeners, self._adopted = [], False
         self.listen_also(loader)
 
     def listen_also(self, loader: Any) -> None:
-        """To another loader of the same dataset, such as one for the rest of an epoch."""
+        """Listen also to another loader of the same dataset, such as one for the rest of an epoch."""
         self._listeners.append(listener := LoaderListener(loader))
         listener.listen()
 
@@ -96,7 +98,7 @@ class TrainerRun:
         state: dict[str, Any] | None,
         convert: Callable[[Any], Any] | None = None,
     ) -> None:
-        """`convert` is what the framework does to a batch's dtypes; probes need it too."""
+        """Make the tracker, and resume from any `state`. `convert` is what the framework does to a batch's dtypes."""
         options: dict[str, Any] = self._options | ({"if_recorded": "resume"} if state else {})
         if self.tracker is not None:
             self.tracker.close()
@@ -121,12 +123,12 @@ class TrainerRun:
         return self.tracker
 
     def fetched(self, batches: list[Any]) -> None:
-        """Call it straight after the framework has fetched them, before any code of the user's can use the loader."""
+        """Give ids to `batches` that the framework has just fetched, before the user's code can use the loader."""
         tracker, listener = self._adopt(), max(self._listeners, key=lambda listener: listener.last_heard)
         self._fetched = deque(tracker.identify(listener, batch) for batch in batches)
 
     def observe(self, batch: Any) -> None:
-        """The next of those, as the model is about to get it."""
+        """Name the next of the fetched batches, as the model is about to get it."""
         if not self._fetched:
             raise LPKError("lpk did not see this batch come from the training DataLoader, so it has no ids for it.")
         if (fetched := self._fetched.popleft()) is not None:
@@ -136,11 +138,11 @@ class TrainerRun:
         self._adopt().batch_ended()
 
     def figures(self) -> dict[str, float]:
-        """For the framework's logger."""
+        """The tracker's progress, for the framework's logger."""
         return {} if self.tracker is None else {f"lpk/{name}": value for name, value in self.tracker.progress().items()}
 
     def state(self) -> dict[str, Any]:
-        """For the framework's checkpoint, which is better saved without it than not at all."""
+        """The tracker's state, or with a warning nothing: a checkpoint is better saved without it than not at all."""
         try:
             return {} if self.tracker is None else self.tracker.state_dict(self._exact_checkpoints)
         except Exception as error:
@@ -148,7 +150,7 @@ class TrainerRun:
             return {}
 
     def end(self, completed: bool) -> None:
-        """All ranks are here if training `completed`, so the result is made now, and any one of them can ask for it."""
+        """Close the tracker. If training `completed`, all ranks are here, so the result is made now for each."""
         self._stop_listening()
         if self.tracker is not None and self._open:
             self._open = False

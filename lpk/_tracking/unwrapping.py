@@ -17,6 +17,7 @@ def refuse_sharding(name: str) -> LPKError:
 
 
 def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, list[Optimizer], Ranks]:
+    """The model and its optimizers without their wrappers, and the ranks that train them. Refuses sharded models."""
     require_module(model)
     for kind in {cls.__name__ for module in model.modules() for cls in type(module).__mro__} & _SHARDED.keys():
         raise refuse_sharding(_SHARDED[kind])
@@ -41,7 +42,7 @@ def _unwrapped(optimizer: Any) -> Optimizer:
 def optimized_parameters(
     model: nn.Module, optimizers: Sequence[Optimizer], frozen_too: bool = False
 ) -> dict[str, Tensor]:
-    """By name. One that lives outside the model, such as a loss's temperature, is named by its place."""
+    """The optimizers' parameters by name. One outside the model, such as a temperature, is named by its place."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     groups = [(owner, group) for owner, optimizer in enumerate(optimizers) for group in optimizer.param_groups]
     found, owners = dict[str, Tensor](), dict[int, int]()

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from lpk._data.batches import LossFn
 from lpk._errors import LPKError, require_count, require_fraction, require_module
 from lpk._gradients.engine import Engine
-from lpk._isolation.interception import unobserved
+from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
+from lpk._isolation.own_work import own_work
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget
 from lpk._progress import progress_bar
 from lpk._run.bound import Bound, confidence_term, outside_unit_interval
-from lpk._samples.pieces import Cutter
+from lpk._samples.cutting import Cutter
 from lpk.bounds._drawing import drawn
 from lpk.bounds._line import FIRST_NODES, MOST_NODES, Line
 from lpk.bounds._spread import Spread, standard_error
@@ -29,9 +30,9 @@ _UNMOVED = "start equals the present weights; if the model was trained, start wa
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ChordBound(Bound):
-    """It rests on `samples` of the training samples. `sampling_error` is the standard error of `value` from that.
+    """The bound that `chord` gives, which rests on `samples` of the training samples.
 
-    `relative_error` is that of the identity, which checks the integration.
+    `sampling_error` is the standard error of `value` from that, and `relative_error` that of the identity.
     """
 
     training_loss: float
@@ -91,11 +92,8 @@ def chord(
     tracked = TrackedModel.of(model, {name: p for name, p in model.named_parameters() if name in initial})
     engine = Engine(Sandbox(tracked, loss_fn, fixed=True), Budget.of(memory_budget))
     line = Line(engine, initial)
-
-    def measure() -> _Measured:
-        return without_drawing(lambda: _measured(engine, line, train, samples, progress), tracked.device)
-
-    found = unobserved(measure, tracked.device)
+    with own_work(tracked.device), without_drawing(tracked.device), interruptible():
+        found = _measured(engine, line, train, samples, progress)
     total, error_of_total = found.spread.estimate(found.size)
     return ChordBound(
         method="chord",
@@ -115,7 +113,7 @@ def chord(
 
 @dataclass(frozen=True)
 class _Measured:
-    """Of some samples from a training set of `size`: their losses at both ends, and what the identity misses."""
+    """What the line gives for some samples of a set of `size`: losses at both ends, and what the identity misses."""
 
     size: int
     spread: Spread
@@ -131,7 +129,7 @@ class _Measured:
 def _measured(engine: Engine, line: Line, train: Any, samples: int, progress: bool) -> _Measured:
     cutter, spread, figures = Cutter(engine, "train"), Spread(line.delta, engine.max_elements), []
     size, batches = drawn(engine, cutter, train, samples)
-    pieces = (piece for batch in batches for _, piece in cutter.pieces(batch, points=FIRST_NODES))
+    pieces = (piece for batch in batches for _, piece in cutter.pieces(batch, cutter.length(batch, FIRST_NODES)))
     with progress_bar(progress, "chord", total=min(size, samples), unit="sample") as bar:
         for piece in pieces:
             for found in line.integrated(piece):

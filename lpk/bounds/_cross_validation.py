@@ -50,7 +50,7 @@ def cross_validated_gap(
     def losses() -> Tensor:
         return measured_losses(rerun.module, measure, train, "train")
 
-    rerun.isolated(lambda: recording.go_to(len(recording)))
+    recording.go_to(len(recording))
     if (count := len(trained := losses())) != recording.samples:
         raise LPKError(f"train has {count} samples, and the recording {recording.samples}; pass the training set.")
     first = recording.reader.step(1).passes[0]
@@ -67,7 +67,7 @@ def cross_validated_gap(
         :folds
     ]:
         kept = trained.new_ones(count).index_fill_(0, fold, 0)
-        rerun.isolated(lambda: recording.retrain(kept, 0))  # noqa: B023
+        recording.retrain(kept, 0)
         rise = losses() - trained
         rises.append(rise[fold] - rise[kept == 1].mean())
     found = torch.cat(rises)
@@ -80,7 +80,7 @@ def cross_validated_gap(
 
 
 def _require_in_order(of_batch: Tensor, ids: Tensor, of_train: Tensor) -> None:
-    """A recorded batch's losses may not be found in `train` at all, if it was augmented. They must not be elsewhere."""
+    """Refuse a `train` that has a recorded batch's losses elsewhere than at its `ids`. Augmented, they are nowhere."""
     nearest = torch.stack([(of_train - loss).abs().min() for loss in of_batch])
     blur = 1e-5 * of_batch.abs() + 1e-7
     is_found = (nearest <= blur).all() and nearest.median() < 0.01 * of_train.std() / len(of_train)  # not by chance

@@ -11,8 +11,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from lpk._data.batches import Batch
 from lpk._errors import LPKError
 from lpk._gradients.engine import Engine
+from lpk._samples.cutting import BATCH_SIZE, Cutter
 from lpk._samples.loading import batch_or_loader
-from lpk._samples.pieces import BATCH_SIZE, Cutter
 
 # These draw on the whole dataset, though one pass, or one rank, may see only a part.
 _OF_THE_WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from lpk._data.batches import LossFn
 from lpk._errors import LPKError, require_module
 from lpk._isolation.model import TrackedModel
-from lpk._isolation.randomness import rewinding
+from lpk._isolation.randomness import others_rewound, torch_rewound
 from lpk._isolation.sandbox import Sandbox
-from lpk._samples.cutting import counted_losses, guessed, naming_failure
+from lpk._samples.cutting import blaming_loss_fn, counted_losses, guessed
 from lpk._samples.loading import each_batch
 
 
@@ -29,15 +29,12 @@ def seeded(*keys: int) -> Iterator[None]:
     """Seed torch, NumPy and Python from `keys`, and give the caller's random state back afterwards."""
     seed = int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0])
     # Forking a GPU's generator starts CUDA on it, so only the one in use is forked.
-    rewind = rewinding(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    try:
+    with torch_rewound(torch.device("cuda" if torch.cuda.is_available() else "cpu")), others_rewound():
         torch.default_generator.manual_seed(seed)
         torch.cuda.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
         yield
-    finally:
-        rewind()
 
 
 def measured_losses(model: nn.Module, loss_fn: LossFn, data: Any, what: str) -> Tensor:
@@ -46,7 +43,8 @@ def measured_losses(model: nn.Module, loss_fn: LossFn, data: Any, what: str) -> 
     sandbox = Sandbox(TrackedModel.of(model, dict(model.named_parameters())), loss_fn, fixed=True)
 
     def losses(batch: Any) -> Tensor:
-        measure = torch.no_grad()(lambda stand_in: counted_losses(stand_in, guessed(batch, what)))
-        return naming_failure(what, lambda: sandbox.run(measure))
+        measure = torch.no_grad()(lambda isolated: counted_losses(isolated, guessed(batch, what)))
+        with blaming_loss_fn(what):
+            return sandbox.run(measure)
 
     return torch.cat(each_batch(sandbox, losses, data, what)).cpu().double()

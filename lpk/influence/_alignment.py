@@ -12,16 +12,16 @@ from lpk._data.loaders import LoaderListener
 from lpk._errors import LPKError, NotFinite
 from lpk._gradients.engine import Engine
 from lpk._gradients.forms.gradients import Gradients
-from lpk._isolation.interception import unobserved
+from lpk._interrupts import interruptible
+from lpk._isolation.own_work import own_work
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.sandbox import PRESENT
 from lpk._memory import Budget, require_memory
 from lpk._path.ledger.table import grown, zeros
 from lpk._progress import progress_bar
 from lpk._samples.at_weights import GradientsAtWeights
-from lpk._samples.cutting import guessed
+from lpk._samples.cutting import BATCH_SIZE, Cutter, guessed
 from lpk._samples.loading import batch_or_loader, needs_collating
-from lpk._samples.pieces import BATCH_SIZE, Cutter
 from lpk._samples.sample_set import SampleSet
 from lpk._weights import working_dtype
 
@@ -45,12 +45,9 @@ def alignment(
     train = batch_or_loader(engine.sandbox, train, BATCH_SIZE)
     if isinstance(train, DataLoader) and needs_collating(engine.sandbox, probes):
         probes = LoaderListener(train).collating(probes)
-
-    def cosines() -> Tensor:
-        point = GradientsAtWeights(SampleSet(engine, probes, "probes"), PRESENT, engine.budget.point(points=1))
-        return _cosines(point, _TrainingSet(engine, train), progress)
-
-    return unobserved(lambda: without_drawing(cosines, engine.model.device), engine.model.device)
+    with own_work(engine.model.device), without_drawing(engine.model.device), interruptible():
+        of_probes = GradientsAtWeights(SampleSet(engine, probes, "probes"), PRESENT, engine.budget.point(points=1))
+        return _cosines(of_probes, _TrainingSet(engine, train), progress)
 
 
 def _cosines(probes: GradientsAtWeights, train: "_TrainingSet", progress: bool) -> Tensor:
@@ -76,7 +73,7 @@ def _cosines(probes: GradientsAtWeights, train: "_TrainingSet", progress: bool) 
 
 
 def _norms(gradients: Gradients, engine: Engine) -> Tensor:
-    """Infinite, to give a cosine of 0, where a gradient's square underflows; NaN where the gradient is not finite."""
+    """Each gradient's norm: infinite, for a cosine of 0, where its square underflows; NaN where it is not finite."""
     norms = gradients.norms(engine.max_elements)
     limits = [torch.finfo(working_dtype(parameter.dtype)) for parameter in engine.model.parameters.values()]
     smallest = max((limit.tiny / limit.eps) ** 0.5 for limit in limits)
@@ -95,7 +92,9 @@ class _TrainingSet:
 
     def pieces(self) -> Iterator[tuple[Tensor, Batch]]:
         """Ids and their samples, on the model's device, and so few that their gradients fit the budget."""
-        return ((ids[rows], piece) for ids, batch in self._batches() for rows, piece in self._cutter.pieces(batch))
+        for ids, batch in self._batches():
+            for rows, piece in self._cutter.pieces(batch, self._cutter.length(batch)):
+                yield ids[rows], piece
 
     def _batches(self) -> Iterator[tuple[Tensor, Batch]]:
         if not isinstance(self._train, DataLoader):
@@ -103,7 +102,9 @@ class _TrainingSet:
             yield torch.arange(batch.size, device="cpu"), batch
             return
         listener = LoaderListener(LoaderListener(self._train).in_order())
-        for data in listener.listening(lambda: iter(listener.loader)):
+        with listener.listening():
+            batches = iter(listener.loader)
+        for data in batches:
             batch = self._cutter.sized(data)
             if (fetched := listener.identify(data, lambda: batch.size)) is None:  # noqa: B023  (it is called at once)
                 continue

@@ -1,7 +1,6 @@
 """Whether predicted removals agree with retraining."""
 
 import textwrap
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -61,11 +60,11 @@ def _figures(predicted: np.ndarray, retrained: np.ndarray) -> np.ndarray:
 
     x, y = centred(predicted), centred(retrained)
     a, b = (centred(rankdata(values, axis=-2)) for values in (predicted, retrained))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)
+    with np.errstate(all="ignore"):
         correlations = (a * b).sum(-2) / np.sqrt((a * a).sum(-2) * np.maximum((b * b).sum(-2), 1e-9))
         slopes = np.where((a * a).sum(-2) > 0, (x * y).sum(-2) / (x * x).sum(-2), np.nan)
-        return np.nan_to_num(np.stack([np.nanmean(correlations, -1), np.nanmedian(slopes, -1)], -1))
+    figures = torch.from_numpy(correlations).nanmean(-1), torch.from_numpy(slopes).nanquantile(0.5, -1)
+    return torch.stack(figures, -1).nan_to_num().numpy()
 
 
 def checked(
@@ -75,7 +74,7 @@ def checked(
     later_start: int | None,
     progress: bool,
 ) -> EffectsCheck:
-    """`change(kept)` retrains with a factor on each sample's loss terms, and gives the change in the measure."""
+    """Compare predictions for `subsets` with `change(kept)`, which retrains with a factor on each sample's loss."""
 
     def without(ids: Tensor, share: float = 1.0) -> Tensor:
         return change(if_removed.new_ones(if_removed.shape[1]).index_fill_(0, ids, 1 - share))

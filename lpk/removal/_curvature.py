@@ -6,7 +6,6 @@ in something from before those, there is no such place, and the whole Hessian is
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +16,8 @@ from torch.autograd.graph import GradientEdge
 from lpk import _torch
 from lpk._errors import LPKError, is_out_of_memory
 from lpk._gradients.rows.graph import Graph
+from lpk._interrupts import interruptible, uninterrupted
+from lpk._torch import patches
 
 
 def _outputs(graph: Graph, parameters: Sequence[Tensor]) -> list[Any]:
@@ -35,9 +36,9 @@ def _outputs(graph: Graph, parameters: Sequence[Tensor]) -> list[Any]:
 
 
 class Curvature:
-    """Of the gradient of the sum of `weights` times `losses`. `statistics` are further results of the pass.
+    """The derivatives of the gradient of the sum of `weights` times `losses`: the whole Hessian if `exact`.
 
-    With `exact`, it is the whole Hessian.
+    `statistics` are further results of the pass, through which a gradient may come back.
     """
 
     def __init__(
@@ -53,15 +54,14 @@ class Curvature:
         self.can_batch = True
 
     def products(self, directions: Sequence[Tensor], at_statistics: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """For some probes' `directions`, one for each parameter, and their gradients at the statistics.
+        """Multiply by some probes' `directions`, one for each parameter, given their gradients at the statistics.
 
         Returns each direction's inner product with the gradient of each loss, shape (probes, samples), and for each
         parameter the curvature times the direction, plus what comes back from the statistics.
         """
         if self.can_batch and len(directions[0]) > 1:
             try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # about batching rules that torch lacks
+                with uninterrupted(), patches.quiet_vmap, interruptible():
                     return torch.vmap(self._of_one)(list(directions), list(at_statistics))
             except RuntimeError as error:  # a real fault comes up again below
                 if is_out_of_memory(error):

@@ -1,6 +1,7 @@
 """The predicted effect of removing each training sample on each probe."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from lpk._data.batches import LossFn
 from lpk._errors import LPKError, require_count, require_fraction
 from lpk._gradients.engine import Engine
 from lpk._gradients.forms.terms import spans
-from lpk._isolation.model import TrackedModel
-from lpk._isolation.sandbox import IsolatedModel, Sandbox
+from lpk._interrupts import interruptible
+from lpk._isolation.model import IsolatedModel, TrackedModel
+from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget, require_memory
 from lpk._progress import progress_bar
 from lpk._recording.batch_recording import BatchRecording
@@ -19,7 +21,7 @@ from lpk._samples.sample_set import SampleSet
 from lpk._storage.files import PathLike
 from lpk._weights import Weights
 from lpk.removal._check import EffectsCheck, checked
-from lpk.removal._statistics import running_statistics, with_statistics
+from lpk.removal._statistics import normalized_by, running_statistics
 from lpk.removal._sweep import PROBE_COPIES, Sweep
 from lpk.removal._update_adjoint import require_differentiable
 
@@ -66,7 +68,7 @@ class Effects:
         drawn = [ids[order[: max(1, round(fraction * len(ids)))]] for order in orders]
 
         def change(kept: Tensor) -> Tensor:
-            recording.rerun.isolated(lambda: recording.retrain(kept, self.start))
+            recording.retrain(kept, self.start)
             return self._probes.losses() - self.final
 
         later = self.start + 2 * (len(recording) - self.start) // 3
@@ -108,7 +110,7 @@ def effects(
     budget = Budget.of(memory_budget)
     recording = BatchRecording.opened(folder, model, loss_fn, optimizer, penalty, require_differentiable)
     rerun, start = recording.rerun, recording.checked_start(start)
-    rerun.isolated(lambda: recording.go_to(len(recording)))
+    recording.go_to(len(recording))
     final = rerun.checkpoint()
     trained = {name: rerun.parameters[name].requires_grad_() for name in final.weights}
     sandbox = Sandbox(TrackedModel(rerun.module, trained), rerun.adopted(loss_fn if measure is None else measure))
@@ -126,8 +128,9 @@ def effects(
     with progress_bar(progress, "effects", total=len(blocks) * (len(recording) - start), unit="step") as bar:
         for block in blocks:
             recording.restore(final)
-            sweep = Sweep(recording, *sandbox.run(lambda stand_in: _gradients(stand_in, samples, block)), budget)  # noqa: B023
-            rerun.isolated(lambda: sweep.run(start, bar.update))  # noqa: B023
+            sweep = Sweep(recording, *sandbox.run(partial(_gradients, probes=samples, rows=block)), budget)
+            with rerun.isolated(), interruptible():
+                sweep.run(start, bar.update)
             rows.append(sweep.derivatives.neg_())
     if not measured.isfinite().all():
         raise LPKError("A probe's measure is NaN or infinite at the end of training; check the probes.")
@@ -140,14 +143,15 @@ def effects(
 
 
 def _gradients(model: IsolatedModel, probes: SampleSet, rows: slice) -> tuple[Weights, Weights]:
-    """Of these rows' measures: at the weights, and at the running statistics of each BatchNorm."""
+    """The gradients of these rows' measures: at the weights, and at the running statistics of each BatchNorm."""
     statistics = running_statistics(model.module)
     inputs = [*model.parameters.values(), *statistics.values()]
     found = [tensor.new_zeros(rows.stop - rows.start, *tensor.shape) for tensor in inputs]
     for place, row in enumerate(range(rows.start, rows.stop)):
         batches = probes.row(row)
         for batch in batches:
-            total = with_statistics(model.module, statistics, lambda: model.losses(batch)).sum()  # noqa: B023
+            with normalized_by(model.module, statistics), interruptible():
+                total = model.losses(batch).sum()
             grads = torch.autograd.grad(total / sum(own.size for own in batches), inputs, materialize_grads=True)
             for table, grad in zip(found, grads, strict=True):
                 table[place] += grad.to_dense()

@@ -33,7 +33,7 @@ def retrain(
     recording = BatchRecording.opened(folder, model, loss_fn, optimizer, penalty)
     kept = (~chosen(() if without is None else without, recording.samples, "without")).double()
     rerun, start = recording.rerun, recording.checked_start(start)
-    rerun.isolated(lambda: recording.retrain(kept, start))
+    recording.retrain(kept, start)
     own = dict(model.named_parameters())
     trained = {id(own[name]): _like(own[name], parameter) for name, parameter in rerun.parameters.items()}
     result, buffers = copy.deepcopy(model, trained), rerun.buffers()  # the memo stands for the parameters' copies

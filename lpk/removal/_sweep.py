@@ -6,20 +6,20 @@ The run is gone through backward in stretches. Each is run again from its start,
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor, nn
 
-from lpk import _torch
 from lpk._errors import LPKError
 from lpk._gradients.forms.terms import spans
+from lpk._interrupts import uninterrupted
 from lpk._memory import Budget
 from lpk._optimizers.known_optimizers import SteppedParameter
-from lpk._recording.batch_recording import BatchRecording
+from lpk._recording.batch_recording import BatchRecording, checking
 from lpk._recording.batch_step import BatchStep, RecordedPass
-from lpk._restoring import with_settings
+from lpk._torch import patches
 from lpk._weights import Weights, rounding_tolerance
 from lpk.removal._curvature import Curvature
 from lpk.removal._statistics import Observed, observing
@@ -35,7 +35,7 @@ _NEGLIGIBLE = 1e-12
 
 @dataclass(frozen=True)
 class _HeldStep:
-    """`weights` and `buffers` are as the step found them, and `unclipped` is the gradient as each clip found it."""
+    """A step that waits for the way back: `weights` and `buffers` as it found them, and each clip's gradient."""
 
     step: BatchStep
     weights: Weights
@@ -45,7 +45,7 @@ class _HeldStep:
 
 
 def _held(recording: BatchRecording, number: int, step: BatchStep) -> _HeldStep:
-    """Runs the step."""
+    """Run `step` again, and keep what the way back through it needs."""
     rerun = recording.rerun
     trained, buffers = rerun.prepare(step), rerun.buffers()
     weights = {name: parameter.detach().clone() for name, parameter in trained.items()}
@@ -60,7 +60,8 @@ def _held(recording: BatchRecording, number: int, step: BatchStep) -> _HeldStep:
         rerun.clip(clip)
     gradient = gradient_of(step.with_gradient)
     had_state = {id(p) for own in rerun.optimizers for p, state in own.state.items() if state}
-    recording.checking(number, lambda: rerun.update(step, checked=True))
+    with checking(number):
+        rerun.update(step, checked=True)
     updates = {}
     for optimizer, groups in ((rerun.optimizers[place], step.groups[place]) for place in step.stepped):
         for group, recorded in zip(optimizer.param_groups, groups, strict=True):
@@ -74,7 +75,7 @@ def _held(recording: BatchRecording, number: int, step: BatchStep) -> _HeldStep:
 
 
 def _latest_first(recording: BatchRecording, start: int, most_steps: int) -> Iterator[_HeldStep]:
-    """A stretch between two checkpoints that is longer than `most_steps` is cut by checkpoints in memory."""
+    """The steps after `start`, last first. A stretch longer than `most_steps` is cut by checkpoints in memory."""
     ends = sorted({start, len(recording), *(number for number in recording.checkpoints if number > start)})
     for first, last in reversed(list(itertools.pairwise(ends))):
         length = max(most_steps, math.isqrt(last - first))
@@ -82,7 +83,8 @@ def _latest_first(recording: BatchRecording, start: int, most_steps: int) -> Ite
         recording.go_to(first)
         checkpoints = [rerun.checkpoint()]
         for number, step in recording.steps(first, starts[-1]):
-            recording.checking(number, lambda: rerun.step(step))  # noqa: B023
+            with checking(number):
+                rerun.step(step)
             if number in starts:
                 checkpoints.append(rerun.checkpoint())
         for begin in reversed(starts):
@@ -95,9 +97,9 @@ def _latest_first(recording: BatchRecording, start: int, most_steps: int) -> Ite
 
 
 class Sweep:
-    """`at_weights` and `at_statistics` are the final measure's gradients, with a first axis for the probes.
+    """Goes back through a run, to give the `derivatives` of the final measure, shape (probes, samples).
 
-    They are used up. `derivatives`, shape (probes, samples), is the result.
+    `at_weights` and `at_statistics` are that measure's gradients, with a first axis for the probes. They are used up.
     """
 
     def __init__(self, recording: BatchRecording, at_weights: Weights, at_statistics: Weights, budget: Budget) -> None:
@@ -143,15 +145,16 @@ class Sweep:
             self._through(rerun.penalty(rerun.module).reshape(1), weight, gammas, [], exact=True)
 
     def _forward(self, one: RecordedPass, buffers: Weights, epsilon: float) -> tuple[Tensor, list[Observed]]:
-        """Without the fused kernels that have no second derivative."""
-        rerun = self._rerun
-
-        def forward() -> Tensor:
-            rerun.set_buffers(buffers)
-            with sdpa_kernel(SDPBackend.MATH):
-                return with_settings(_torch.unfused_recurrence(rerun.module), lambda: rerun.losses(one))
-
-        losses, observed = observing(rerun.module, forward) if self._at_statistics else (forward(), [])
+        """Run the pass `one` from these `buffers`, without the fused kernels that have no second derivative."""
+        rerun, observed = self._rerun, list[Observed]()
+        rerun.set_buffers(buffers)
+        with uninterrupted(), patches.unfused_attention, ExitStack() as stack:
+            if any(isinstance(module, nn.RNNBase) for module in rerun.module.modules()):
+                stack.enter_context(patches.without_cudnn)
+                stack.enter_context(patches.without_mkldnn)
+            if self._at_statistics:
+                stack.enter_context(observing(rerun.module, observed))
+            losses = rerun.losses(one)
         if rerun.device.type != "cpu":  # there a fused kernel draws its dropout in a way of its own
             rerun.set_buffers(buffers)
             if torch.dist(losses, rerun.losses(one)) > 16 * rounding_tolerance(max(epsilon, 1e-4)) * losses.norm():

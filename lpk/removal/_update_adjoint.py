@@ -36,7 +36,7 @@ def require_differentiable(kinds: list[str]) -> None:
 
 @dataclass(frozen=True)
 class _SecondMoment:
-    """`slope` is dmove/dv, and `growth` is dv/dg. Under amsgrad, `is_largest` says where v set a new maximum."""
+    """Adam's v to first order: `slope` is dmove/dv, and `growth` dv/dg. `is_largest` is where amsgrad took it."""
 
     decay: float
     slope: Tensor
@@ -66,7 +66,7 @@ class LinearUpdate:
 
 
 class UpdateAdjoint:
-    """For one parameter. `weight` is y, and changes in place."""
+    """Takes one parameter's y, which is `weight` and changes in place, back through its updates."""
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
@@ -78,7 +78,7 @@ class UpdateAdjoint:
         return self._moments[key]
 
     def back_through(self, linear: LinearUpdate) -> Tensor:
-        """Returns gamma. What the gradient itself owes to the weights is left for the caller to add to `weight`."""
+        """Go back through one update, and return gamma. The caller adds what the gradient owes to the weights."""
         update, y = linear.update, self.weight
         if not update.carry and linear.second_moment is None:
             gamma = y * (-update.lr * update.gain)

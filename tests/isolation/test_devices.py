@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lpk
-from lpk import _torch
-from lpk._isolation import precision, randomness
-from lpk._isolation.interception import unobserved
+from lpk._isolation import randomness
+from lpk._isolation.own_work import own_work
 from lpk._ranks import Ranks
+from lpk._torch import precision
 from tests import reference
 from tests.models import CASES, Net, cross_entropy, mlp
 from tests.training import Experiment, momentum, sgd
@@ -23,19 +23,19 @@ CUDA = torch.device("cuda", 0)
 
 
 def switches(kind):
-    return [switch.read() for switch in _torch.precision_switches(kind)]
+    return [switch.read() for switch in precision.switches(kind)]
 
 
 @pytest.fixture
 def as_a_gpu(monkeypatch):
     """The CPU goes by the switches of CUDA, under which convolutions use TensorFloat-32 by default."""
-    real = _torch.precision_switches
-    monkeypatch.setattr(_torch, "precision_switches", lambda kind: real("cuda"))
+    real = precision.switches
+    monkeypatch.setattr(precision, "switches", lambda kind: real("cuda"))
 
 
 def rounded_if_allowed(tensor):
     """To the ten bits of TensorFloat-32, if convolutions may use it now."""
-    if "conv" not in precision._roundings(CUDA):
+    if "conv" not in precision.present_roundings("cuda"):
         return tensor
     return tensor + ((tensor.detach().view(torch.int32) & -8192).view(torch.float32) - tensor).detach()
 
@@ -57,8 +57,11 @@ def test_tensorfloat_loosens_no_quadrature_and_fails_no_check(as_a_gpu):
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs torch 2.9")
 def test_every_way_to_set_the_precision_is_read_and_put_back(as_a_gpu):
     def roundings():
-        assert not precision._roundings(CUDA)
-        return [precision.rounding_in_training(torch.float32, operation) for operation in ("matmul", "conv")]
+        with own_work(cpu := torch.device("cpu")):
+            assert not precision.present_roundings("cuda")
+            return [
+                precision.Precision.of(cpu).rounding_in_training(torch.float32, kind) for kind in ("matmul", "conv")
+            ]
 
     full, backends = torch.finfo(torch.float32).eps, torch.backends
     for owner, value, expected in [
@@ -70,7 +73,7 @@ def test_every_way_to_set_the_precision_is_read_and_put_back(as_a_gpu):
         owner.fp32_precision = value
         try:
             before = switches("cuda")
-            assert unobserved(roundings, torch.device("cpu")) == expected and switches("cuda") == before
+            assert roundings() == expected and switches("cuda") == before
         finally:
             owner.fp32_precision = usual
 
@@ -111,12 +114,10 @@ def test_the_generator_of_cuda_is_never_written_to(monkeypatch):
     monkeypatch.setattr(torch.cuda, "default_generators", [default])
     monkeypatch.setattr(torch, "Generator", Generator)
 
-    def own_pass():
+    with randomness.without_drawing(CUDA):
         default.state[0] += 4
         randomness.set_random_state([torch.get_rng_state(), torch.tensor(3)], CUDA)
-        return default.state[0]
-
-    assert randomness.without_drawing(own_pass, CUDA) == 3
+        assert default.state[0] == 3
     assert default.state is state and state == [7] and not default.reseeds
 
 

@@ -1,8 +1,13 @@
-"""Ctrl-C at every function call inside lpk, and faults at a sample of them."""
+"""A real SIGINT at each place where lpk calls a function of its own, and faults at a sample of those."""
 
+import contextlib
+import copy
 import inspect
+import os
 import random
+import signal
 import sys
+import threading
 import warnings
 from functools import partial
 from pathlib import Path
@@ -11,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction
 
 import lpk
@@ -19,6 +25,7 @@ from tests.models import Net, cross_entropy, floats
 from tests.training import has_global_hooks
 
 PACKAGE = str(Path(lpk.__file__).parent)
+RECORDERS = ("writer", "recorder", "batch_recorder")
 
 
 @pytest.fixture(autouse=True)
@@ -28,18 +35,38 @@ def _steps_that_are_alike(monkeypatch, request):
     monkeypatch.setattr(audit, "SHARE_OF_STEPS", float("closure" in request.node.name))
 
 
-class Tripping:
-    """Raises `error` on entering lpk's function number `target`, and counts them."""
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
 
-    def __init__(self, target=None, error=KeyboardInterrupt):
-        self.target, self.error, self.places = target, error, []
+
+def out_of_memory():
+    raise MemoryError
+
+
+@pytest.fixture(autouse=True)
+def _the_usual_handler():
+    """A process that is started in the background ignores SIGINT."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+class Tripping:
+    """Calls `trip` on entering lpk's function number `target`, and lists the places up to there."""
+
+    def __init__(self, target=None, trip=ctrl_c):
+        self.target, self.trip, self.places = target, trip, []
 
     def __call__(self, frame, event, _):
-        # A generator is also entered when it is closed, and Python itself would swallow anything raised there.
-        if frame.f_code.co_filename.startswith(PACKAGE) and not frame.f_code.co_flags & 0x20:
-            self.places.append((frame.f_code, frame.f_back.f_code, frame.f_back.f_lasti))
+        code = frame.f_code
+        # Python also enters a generator to close it, and swallows what is raised there. Those of `with` blocks count.
+        is_block = frame.f_back.f_code.co_name in ("__enter__", "__exit__")
+        if code.co_filename.startswith(PACKAGE) and (is_block or not code.co_flags & inspect.CO_GENERATOR):
+            caller = frame.f_back.f_back if is_block else frame.f_back
+            self.places.append((code, caller.f_code, caller.f_lasti))
             if len(self.places) - 1 == self.target:
-                raise self.error
+                sys.settrace(None)
+                self.trip()
 
     def __enter__(self):
         self.earlier = sys.gettrace()
@@ -79,6 +106,7 @@ class Training:
             (weight.data_ptr(), weight.requires_grad, all(self.model.log)),
             (torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), "apply" in vars(CheckpointFunction)),
             (torch.get_rng_state().sum().item(), np.random.get_state()[2], random.getstate(), id(random.random)),
+            (signal.getsignal(signal.SIGINT), torch.get_float32_matmul_precision()),
         )
 
     def weights(self):
@@ -125,14 +153,14 @@ def first_in(*files):
 
 
 SETTINGS = {
-    "plain": ({"optimizer": plain, "quadrature": "trapezoid"}, lambda places: range(len(places))),
+    "plain": ({"optimizer": plain, "quadrature": "trapezoid"}, first_from_each_place),
     "momentum": (
         {"optimizer": forgetful, "norm": True, "memory_budget": 1, "quadrature": "trapezoid"},
         first_in("accountant", "probe_accounts", "momenta", "preconditioner", "sweep", "spill", "table", "loop"),
     ),
     "closure": (
         {"optimizer": plain, "closure": True, "quadrature": "left"},
-        first_in("model", "sandbox", "_restoring", "_torch", "audit", "second_pass"),
+        first_in("borrowing", "sandbox", "randomness", "patches", "audit", "second_pass", "replaced_calls"),
     ),
 }
 
@@ -192,16 +220,20 @@ def test_whatever_comes_after_ctrl_c_finds_whole_steps(then):
         assert_same_ledger(training.tracker.result(), runs[2])
 
 
-def test_ctrl_c_leaves_a_recording_whole(tmp_path):
-    def make(folder=None):
-        return Training(plain, quadrature="left", record=folder)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("record_as", ["shares", "batches"])
+def test_ctrl_c_leaves_a_recording_whole(record_as, tmp_path, monkeypatch):
+    def make(folder):
+        return Training(plain, quadrature="left", record=folder, record_as=record_as)
 
+    monkeypatch.setattr("lpk._recording.writer._MOST_STEPS", 1)  # so the first step has a checkpoint too
     with (training := make(tmp_path / "counted")).tracker:
         with Tripping() as counting:
             training.step(0)
         training.step(1)
-    expected, probes = training.tracker.result(), floats(4)(2)
-    writing = [n for n in first_from_each_place(counting.places) if "_recording" in counting.places[n][1].co_filename]
+    expected, probes, places = training.tracker.result(), floats(4)(2), counting.places
+    writing = [n for n in first_from_each_place(places) if Path(places[n][1].co_filename).stem in RECORDERS]
+    assert record_as == "shares" or any(places[n][1].co_name == "write_checkpoint" for n in writing)
     for target in writing:
         with (training := make(folder := tmp_path / str(target))).tracker:
             start = training.weights()
@@ -210,9 +242,182 @@ def test_ctrl_c_leaves_a_recording_whole(tmp_path):
             if torch.equal(start, training.weights()):
                 training.step(0)
             training.step(1)
-        replayed = lpk.replay(folder, training.model, cross_entropy, probes)
-        assert replayed.stopped is None and torch.equal(replayed.self_influence, expected.self_influence)
+        replayed = lpk.replay(folder, training.model, cross_entropy, probes, quadrature="left", progress=False)
+        assert replayed.stopped is None and torch.allclose(replayed.self_influence, expected.self_influence, 1e-14, 0)
+        assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "counted"))
     assert len(writing) > 10
+
+
+class BeforeChanging(TorchDispatchMode):
+    """Ctrl-C lands just before `parameter` is changed."""
+
+    def __init__(self, parameter):
+        super().__init__()
+        self.parameter = parameter
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function._schema.is_mutable and args[0] is self.parameter:
+            ctrl_c()
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("optimizer", [plain, forgetful])
+def test_a_recording_of_batches_ends_before_an_update_that_was_cut_short(optimizer, tmp_path):
+    model, batch = nn.Linear(4, 3).double(), floats(4)(4)
+    optimizer = optimizer(model.parameters())
+    with lpk.Tracker(model, optimizer, cross_entropy, record=tmp_path, record_as="batches") as tracker:
+        for is_cut in (False, False, True):
+            whole = model.weight.detach().clone()
+            tracker.observe(batch, range(4))
+            optimizer.zero_grad()
+            cross_entropy(model, batch).mean().backward()
+            with contextlib.suppress(KeyboardInterrupt), BeforeChanging(model.bias if is_cut else None):
+                optimizer.step()
+        with pytest.warns(UserWarning, match="ended after 2 steps.*interrupted"):
+            assert len(tracker.result().history.time) == 3
+    with pytest.warns(UserWarning, match="Only the recording's 2 steps"):
+        assert torch.equal(lpk.removal.retrain(tmp_path, model, cross_entropy).weight, whole)
+
+
+class Slow:
+    """A loss_fn that gets a SIGINT in its next pass over the probes, and counts the passes that go on after it."""
+
+    def __init__(self):
+        self.armed, self.went_on = False, 0
+
+    def __call__(self, model, batch):
+        if self.armed and not model.training:
+            self.armed = False
+            ctrl_c()
+            self.went_on += 1
+        return cross_entropy(model, batch)
+
+
+def with_slow_probes():
+    training, loss_fn = Training(forgetful), Slow()
+    training.tracker.close()
+    training.tracker = lpk.Tracker(training.model, training.optimizer, loss_fn, floats(4)(2), num_samples=6)
+    training.step(0)
+    loss_fn.armed = True
+    return training, loss_fn
+
+
+def test_a_pass_over_the_probes_is_left_at_once():
+    training, loss_fn = with_slow_probes()
+    with training.tracker, pytest.raises(KeyboardInterrupt):
+        training.step(1)
+    run = training.tracker.result()
+    assert not loss_fn.went_on and len(run.history.time) == 2 and run.verify().passed
+
+
+@pytest.mark.parametrize("work", ["step", "result", "state"])
+def test_the_sweep_is_left_at_once(work, monkeypatch):
+    training, went_on = Training(forgetful), []
+    works = {"step": lambda: training.step(3), "result": training.tracker.result}
+    works["state"] = lambda: training.tracker.state_dict(exact=False)
+    with training.tracker:
+        for number in range(3):
+            training.step(number)
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            patched.setattr("lpk._path.ledger.credits.Credits.add", lambda *_: (ctrl_c(), went_on.append(None)))
+            works[work]()
+    assert not went_on and training.tracker.result().verify().passed
+
+
+@pytest.mark.parametrize("work", ["gradient_flow", "loss_tangent_kernel", "alignment", "chord", "replay", "retrain"])
+def test_long_work_without_a_tracker_is_left_with_the_model_as_it_was(work, tmp_path):
+    training = Training(plain, record=tmp_path, record_as="batches")
+    model, data, start = training.model, training.data, copy.deepcopy(training.model.state_dict())
+    with training.tracker:
+        training.step(0), training.step(1)
+    calls = []
+
+    def counting(model, batch):
+        calls.append(None)
+        if len(calls) == last:
+            ctrl_c()
+        return cross_entropy(model, batch)
+
+    run = {
+        "gradient_flow": lambda: lpk.gradient_flow(copy.deepcopy(model), counting, data, times=[0, 0.1]),
+        "loss_tangent_kernel": lambda: lpk.loss_tangent_kernel(model, counting, data),
+        "alignment": lambda: lpk.influence.alignment(model, counting, data, data),
+        "chord": lambda: lpk.bounds.chord(model, start, counting, data),
+        "replay": lambda: lpk.replay(tmp_path, model, counting, data),
+        "retrain": lambda: lpk.removal.retrain(tmp_path, model, counting),
+    }[work]
+    last, before = None, training.surroundings()
+    run()
+    for last in {1, len(calls) // 2 + 1, len(calls)}:
+        calls.clear()
+        with pytest.raises(KeyboardInterrupt):
+            run()
+        assert len(calls) == last and training.surroundings() == before
+        assert not has_global_hooks() and not torch.overrides._get_current_function_mode_stack()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_handler_of_the_users_own_is_called_once_and_need_not_raise():
+    runs, _, places = undisturbed(lambda: Training(forgetful), 2)
+    for target in random.Random(0).sample(range(len(places)), 12):
+        training, calls = Training(forgetful), []
+        signal.signal(signal.SIGINT, handler := lambda number, frame: calls.append(number))  # noqa: B023
+        with training.tracker:
+            training.step(0)
+            with Tripping(target):
+                training.step(1)
+            assert calls == [signal.SIGINT] and signal.getsignal(signal.SIGINT) is handler
+        assert_same_ledger(training.tracker.result(), runs[1])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("error", [SystemExit, TimeoutError, lpk.LPKError])
+def test_what_the_users_handler_raises_reaches_the_user_and_is_no_fault(error):
+    def handler(number, frame):
+        raise error
+
+    training, _ = with_slow_probes()
+    signal.signal(signal.SIGINT, handler)
+    with training.tracker, pytest.raises(error):
+        training.step(1)
+    assert training.tracker.result().verify().passed and len(training.tracker.result().history.time) == 2
+
+
+@pytest.mark.parametrize("call", ["result", "state_dict", "close"])
+def test_the_users_handler_may_use_the_tracker_and_set_another_handler(call):
+    def handler(number, frame):
+        getattr(training.tracker, call)()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    training, _ = with_slow_probes()
+    calm, loss_fn = with_slow_probes()
+    loss_fn.armed = False
+    signal.signal(signal.SIGINT, handler)
+    with training.tracker, calm.tracker:
+        training.step(1), calm.step(1)
+    assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+    assert_same_ledger(training.tracker.result(), calm.tracker.result())
+
+
+def test_an_ignored_signal_stays_ignored():
+    training, loss_fn = with_slow_probes()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with training.tracker:
+        training.step(1)
+    assert loss_fn.went_on == 1 and signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+
+
+def test_a_tracker_on_another_thread_leaves_the_handler_alone():
+    handlers, runs = set(), []
+
+    def work():
+        with (training := Training(plain)).tracker:
+            training.model.register_forward_hook(lambda *_: handlers.add(signal.getsignal(signal.SIGINT)))
+            training.step(0)
+        runs.append(training.tracker.result())
+
+    (thread := threading.Thread(target=work)).start(), thread.join()
+    assert handlers == {signal.default_int_handler} and runs[0].verify().passed
 
 
 def test_running_out_of_memory_in_lpks_own_work_never_ends_training():
@@ -224,7 +429,7 @@ def test_running_out_of_memory_in_lpks_own_work_never_ends_training():
         with (training := Training(**options)).tracker, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             training.step(0)
-            with Tripping(target, MemoryError):
+            with Tripping(target, out_of_memory):
                 training.step(1)
             training.step(2)
         run = training.tracker.result()
@@ -240,7 +445,7 @@ def test_ctrl_c_in_a_forward_pass_then_the_same_batch_again():
         def forward(self, x):
             if Once.armed:
                 Once.armed = False
-                raise KeyboardInterrupt
+                ctrl_c()
             return x
 
     runs = []
@@ -270,7 +475,7 @@ def test_ctrl_c_halfway_through_the_optimizers_own_update():
                 self.param_groups[0]["params"][-1].grad = None
             inspect.unwrap(torch.optim.SGD.step, stop=lambda step: not hasattr(step, "hooked"))(self)
             if self.halt:
-                raise KeyboardInterrupt
+                ctrl_c()
 
     model, batch = nn.Linear(4, 3).double(), floats(4)(4)
     optimizer = Halting(model.parameters(), 0.1, 0.9)

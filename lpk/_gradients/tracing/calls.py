@@ -1,8 +1,9 @@
 """One call in which parameters met samples, and each sample's share of its parameter gradients."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,21 +15,20 @@ from lpk._gradients.layers.recurrent import RECURRENT, draws_in_cudnn, recurrent
 from lpk._gradients.layers.rules import RULES
 from lpk._gradients.rows.layouts import Rows
 from lpk._gradients.tracing.sources import ParameterSource, parameter_terms
-from lpk._isolation.interception import autocast_settings
+from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
+from lpk._isolation.own_work import autocast
 from lpk._isolation.randomness import set_random_state, without_drawing
-from lpk._restoring import with_settings
 from lpk._weights import working_dtype
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, eq=False)
 class LayerCall:
-    """`args` and `kwargs` are cut off from the graph; `sources` maps the `id` of a tensor there to its origin.
+    """A call of a torch `function` in which parameters met samples, kept from the forward pass for the backward pass.
 
-    `borrowed` are those of them that are not copies. `random_state` is kept for functions without rules, which have
-    to be run again.
+    `args` and `kwargs` are cut off from the graph; `sources` maps the `id` of a tensor there to the parameters behind
+    it, and `borrowed` are those that are not copies. `random_state` is kept for functions without rules, which are run
+    again.
     """
 
     function: Any
@@ -51,7 +51,8 @@ class LayerCall:
         wanted = {key: source for key, source in self.sources.items() if not all(n in skip for n in source.names)}
         ruled = [key for key, source in wanted.items() if not any(name in rerun for name in source.names)]
         if self.function in RECURRENT and ruled and not self.kwargs:
-            unrolled = self._again(lambda: recurrent_weights(self.function, self.args, place, grad, rows), None, model)
+            with self._as_it_was(model.device, None):
+                unrolled = recurrent_weights(self.function, self.args, place, grad, rows)
             terms = {key: term for key, term in unrolled.items() if key in ruled}
         else:
             terms = self.by_rules(ruled, grad, rows)
@@ -63,7 +64,7 @@ class LayerCall:
 
     @property
     def operation(self) -> str:
-        """As torch's switches for the precision name it."""
+        """The kind of call, as torch's switches for the precision name it."""
         if self.function in RECURRENT:
             return "rnn"
         return "conv" if getattr(self.function, "__name__", "").startswith("conv") else "matmul"
@@ -116,19 +117,15 @@ class LayerCall:
                 tensor = inputs.setdefault(id(tensor), tensor.detach().requires_grad_())
             return tensor.clone()  # the function may write to its arguments
 
-        def run() -> Tensor:
-            with torch.enable_grad():
-                args, kwargs = map_tensors(copy, (self.args, self.kwargs))
-                return tensors(self.function(*args, **kwargs))[place]
+        with self._as_it_was(model.device, self.autocast), torch.enable_grad():
+            args, kwargs = map_tensors(copy, (self.args, self.kwargs))
+            result = tensors(self.function(*args, **kwargs))[place]
+        with interruptible():
+            return dict(one_by_one(inputs, lambda sample: (result, rows.only(grad, sample)), rows.size))
 
-        result = self._again(run, self.autocast, model)
-        return dict(one_by_one(inputs, lambda sample: (result, rows.only(grad, sample)), rows.size))
-
-    def _again(self, work: Callable[[], _T], autocast: torch.dtype | None, model: TrackedModel) -> _T:
-        """With the random numbers that the call had."""
-
-        def from_its_state() -> _T:
-            set_random_state(self.random_state or [], model.device)
-            return with_settings(autocast_settings(model.device, autocast), work)
-
-        return without_drawing(from_its_state, model.device)
+    @contextmanager
+    def _as_it_was(self, device: torch.device, autocast_dtype: torch.dtype | None) -> Iterator[None]:
+        """A block that draws the random numbers which the call drew."""
+        with without_drawing(device), autocast(device, autocast_dtype):
+            set_random_state(self.random_state or [], device)
+            yield

@@ -14,8 +14,8 @@ from lpk._gradients.layers.rules import BROADCASTS, RULES
 from lpk._gradients.layers.scaling import Scaling
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
 from lpk._gradients.tracing.calls import LayerCall
+from lpk._gradients.tracing.interception import CallListener
 from lpk._gradients.tracing.sources import ParameterSource
-from lpk._isolation.interception import CallListener
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.randomness import random_state
 
@@ -26,9 +26,10 @@ _BROADCASTS = frozenset(BROADCASTS)
 
 
 class CallTracer(CallListener):
-    """Collects `calls`, each with its outputs.
+    """Collects the `calls` in which parameters meet samples, each with its outputs.
 
-    An output is a source in its turn if no data went into it, or if its key is in `shared`.
+    A *source* is a parameter, or a tensor computed from parameters alone. A call's output is a source in its turn if no
+    data went into it, or if its key is in `shared`.
     """
 
     def __init__(self, model: TrackedModel, shared: Collection[OutputKey]) -> None:
@@ -37,6 +38,7 @@ class CallTracer(CallListener):
         self.forget_derived()
 
     def forget_derived(self) -> None:
+        """Let go of all sources but the parameters themselves."""
         self.sources = {
             id(p): ParameterSource(p, (name,), is_parameter=True) for name, p in self.model.parameters.items()
         }
@@ -51,6 +53,7 @@ class CallTracer(CallListener):
         return result
 
     def concerns(self, function: Any, arguments: list[Tensor]) -> bool:
+        """Whether a call is to be traced: it takes a source, and builds the autograd graph."""
         has_source = not self.sources.keys().isdisjoint(map(id, arguments))
         return has_source and torch.is_grad_enabled() and function is not torch.autograd.grad
 

@@ -8,7 +8,7 @@ Rows that the loop takes out of a batch, as for micro-batches, are marked as a b
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -24,11 +24,11 @@ from lpk._gradients.self_check import RuleChoices
 
 @dataclass(eq=False)
 class TrainingBatch:
-    """A batch that the loop may train on, with its ids and the self-check's findings.
+    """A batch that the loop may train on, with its `ids` and the self-check's `choices` for it.
 
     `mistake` is raised only if it is trained on: the loop may yet replace it, with `observe`. `random_state` is that
-    when it was announced. `notes` are for its step. `number` counts the batches fetched. A part has
-    some `rows` of a `whole`.
+    when it was announced. `notes` are for its step. `number` counts the batches fetched. A part has some `rows` of a
+    `whole`.
     """
 
     batch: Batch
@@ -43,11 +43,11 @@ class TrainingBatch:
 
     @property
     def may_be_cut(self) -> bool:
-        """If `loss_fn` takes rows out itself, then so does the loop's pass, and that makes no new batch."""
+        """Whether rows that the loop takes out make a new batch. They do not if `loss_fn` takes rows out itself."""
         return not self.choices.cuts and self.batch.has_samples_first()
 
     def part(self, rows: Tensor) -> "TrainingBatch":
-        """`rows` are among this batch's own."""
+        """The batch made of these `rows` of this one."""
         whole, rows = self.whole or self, rows if self.rows is None else self.rows[rows]
         if torch.equal(rows, torch.arange(whole.batch.size, device="cpu")):
             return whole
@@ -58,7 +58,7 @@ class TrainingBatch:
 
 
 class Mark(NamedTuple):
-    """`has_rows` says that the tensor has a row for each sample, unlike the batch's mean, say."""
+    """Says which `batch` a tensor was made from, and whether it `has_rows` for the samples, unlike their mean, say."""
 
     tensor: weakref.ref[Tensor]
     batch: TrainingBatch
@@ -70,12 +70,12 @@ class Mark(NamedTuple):
 
 
 class BatchMatcher:
-    """`current` is the batch of the last forward pass, or the one that was observed since.
+    """Matches each forward pass with a batch. `current` is that of the last pass, or the one observed since.
 
     | Field | Meaning |
     | --- | --- |
     | `marks` | By the `id` of a tensor, the batch that it was made from |
-    | `arrivals` | Batches that another thread has fetched, and that are yet to be announced |
+    | `arrivals` | For each batch that another thread has fetched, what the training thread is to call to announce it |
     | `_in_forward` | The highest mark that the forward pass under way has met |
     | `_latest`, `_fetched_since_forward` | The last batch fetched, and whether no pass has run since. |
     | `_unmatched`, `_matched` | How many batches wait for a pass, and the numbers of those that have had one |
@@ -87,7 +87,7 @@ class BatchMatcher:
     def __init__(self) -> None:
         self.current: TrainingBatch | None = None
         self.marks: dict[int, Mark] = {}
-        self.arrivals: deque[Any] = deque()
+        self.arrivals: deque[Callable[[], None]] = deque()
         self._latest: TrainingBatch | None = None
         self._matched: set[int] = set()
         self._in_forward: Mark | None = None
@@ -118,6 +118,7 @@ class BatchMatcher:
         return any(batch is not None and torch.equal(batch.ids, ids) for batch in (self.current, self._latest))
 
     def iteration_began(self) -> None:
+        """A new pass over a loader begins. A batch that the last one left unused waits no longer, if it is gone."""
         if self._unmatched == 1 and not any(mark.batch is self._latest for mark in list(self.marks.values())):
             self._unmatched = 0
 
@@ -130,7 +131,7 @@ class BatchMatcher:
             self._unmatched = min(self._unmatched, 1)
 
     def stepped(self, batches: Iterable[TrainingBatch]) -> None:
-        """A watched batch may be stepped on again; one that was observed must be observed again."""
+        """Note a step on `batches`. A watched one may be stepped on again; an observed one must be observed again."""
         for batch in batches:
             self._stepped |= self.current is not None and batch.is_same(self.current)
             # A loss or labels that the user keeps must not keep the batch. Its input may, and may be trained on again.
@@ -165,7 +166,7 @@ class BatchMatcher:
                 self.mark(result, mark.batch, mark.has_rows and not is_fresh)
 
     def _joined(self, pieces: Any, result: Any, part: TrainingBatch) -> TrainingBatch:
-        """For a function of a list of tensors, such as `cat`, of which one belongs to `part`."""
+        """The batch of the `result` of a function such as `cat`, if one of its `pieces` belongs to `part`."""
         whole, marks = part.whole or part, [self.marks.get(id(piece)) for piece in pieces]
         rows = [m.batch.rows for m in marks if m and m.has_rows and m.batch.whole is whole and m.batch.rows is not None]
         if len(rows) == len(pieces) and isinstance(result, Tensor) and result.shape[:1] == (sum(map(len, rows)),):
@@ -183,7 +184,7 @@ class BatchMatcher:
             self._in_forward = mark
 
     def match(self) -> TrainingBatch | LPKError:
-        """The batch of the calls made since the last match."""
+        """The batch of the calls made since the last match, or the mistake to raise if they are trained on."""
         batch, self._in_forward = None if self._in_forward is None else self._in_forward.batch, None
         if batch is None and self._fetched_since_forward:
             if self._unmatched > 1:

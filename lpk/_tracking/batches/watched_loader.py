@@ -1,21 +1,25 @@
 """What `Tracker.watch` returns: the loader's own batches, each announced to the tracked loop as it is fetched."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
-from lpk._data.loaders import LoaderListener
-from lpk._tracking.loop import TrackedLoop
+from lpk._data.loaders import FetchedBatch, LoaderListener
+from lpk._interrupts import interruptible
+from lpk._tracking.batches.announcer import Announcer
 
-# Takes the listener and the batch that its loader has just yielded.
-Announce = Callable[[LoaderListener, Any], None]
+# Gives the batch that a listener's loader has just yielded its ids.
+Identify = Callable[[LoaderListener, Any], FetchedBatch | None]
 
 
 class WatchedLoader:
-    def __init__(self, loader: Any, loop: TrackedLoop, announce: Announce) -> None:
-        self.__wrapped__, self._loop, self._announce = loader, loop, announce
+    """Stands in for a loader, whose other attributes it passes on."""
+
+    def __init__(self, loader: Any, announcer: Announcer, identify: Identify) -> None:
+        self.__wrapped__, self._announcer, self._identify = loader, announcer, identify
 
     def __iter__(self) -> "_WatchedPass":
-        return _WatchedPass(self.__wrapped__, self._loop, self._announce)
+        return _WatchedPass(self.__wrapped__, self._announcer, self._identify)
 
     def __len__(self) -> int:
         return len(self.__wrapped__)
@@ -27,37 +31,39 @@ class WatchedLoader:
 
 
 class _WatchedPass:
-    """Not a generator, which would end at the first corrupt sample where the loader's own iterator goes on."""
+    """One pass over a watched loader. A generator would end at a corrupt sample, where the loader itself goes on."""
 
-    def __init__(self, loader: Any, loop: TrackedLoop, announce: Announce) -> None:
-        self._loop, self._announce, self._listener = loop, announce, LoaderListener(loader)
+    def __init__(self, loader: Any, announcer: Announcer, identify: Identify) -> None:
+        self._announcer, self._identify, self._listener = announcer, identify, LoaderListener(loader)
         self._begun = self._open = False
-        self._iterator = self._listener.listening(lambda: iter(loader))  # now, since it draws random numbers
+        with self._listener.listening(), interruptible():
+            self._iterator = iter(loader)  # now, since it draws random numbers
 
     def __iter__(self) -> "_WatchedPass":
         return self
 
     def __next__(self) -> Any:
-        self._loop.fetching(first=not self._begun)
+        self._announcer.fetching(first=not self._begun)
         self._open = True
         try:
             # A subclass may begin its pass only when asked for a batch.
-            batch = next(self._iterator) if self._begun else self._listener.listening(lambda: next(self._iterator))
+            with nullcontext() if self._begun else self._listener.listening(), interruptible():
+                batch = next(self._iterator)
         except StopIteration:
             self._end(finished=True)
             raise
         except Exception:
-            self._loop.listen()
+            self._announcer.fetched(None)
             raise
         finally:
             self._begun = True
-        self._announce(self._listener, batch)
+        self._announcer.fetched(self._identify(self._listener, batch))
         return batch
 
     def _end(self, finished: bool) -> None:
         if self._open:
             self._open = False
-            self._loop.iteration_ended(finished)
+            self._announcer.iteration_ended(finished)
 
     def close(self) -> None:
         self._end(finished=False)

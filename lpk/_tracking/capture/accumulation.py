@@ -15,9 +15,9 @@ from lpk._path.step_record import Shares
 from lpk._recording.batch_step import RecordedPass
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.backward_pass import BackwardPass, BatchGradients
+from lpk._tracking.capture.seen_pass import seen_pass
 from lpk._tracking.checks.loss_weights import LossWeights, measure_loss_weights
 from lpk._tracking.faults import LOST_ROWS
-from lpk._tracking.recording.batch_recorder import seen_pass
 from lpk._weights import Weights, flat_gradients
 
 
@@ -27,11 +27,10 @@ def present_gradient(model: TrackedModel, copy: bool) -> Weights:
 
 @dataclass(frozen=True)
 class Accumulation:
-    """`shares`, `weights` and `batches` have an entry for each batch since the gradients were last cleared. `by_token`
-    has the same shares split by position, if that is wanted. `passes` has what a recording of batches keeps of each, if
-    one is made.
+    """The batches that have run backward since the last step. Several may come before an optimizer sees their sum.
 
-    `backward` is a pass that has begun, and whose batches are not yet among them. `unclipped` is the gradient as the
+    `shares`, `weights` and `batches` have an entry for each. `by_token` has the same shares split by position, and
+    `passes` what a recording of batches keeps of each; they are None if not wanted. `unclipped` is the gradient as the
     last pass left it, if it is kept. `epsilon` is the coarsest rounding met. `audit` has the parameters that failed
     one, and is None if no batch was audited. `notes` are keys of `lpk._run.notes`.
     """
@@ -41,7 +40,6 @@ class Accumulation:
     passes: tuple[RecordedPass | str, ...] | None = None
     weights: tuple[LossWeights, ...] = ()
     batches: tuple[TrainingBatch, ...] = ()
-    backward: BackwardPass | None = None
     unclipped: Weights = field(default_factory=dict)
     epsilon: float = 0.0
     audit: tuple[str, ...] | None = None
@@ -56,29 +54,32 @@ class Accumulation:
             if shares is not None:
                 shares.trim()
 
-    def noting(self, key: str) -> "Accumulation":
-        return replace(self, notes=self.notes | {key})
+    def noting(self, *keys: str) -> "Accumulation":
+        return replace(self, notes=self.notes.union(keys)) if keys else self
+
+    def audit_result(self) -> list[str] | None:
+        """The parameters that failed the step's audit. None if it had none, or one that raised and found nothing."""
+        return None if self.audit is None or not self.audit and "audit_raised" in self.notes else list(self.audit)
 
     def was_cleared(self, model: TrackedModel) -> bool:
-        """Then its gradients were never used: a GradScaler skipped its step, or the loop threw the batch away."""
+        """Whether their gradient is gone unused: a GradScaler skipped its step, or the loop threw the batch away."""
         if not self.batches:
             return False
         grads = list(present_gradient(model, copy=False).values())
         pushed = any(weights.live.any() for weights in self.weights)  # a satisfied hinge loss leaves zeros too
         return not grads or pushed and not torch.stack(_torch.norms(grads, 1)).any()
 
-    def collected(self, engine: Engine, keep_unclipped: bool) -> "Accumulation":
-        """With the batches of `backward`."""
-        assert self.backward is not None
-        result = replace(self, backward=None)
-        for found in self.backward.batches.values():
+    def plus(self, backward: BackwardPass, engine: Engine, keep_unclipped: bool) -> "Accumulation":
+        """These batches and those of `backward`, whose loss weights are measured here, and which may be audited."""
+        result = self
+        for found in backward.batches.values():
             if found.lost_rows:
                 result = result.noting("coupled" if found.batch.choices.coupled else "rows")
             if found.terms:
-                result = result._plus(engine, found)
+                result = result._plus_batch(engine, found)
         return replace(result, unclipped=present_gradient(engine.model, copy=True)) if keep_unclipped else result
 
-    def _plus(self, engine: Engine, found: BatchGradients) -> "Accumulation":
+    def _plus_batch(self, engine: Engine, found: BatchGradients) -> "Accumulation":
         batch, shares, all_weights, batches = found.batch, self.shares, self.weights, self.batches
         gradients = Gradients(batch.batch.size, {name: merge(terms) for name, terms in found.terms.items()})
         weights = measure_loss_weights(engine, batch.batch, found.finder.own_loss, found.at_outputs, gradients)
@@ -89,14 +90,18 @@ class Accumulation:
             gradients, earlier = add_gradients([shares[-1].gradients, gradients]), all_weights[-1]
             weights = replace(weights, live=weights.live + earlier.live, product=weights.product + earlier.product)
             shares, all_weights, batches = shares.without_last(), all_weights[:-1], batches[:-1]
-        by_token, failed = self.by_token, found.audit()
+        by_token, notes = self.by_token, self.notes.union(batch.notes)
+        try:
+            failed = found.audit()
+        except Exception:  # also for lack of memory: the step itself is whole
+            failed, notes = None, notes | {"audit_raised"}
         if by_token is not None and found.tokens is not None:
             for own in found.tokens.shares(batch):
                 by_token = by_token.plus(own, in_memory=not self.batches)
         return replace(
             self,
             audit=self.audit if failed is None else (*(self.audit or ()), *failed),
-            notes=self.notes.union(batch.notes),
+            notes=notes,
             shares=shares.plus(Shares(batch.ids, gradients), in_memory=not shares),
             by_token=by_token,
             passes=None if self.passes is None else (*self.passes[: len(batches)], seen_pass(found)),

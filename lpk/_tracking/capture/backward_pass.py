@@ -17,9 +17,11 @@ from lpk._gradients.rows.graph import Graph
 from lpk._gradients.rows.layouts import Rows
 from lpk._gradients.rows.outputs import TracedOutput
 from lpk._gradients.tracing.calls import LayerCall
+from lpk._interrupts import interruptible
+from lpk._isolation.borrowing import borrowed
 from lpk._isolation.model import TrackedModel
-from lpk._isolation.precision import rounding_in_training
 from lpk._isolation.sandbox import Sandbox
+from lpk._torch.precision import Precision
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.row_finder import Origins, RowFinder
 from lpk._tracking.capture.tags import Tag
@@ -45,11 +47,11 @@ class _GeneralOutput:
 
 @dataclass
 class BatchGradients:
-    """`paths` says how each parameter's `terms` were got. `epsilon` is the coarsest rounding met, as under autocast.
+    """What one backward pass brings for one batch: each parameter's shares in `terms`, and their route in `paths`.
 
-    `general` names the parameters that this pass's calls cannot account for. `lost_rows` says that some gradient
-    has found no owner. `used` has the calls that gave shares, if the step is to be audited. `tokens` gets the same
-    shares as `terms`, if they are to be split by position.
+    `general` names the parameters that this pass's calls cannot account for. `lost_rows` says that some gradient has
+    found no owner. `used` has the calls that gave shares, if the step is to be audited. `tokens` gets the same shares
+    as `terms`, if they are to be split by position. `epsilon` is the coarsest rounding met, as under autocast.
     """
 
     batch: TrainingBatch
@@ -66,6 +68,7 @@ class BatchGradients:
     lost_rows: bool = False
 
     def hooks(self, origins: Origins) -> Iterator[Hook]:
+        """Find the rows of each output in `origins`, and yield what is to be done with the gradient there."""
         calls = {
             output: call for output, call in origins.items() if isinstance(call, LayerCall) and output.shape.numel()
         }
@@ -103,7 +106,8 @@ class BatchGradients:
         self.paths[name] = "fast" if by_rule and self.paths.get(name, "fast") == "fast" else "general"
 
     def _add_call(self, output: TracedOutput, call: LayerCall, rows: Rows, grad: Tensor) -> None:
-        self.epsilon = max(self.epsilon, rounding_in_training(grad.dtype, call.operation))
+        """Add the shares of a call's parameters, from the `grad` at its `output`. This is where layer rules run."""
+        self.epsilon = max(self.epsilon, Precision.of(grad.device).rounding_in_training(grad.dtype, call.operation))
         self.lost_rows |= rows.leaves_out(grad)
         rerun, owned = self.batch.choices.rerun, _copying([grad, *call.borrowed])
         shares = call.shares(output.key.place, grad, rows, self.model, self.general, rerun)
@@ -119,7 +123,7 @@ class BatchGradients:
         self.at_outputs[output] = grad.clone()
 
     def _add_general(self, output: _GeneralOutput, earlier: list[_GeneralOutput], grad: Tensor) -> None:
-        """One backward pass through the live graph for each sample."""
+        """Add the shares of the `general` parameters, by one backward pass through the live graph for each sample."""
         if output.pulled_back is not None:
             grad = grad - output.pulled_back.reshape(grad.shape)
         inputs: dict[Any, Any] = {
@@ -131,7 +135,8 @@ class BatchGradients:
             return output.edge, output.rows.only(grad, sample).reshape(_torch.edge_shape(output.edge))
 
         try:
-            found = self.model.undoing(lambda: one_by_one(inputs, part, output.rows.size))
+            with borrowed(self.model), interruptible():
+                found = one_by_one(inputs, part, output.rows.size)
         except RuntimeError as error:  # a graph that allows one pass only
             if is_out_of_memory(error):
                 raise
@@ -145,7 +150,7 @@ class BatchGradients:
                 key.pulled_back = term.total() if key.pulled_back is None else key.pulled_back + term.total()
 
     def audit(self) -> list[str] | None:
-        """The parameters that fail an audit, or None if there is none. A pass that cannot be repeated has none."""
+        """The parameters that fail an audit. None if the step is not to be audited, or its pass cannot be repeated."""
         if not (used := self.used):
             return None
         # Where a parameter reached its call through other operations, those have now been freed with the graph.
@@ -153,20 +158,18 @@ class BatchGradients:
         skip = self.general | {name for source in derived for name in source.names if self.paths.get(name) != "fast"}
         # A second pass may scale a weight by another factor: spectral norm refines its own at each pass.
         skip |= {name for source in derived if source.scaling for name in source.names}
-        try:
-            return self.finder.in_second_pass(
-                lambda twin, second: audit(twin, second, self.model, used, self.batch.choices, skip, self.epsilon)
-            )
-        except Exception:  # also for lack of memory: the step itself is whole
-            return None
+        return self.finder.in_second_pass(
+            lambda twin, second: audit(twin, second, self.model, used, self.batch.choices, skip, self.epsilon)
+        )
 
 
-def _copying(borrowed: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
-    """A gradient may become a parameter's `.grad`, and an input may be a view of a weight or be changed later.
+def _copying(users: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
+    """A function that copies a tensor if it shares memory with one of the `users`, and else returns it as it is.
 
-    A layer's weight and bias both keep its gradient, and get one copy of it.
+    A gradient may become a parameter's `.grad`, and an input may be a view of a weight or be changed later. A layer's
+    weight and bias both keep its gradient, and get one copy of it.
     """
-    memory = {tensor.untyped_storage().data_ptr() for tensor in borrowed if tensor.layout is torch.strided}
+    memory = {tensor.untyped_storage().data_ptr() for tensor in users if tensor.layout is torch.strided}
     copies: dict[tuple[int, int], Tensor] = {}
 
     def owned(tensor: Tensor) -> Tensor:
@@ -183,13 +186,13 @@ def _copying(borrowed: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
 
 @dataclass(eq=False)
 class BackwardPass:
-    """`inputs` has the `id`s of the tensors that the pass was limited to, if it was.
+    """One call of `backward()` by the user, with what it has brought so far for each of its `batches`.
 
-    `is_wanted`, `audited` and `by_token` are for the loop to set. `last` is the batch that the pass last reached.
+    `inputs` has the `id`s of the tensors that it was limited to, if it was. `audited` and `by_token` are for the loop
+    to set. `last` is the batch that the pass last reached, and `mistake` is raised once the pass has ended.
     """
 
     inputs: set[int] | None
-    is_wanted: bool = False
     audited: bool = False
     by_token: bool = False
     batches: dict[TrainingBatch, BatchGradients] = field(default_factory=dict)
@@ -199,7 +202,7 @@ class BackwardPass:
     def hooks(
         self, sandbox: Sandbox, graph: Graph, tags: Mapping[TracedOutput, Tag]
     ) -> list[tuple[TrainingBatch, Hook]]:
-        """For the pass's graph or, later, that of a reentrant checkpoint inside it. Raises a mistake."""
+        """The hooks for the `tags` in the pass's `graph`, or in a reentrant checkpoint's. Raises a mistake in use."""
         by_batch: dict[TrainingBatch, dict[TracedOutput, Any]] = {}
         for output, tag in tags.items():
             if isinstance(tag.batch, LPKError):
@@ -217,7 +220,7 @@ class BackwardPass:
         return hooks
 
     def why_no_shares(self, current: TrainingBatch | None) -> str:
-        """For a step that has none. `current` is the batch of the last forward pass."""
+        """The message for a step that follows this pass and has no shares. `current` is the batch last run forward."""
         if current is not None and current.choices.coupled:
             return COUPLED
         return LOST_ROWS if self.batches else NO_CALL

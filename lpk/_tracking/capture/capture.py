@@ -14,7 +14,9 @@ module without a word from torch, so the state "forward" is checked against the 
 
 import functools
 import itertools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
@@ -29,16 +31,17 @@ from lpk._data.batches import map_tensors, tensor_arguments, tensors
 from lpk._errors import LPKError
 from lpk._gradients.rows.graph import Graph
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
+from lpk._gradients.tracing.interception import Interceptor
 from lpk._gradients.tracing.tracer import CallTracer
-from lpk._isolation.interception import Interceptor, unobserved
+from lpk._interrupts import uninterrupted
+from lpk._isolation.own_work import own_work
 from lpk._isolation.randomness import random_state
 from lpk._isolation.sandbox import Sandbox
-from lpk._restoring import restoring
 from lpk._tracking.batches.matcher import BatchMatcher, TrainingBatch
 from lpk._tracking.capture.backward_pass import BackwardPass, Hook
+from lpk._tracking.capture.clips import SeenClip, note_clip
 from lpk._tracking.capture.tags import ModuleCall, Tagger
 from lpk._tracking.faults import is_mistake
-from lpk._tracking.recording.clips import SeenClip, note_clip
 
 _SCALING = frozenset(
     getattr(owner, name)
@@ -49,15 +52,16 @@ _SCALING = frozenset(
 
 
 class Owner(Protocol):
-    def take_arrivals(self) -> None: ...
-    def before_backward(self, backward: BackwardPass) -> None: ...
+    """What capture needs of the `TrackedLoop` that it works for."""
+
+    def before_backward(self, backward: BackwardPass) -> bool: ...
     def after_backward(self) -> None: ...
     def fail(self, error: Exception) -> None: ...
 
 
 @dataclass(frozen=True)
 class _RunningModule:
-    """`first_returned` is the place in `_returned` of the first output from inside it.
+    """A module whose forward pass is under way. `first_returned` is the place in `_returned` of its first output.
 
     `random_state` is taken for the outermost module that the self-check knows.
     """
@@ -80,12 +84,11 @@ class _Returned:
 
 
 class Capture(CallTracer):
-    """A fault in here never reaches the user's pass: it goes to `owner.fail`.
+    """Listens to the user's own passes, and gathers each sample's shares. Its faults go to `owner.fail`, never to them.
 
     `unknown` are the outputs that the self-check had not seen, and `training_when_unknown` the modules that were in
-    training mode then. `unwrapped` says that the model ran inside a wrapper other than `wrapper`, and
-    `scales_the_mean` that a parameter has been applied to the loss after the mean over the batch. `clips` is a list
-    if clipping is to be noted there.
+    training mode then. `unwrapped` says that the model ran inside a wrapper other than `wrapper`, and `scales_the_mean`
+    that a parameter has been applied to the loss after the mean over the batch. `clips` is a list if clipping is noted.
     """
 
     def __init__(self, sandbox: Sandbox, wrapper: nn.Module, owner: Owner) -> None:
@@ -105,9 +108,19 @@ class Capture(CallTracer):
         self._modules: list[_RunningModule] = []
         self._returned: list[_Returned] = []
         self._handles: list[RemovableHandle] = []
-        self._in_hook = False
+        self._in_hook = self._wants_shares = False
+        self.move_to_this_thread()
+
+    def move_to_this_thread(self) -> None:
+        self._thread = threading.get_ident()
+
+    @property
+    def is_on_this_thread(self) -> bool:
+        """The training thread is the one that made the tracker, until another runs the model on a batch."""
+        return threading.get_ident() == self._thread
 
     def expect(self, batch: TrainingBatch) -> None:
+        """Get ready for a forward pass on a batch like this one."""
         self.shared, self._known, self._names = batch.choices.shared, batch.choices.returned, self.model.module_names()
         self._known_modules = {key.maker for key in self._known}
         self._modules, self._returned, self.calls = [], [], []
@@ -156,8 +169,12 @@ class Capture(CallTracer):
                 self.scales_the_mean |= any(t.requires_grad and id(t) not in self.sources for t in arguments)
 
     def _take_arrivals(self) -> None:
+        """Announce the batches that another thread has fetched, unless a pass is under way."""
         if not self._modules and self.running is None:
-            self._owner.take_arrivals()
+            with uninterrupted():
+                self.move_to_this_thread()
+                while self.matcher.arrivals:
+                    self.matcher.arrivals.popleft()()
 
     def wakes_for(self, module: nn.Module, args: Any) -> bool:
         if id(module) not in self.model.module_names():
@@ -181,6 +198,7 @@ class Capture(CallTracer):
             self.unwrapped |= module.module is self.model.module and module is not self._wrapper
 
     def _end_abandoned_forward(self) -> None:
+        """Forget the modules that Ctrl-C has ended without a word from torch."""
         if self._modules and not _torch.is_running(self._modules[-1].frame):
             self._modules = [running for running in self._modules if _torch.is_running(running.frame)]
             if not self._modules:
@@ -238,36 +256,39 @@ class Capture(CallTracer):
 
     # The backward pass.
 
-    def backward(self, run: Callable[[], None], roots: Any, retain_graph: bool, inputs: Any) -> None:
+    @contextmanager
+    def backward_pass(self, roots: Any, retain_graph: bool, inputs: Any) -> Iterator[None]:
+        """Turn the tags that `roots` lead to into hooks for the block, and then hand their shares to the owner."""
+        graph = _graph(roots)
         if self.running is not None:  # inside a reentrant checkpoint
-            self._hook(self.running, _graph(roots))
-            return run()
+            self._hook(self.running, graph)
+            yield
+            return
         self._end_abandoned_forward()
         backward = BackwardPass(None if inputs is None else set(map(id, _listed(inputs))))
-        self._owner.before_backward(backward)
-        graph = _graph(roots)
-
-        def running() -> None:
-            self.running = backward
+        self._wants_shares, self.running = self._owner.before_backward(backward), backward
+        try:
             self._hook(backward, graph)
-            run()
-
-        restoring(self._end_backward, running)
+            yield
+        finally:
+            for handle in self._handles:
+                handle.remove()
+            self.running, self._in_hook, self._modules, self.calls, self._handles = None, False, [], [], []
         if not retain_graph:
             self.forget_derived()
             if inputs is None:
                 self._tagger.remove_from(graph)
-        return self._owner.after_backward()
+        self._owner.after_backward()
 
     def _hook(self, backward: BackwardPass, graph: Graph) -> None:
-        def work() -> None:
-            for batch, hook in backward.hooks(self._sandbox, graph, self._tagger.tags_in(graph)):
-                take = functools.partial(self._take, backward, batch, hook)
-                self._handles.append(hook[0].edge.node.register_prehook(take))
-
+        """Find whose rows are whose at each tag in `graph`, and have `_take` called with the gradient there."""
+        if not self._wants_shares or backward.mistake is not None or self._in_hook:
+            return
         try:
-            if backward.is_wanted and backward.mistake is None and not self._in_hook:
-                unobserved(work, self.model.device)
+            with own_work(self.model.device):
+                for batch, hook in backward.hooks(self._sandbox, graph, self._tagger.tags_in(graph)):
+                    take = functools.partial(self._take, backward, batch, hook)
+                    self._handles.append(hook[0].edge.node.register_prehook(take))
         except Exception as error:
             if isinstance(error, LPKError) and is_mistake(error):
                 backward.mistake = error
@@ -278,14 +299,10 @@ class Capture(CallTracer):
         output, add = hook
         grad = grads[output.edge.output_nr]
         if grad is not None and self.interceptor.attached and not self._in_hook:  # not the general path's own passes
-            backward.last, self._in_hook = batch, True
-            self._safely(unobserved, lambda: add(grad.detach().to_dense().reshape(output.shape)), self.model.device)
-            self._in_hook = False
-
-    def _end_backward(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self.running, self._in_hook, self._modules, self.calls, self._handles = None, False, [], [], []
+            with own_work(self.model.device):
+                backward.last, self._in_hook = batch, True
+                self._safely(lambda: add(grad.detach().to_dense().reshape(output.shape)))
+                self._in_hook = False
 
 
 def _listed(one_or_more: Any) -> list[Any]:

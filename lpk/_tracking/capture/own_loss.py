@@ -4,22 +4,22 @@ That shows which rows of those outputs belong to which sample, and what gradient
 """
 
 import functools
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lpk._data.batches import leaves, map_tensors
 from lpk._gradients.rows.layouts import Blocks, Rows
 from lpk._gradients.rows.outputs import TracedOutput
 from lpk._gradients.rows.ownership import RowOwners
+from lpk._interrupts import interruptible
+from lpk._isolation.model import IsolatedModel
 from lpk._isolation.randomness import set_random_state
-from lpk._isolation.sandbox import IsolatedModel, Sandbox
-from lpk._isolation.twin import replaced_forward
-from lpk._restoring import Setting, with_settings
+from lpk._isolation.replaced_calls import replaced_calls
+from lpk._isolation.sandbox import Sandbox
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.tags import ModuleCall
 from lpk._weights import working_dtype
@@ -27,10 +27,10 @@ from lpk._weights import working_dtype
 
 @dataclass(frozen=True)
 class OwnLoss:
-    """`gradients` and `rows` are keyed by the live outputs that the `losses` depend on.
+    """The `losses` that `loss_fn` gives the live pass, and their `gradients` and `rows` at each of its outputs.
 
-    `is_doubtful` says that `loss_fn` moves rows, and did not pass the modules what the loop did: it may have moved
-    them in another way.
+    `is_doubtful` says that `loss_fn` moves rows, and did not pass the modules what the loop did: it may have moved them
+    in another way.
     """
 
     losses: Tensor | None = None
@@ -45,11 +45,10 @@ class OwnLoss:
 
 
 def own_loss(sandbox: Sandbox, batch: TrainingBatch, outputs: Mapping[TracedOutput, ModuleCall]) -> OwnLoss:
+    """Run `loss_fn` on `batch`, with each module of `outputs` returning what it returned live, without running."""
     if not outputs:
         return OwnLoss()
     work = functools.partial(_own_loss, batch=batch, outputs=outputs)
-    if not any(call.module for call in outputs.values()):
-        return sandbox.run_without_layers(work)
     model = sandbox.model.module  # loss_fn may ask whether it is training
     return sandbox.run(work, training=[model] if model.training else [])
 
@@ -58,12 +57,18 @@ def _own_loss(model: IsolatedModel, batch: TrainingBatch, outputs: Mapping[Trace
     calls = sorted({call for call in outputs.values() if call.unchanged}, key=lambda call: call.number)
     results = {call: map_tensors(_differentiable, call.result, objects=False) for call in calls}
     asked: list[tuple[ModuleCall, Any, Any]] = []
-    forwards = []
-    for name in {call.module for call in calls}:
-        own = deque((call, results[call]) for call in calls if call.module == name)
-        forwards.append(_answering(model.module.get_submodule(name), own, asked, model.device))
+
+    def answer(call: ModuleCall, forward: Any, args: Any, kwargs: Any) -> Any:
+        asked.append((call, args, kwargs))
+        set_random_state(call.random_after, model.device)
+        return map_tensors(torch.clone, results[call], objects=False)  # loss_fn may edit it
+
     set_random_state(batch.random_state, model.device)
-    losses = with_settings(forwards, lambda: model.losses(batch.batch.to(model.device)))
+    with (
+        replaced_calls(model.module, [(call.module, functools.partial(answer, call)) for call in calls]),
+        interruptible(),
+    ):
+        losses = model.losses(batch.batch.to(model.device))
     if not losses.requires_grad:
         return OwnLoss()
     stand_ins = {
@@ -88,20 +93,3 @@ def _differentiable(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
     return tensor.detach().to(working_dtype(tensor.dtype)).requires_grad_().view_as(tensor)  # a view has a node
-
-
-def _answering(
-    module: nn.Module, answers: deque[tuple[ModuleCall, Any]], asked: list[Any], device: torch.device
-) -> Setting:
-    """Has a stand-in's module return `answers` in turn, without running. `asked` gets each call and its arguments."""
-    forward = module.forward
-
-    def answer(*args: Any, **kwargs: Any) -> Any:
-        if not answers or not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        call, result = answers.popleft()
-        asked.append((call, args, kwargs))
-        set_random_state(call.random_after, device)
-        return map_tensors(torch.clone, result, objects=False)  # loss_fn may edit it
-
-    return replaced_forward(module, answer)

@@ -14,7 +14,8 @@ from lpk._gradients.rows.graph import Graph
 from lpk._gradients.rows.layouts import Blocks, Rows
 from lpk._gradients.rows.outputs import TracedOutput
 from lpk._gradients.tracing.calls import LayerCall
-from lpk._isolation.sandbox import IsolatedModel, Sandbox
+from lpk._isolation.model import IsolatedModel
+from lpk._isolation.sandbox import Sandbox
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.own_loss import OwnLoss, own_loss
 from lpk._tracking.capture.second_pass import SecondPass
@@ -26,7 +27,7 @@ Origins = Mapping[TracedOutput, LayerCall | ModuleCall]
 
 
 class RowFinder:
-    """For one batch in one backward pass. `origins` are the outputs that the pass reaches in `graph`."""
+    """Finds the rows of one batch in one backward pass. `origins` are the outputs that the pass reaches in `graph`."""
 
     def __init__(self, sandbox: Sandbox, batch: TrainingBatch, graph: Graph, origins: Origins) -> None:
         self._sandbox, self._batch, self._size = sandbox, batch, batch.batch.size
@@ -49,6 +50,8 @@ class RowFinder:
         self._strides = graph.strides(known, self._size)
 
     def in_second_pass(self, work: Callable[[IsolatedModel, SecondPass], _T]) -> _T:
+        """Repeat the live pass in a sandbox, and call `work` there with the isolated model and that pass."""
+
         def run(model: IsolatedModel) -> _T:
             return work(model, SecondPass(model, self._batch, self.module_calls, self.autocast))
 
@@ -64,15 +67,15 @@ class RowFinder:
             raise LPKError(rows_do_not_fit(self._size, error)) from error
 
     def is_in_own_loss(self, output: TracedOutput) -> bool:
-        """Whether `loss_fn` reaches it too. If not, it is part of something else, such as a regularizer."""
+        """Whether `loss_fn` reaches `output` too. If not, it is part of something else, such as a regularizer."""
         return self.leads_to_outputs(output) or self._labelled().has(output.key)
 
     def leads_to_outputs(self, output: TracedOutput) -> bool:
-        """Whether it lies on the way to the module outputs that `loss_fn` was run on."""
+        """Whether `output` lies on the way to the module outputs that `loss_fn` was run on."""
         return output.edge[:2] in self._strides
 
     def rows(self, origins: Origins) -> dict[TracedOutput, Rows | None]:
-        """None where a row has several owners, or the pass could not be repeated."""
+        """The rows of each output in `origins`; None where a row has several owners, or the pass cannot be repeated."""
         latest_first = sorted(origins, key=lambda output: -_torch.edge_order(output.edge))
         found = {output: self._without_second_pass(output) for output in latest_first}
         open_keys = {output.key for output, rows in found.items() if rows is None and output not in self.own_loss.rows}

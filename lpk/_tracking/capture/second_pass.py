@@ -4,7 +4,7 @@ The modules get the inputs and the random state that they had. Nothing is taken 
 proved whatever the data, or it was given the same values as the live call.
 """
 
-from collections import deque
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,18 +19,17 @@ from lpk._gradients.rows.ownership import RowOwners
 from lpk._gradients.self_check import TracedPass
 from lpk._gradients.tracing.calls import LayerCall
 from lpk._gradients.tracing.tracer import CallTracer
-from lpk._isolation.interception import autocast_settings
-from lpk._isolation.precision import as_in_training
+from lpk._isolation.model import IsolatedModel
+from lpk._isolation.own_work import autocast
 from lpk._isolation.randomness import set_random_state
-from lpk._isolation.sandbox import IsolatedModel
-from lpk._isolation.twin import replaced_forward
-from lpk._restoring import Setting, with_settings
+from lpk._isolation.replaced_calls import replaced_calls
+from lpk._torch.precision import Precision
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.tags import ModuleCall, same_values
 
 
 class _Tracer(CallTracer):
-    """`returned` has the value of each output of the modules that the self-check knows."""
+    """A tracer that also keeps, in `returned`, each output of the modules that the self-check knows."""
 
     def __init__(self, model: IsolatedModel, batch: TrainingBatch) -> None:
         super().__init__(model, batch.choices.shared)
@@ -44,20 +43,25 @@ class _Tracer(CallTracer):
 
 
 class SecondPass:
-    """Make it inside a sandbox, with the modules in the modes that they trained in."""
+    """The live pass on `batch`, run again on `model`. Make it in a sandbox, with the modules in their live modes."""
 
     def __init__(
-        self, model: IsolatedModel, batch: TrainingBatch, calls: Sequence[ModuleCall], autocast: torch.dtype | None
+        self,
+        model: IsolatedModel,
+        batch: TrainingBatch,
+        calls: Sequence[ModuleCall],
+        autocast_dtype: torch.dtype | None,
     ) -> None:
         tracer = _Tracer(model, batch)
         self._took_another_course = False
-        settings = [*autocast_settings(model.device, autocast), *as_in_training()]
-        for name in {call.module for call in calls}:
-            own = deque(call for call in calls if call.module == name)
-            settings.append(self._repeating(model.module.get_submodule(name), own, model.device))
+        repeats = [(call.module, functools.partial(self._repeat, call, model.device)) for call in calls]
         set_random_state(batch.random_state, model.device)
-        on_device = batch.batch.to(model.device)
-        traced = with_settings(settings, lambda: TracedPass(tracer, model, on_device))
+        with (
+            replaced_calls(model.module, repeats),
+            autocast(model.device, autocast_dtype),
+            Precision.of(model.device).set(full=False),
+        ):
+            traced = TracedPass(tracer, model, batch.batch.to(model.device))
         self.losses = traced.losses
         self._values = {output: call.data() for output, call in traced.calls.items()}
         self._values |= {o: [value] for o, value in tracer.returned.items() if any(o.key[0] == c.module for c in calls)}
@@ -71,23 +75,16 @@ class SecondPass:
         self._rows: dict[TracedOutput, Rows | None] = {}
         self._unmatched = set(self.ownership.outputs)
 
-    def _repeating(self, module: nn.Module, calls: deque[ModuleCall], device: torch.device) -> Setting:
-        """Has a stand-in's module take the data and the random states of `calls` in turn."""
-        forward = module.forward
-
-        def repeated(*args: Any, **kwargs: Any) -> Any:
-            if calls and torch.is_grad_enabled():
-                call = calls.popleft()
-                with _torch.NoFunctionModes():
-                    self._took_another_course |= not call.had(args, kwargs, only_activations=True)
-                args, kwargs = _with_live_data(call, args, kwargs)
-                set_random_state(call.random_before, device)
-            return forward(*args, **kwargs)
-
-        return replaced_forward(module, repeated)
+    def _repeat(self, call: ModuleCall, device: torch.device, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Run a module's `forward` with the data and the random state that it had in the live `call`."""
+        with _torch.NoFunctionModes():
+            self._took_another_course |= not call.had(args, kwargs, only_activations=True)
+        args, kwargs = _with_live_data(call, args, kwargs)
+        set_random_state(call.random_before, device)
+        return forward(*args, **kwargs)
 
     def label(self) -> "SecondPass":
-        """Call it while still inside the sandbox, if `rows` are wanted."""
+        """Have autograd label the rows, and return this pass. Call it while still inside the sandbox."""
         self._rows = self.ownership.rows
         return self
 
@@ -113,6 +110,7 @@ class SecondPass:
         return None
 
     def rows(self, live: TracedOutput, origin: LayerCall | ModuleCall) -> Rows | None:
+        """The rows of a `live` output, or None if this pass has no sure counterpart of it."""
         alike = [output for output in self._by_key.get(live.key, ()) if output.shape == live.shape]
         if len(proved := {self.ownership.proved.get(output) for output in alike}) == 1 and None not in proved:
             return proved.pop()
@@ -122,7 +120,7 @@ class SecondPass:
 
 
 def _with_live_data(call: ModuleCall, args: Any, kwargs: Any) -> Any:
-    """The loop may have augmented it. Activations stay, since the graph runs through them."""
+    """`args` and `kwargs` with the live call's data, which may be augmented. Activations stay: the graph needs them."""
     live = {path: leaf for path, leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor)}
     paths = iter([path for path, leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)])
 

@@ -48,7 +48,7 @@ class ModuleCall:
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
-    """Within rounding: some kernels add in another order each time."""
+    """Whether two tensors are equal within rounding: some kernels add in another order each time."""
     if a.shape != b.shape:
         return False
     floating = a.is_floating_point() and b.is_floating_point()
@@ -71,7 +71,7 @@ class Tag:
 
 
 class Tagger:
-    """Several trackers may follow one pass, and each sees its own tags."""
+    """Leaves tags on nodes and finds them again. Several trackers may follow one pass, and each sees its own."""
 
     def __init__(self) -> None:
         self._key = object()
@@ -86,6 +86,6 @@ class Tagger:
         return {TracedOutput(tag.key, tag.shape, GradientEdge(node, tag.position)): tag for node, tag in tagged}
 
     def remove_from(self, graph: Graph) -> None:
-        """Or a `loss` that the user keeps would keep the calls' inputs."""
+        """Take the tags off `graph`, or a `loss` that the user keeps would keep the calls' inputs."""
         for node in graph.inputs:
             node.metadata.pop(self._key, None)

@@ -40,7 +40,7 @@ class _Layout:
 
 
 class TokenShares:
-    """Collects what one backward pass brings for one batch."""
+    """Collects the shares that one backward pass brings for one batch, with a share for each row where a rule can."""
 
     def __init__(self, model: TrackedModel) -> None:
         self._model = model
@@ -53,7 +53,7 @@ class TokenShares:
     def add_call(
         self, call: LayerCall, grad: Tensor, rows: Rows, by_sample: list[Named], owned: Callable[[Tensor], Tensor]
     ) -> None:
-        """`by_sample` are the shares that rules gave. `owned` copies a tensor that training may change."""
+        """Split by row the shares `by_sample` that rules gave for a call. `owned` copies what training may change."""
         needed = Counter(name for name, _ in by_sample)
         has_rows = rows.before(grad.ndim - 1) and not rows.leaves_out(grad)
         by_row = list(row_gradients(call, grad, self._model, needed)) if has_rows else []
@@ -65,7 +65,7 @@ class TokenShares:
             self._calls.append(_CallShares(owners, [named for named in by_sample if named[0] in whole], by_row))
 
     def shares(self, batch: TrainingBatch) -> Iterator[Shares]:
-        """They add up to the batch's shares. A sample has as many positions as most calls have rows for it."""
+        """The batch's shares by position. A sample has as many positions as most calls have rows for it."""
         size, unplaced = batch.batch.size, list(self._unplaced)
         layouts = _layouts(self._calls, size)
         counts = [tuple(layout.owners.bincount(minlength=size).tolist()) for layout in layouts]
@@ -82,7 +82,7 @@ class TokenShares:
 
 
 def _layouts(calls: Sequence[_CallShares], size: int) -> list[_Layout]:
-    """A row without a gradient, as of padding, may have no owner in one call and have one in another."""
+    """The calls, grouped by the owners of their rows. A row of padding may have no owner in one and one in another."""
     layouts: list[_Layout] = []
     for call in sorted(calls, key=lambda call: int((call.owners == NO_OWNER).sum())):
         if (layout := next((known for known in layouts if _agree(known.owners, call.owners)), None)) is None:
@@ -97,7 +97,7 @@ def _agree(a: Tensor, b: Tensor) -> bool:
 
 
 def _regular_owners(rows: int, size: int) -> list[Tensor]:
-    """With the samples' axis before the positions', and after it."""
+    """The owners of so many `rows` with the samples' axis before the positions', and with it after."""
     numbers = torch.arange(rows, device="cpu")
     return [] if rows % size else [numbers // (rows // size), numbers % size]
 
@@ -107,7 +107,7 @@ def _is_regular(owners: Tensor, size: int) -> bool:
 
 
 def _completed(owners: Tensor, size: int) -> Tensor:
-    """In sequences that are packed end to end, a row without an owner goes with the one before it."""
+    """`owners` with a sample for every row. In packed sequences, a row without one goes with the row before it."""
     for regular in _regular_owners(len(owners), size):
         if _agree(owners, regular):
             return regular
@@ -116,7 +116,7 @@ def _completed(owners: Tensor, size: int) -> Tensor:
 
 
 def _placed(layout: _Layout, batch: TrainingBatch) -> Shares:
-    """A row's position is the number of its sample's rows before it."""
+    """A share for each row of a layout's calls. A row's position is the number of its sample's rows before it."""
     owners, counts = layout.owners, layout.owners.bincount()
     positions = places_within(owners)
     marks = sequence_marks(batch.batch)

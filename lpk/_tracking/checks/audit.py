@@ -13,8 +13,7 @@ from lpk._gradients.rows.layouts import Rows
 from lpk._gradients.rows.outputs import TracedOutput
 from lpk._gradients.self_check import RuleChoices, coarsest_rounding, weighted_check
 from lpk._gradients.tracing.calls import LayerCall
-from lpk._isolation.model import TrackedModel
-from lpk._isolation.sandbox import IsolatedModel
+from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._tracking.capture.second_pass import SecondPass
 
 FIRST_STEPS = 3
@@ -22,7 +21,7 @@ SHARE_OF_STEPS = 1 / 64
 
 
 def is_audited(step: int) -> bool:
-    """The same on every rank and after resuming, and in step with no epoch."""
+    """Whether a step is audited: the same on every rank and after resuming, and in step with no epoch."""
     return step <= FIRST_STEPS or random.Random(step).random() < SHARE_OF_STEPS
 
 

@@ -50,7 +50,7 @@ class LossWeights:
         return int(((self.live > 0) | (self.own == 0)).sum())
 
     def total(self) -> float:
-        """The sum of |s_i| over those."""
+        """The sum of |s_i| over the samples whose gradient is known."""
         inverse = self.inverse()
         return float((1 / inverse[inverse > 0]).mean()) * self.known() if inverse.any() else 0.0
 
@@ -67,6 +67,7 @@ class LossWeights:
 def measure_loss_weights(
     engine: Engine, batch: Batch, own_loss: OwnLoss, live_gradients: dict[TracedOutput, Tensor], shares: Gradients
 ) -> LossWeights:
+    """The weights that the loop's loss gave the samples of `batch`, from its `live_gradients` or else its `shares`."""
     measured = _at_outputs(own_loss, live_gradients) or _at_parameters(engine, batch.to(engine.model.device), shares)
     # A sample with no labelled token has the mean loss 0/0, and no share: it is left out.
     absent = ~np.isfinite(measured.losses) & (measured.live == 0)
@@ -77,7 +78,7 @@ def measure_loss_weights(
 
 
 def _at_outputs(own_loss: OwnLoss, live_gradients: dict[TracedOutput, Tensor]) -> LossWeights | None:
-    """Only at a sample's last output is the loop's gradient sure to have come straight from the loss."""
+    """Measured at each sample's last output, the only place where the loop's gradient came straight from the loss."""
     figures = None
     for output in sorted(live_gradients, key=lambda output: -_torch.edge_order(output.edge)):
         rows, own = own_loss.rows[output], own_loss.gradients.get(output)
@@ -98,7 +99,7 @@ def _at_outputs(own_loss: OwnLoss, live_gradients: dict[TracedOutput, Tensor]) -
 
 
 def _at_parameters(engine: Engine, batch: Batch, shares: Gradients) -> LossWeights:
-    """A whole pass, for a loop whose outputs `loss_fn` does not reach through the same modules."""
+    """Measured by a whole pass, for a loop whose outputs `loss_fn` does not reach through the same modules."""
     losses, gradients = engine.gradients(batch)
     live, own = shares.norms(engine.max_elements), gradients.norms(engine.max_elements)
     both = add_gradients([shares.scaled(torch.where(live > 0, own / live, 0.0)), gradients]).norms(engine.max_elements)

@@ -32,7 +32,7 @@ def to_host(tensors: Iterable[Tensor]) -> np.ndarray:
 
 
 class Sketcher:
-    """A sketch is each gradient, as a matrix, times a fixed random vector.
+    """Measures shares. The sketch of a gradient is that gradient, as a matrix, times a fixed random vector.
 
     It shows whether two gradients are the same for far less than it costs to sum the shares.
     """
@@ -55,7 +55,7 @@ class Sketcher:
     def measure(
         self, batches: Iterable[Shares], metric: Metric, weights: Weights, others: Sequence[Tensor] = ()
     ) -> ShareNorms:
-        """For the parameters in `metric`, in its order."""
+        """The norms and the sketch of the shares in `batches`, for the parameters of `metric` in its order."""
         measured = [self._measure(shares.gradients, metric, weights) for shares in batches]
         norms = torch.cat([norms for norms, _ in measured], 1)
         sketch = sum((sketch for _, sketch in measured[1:]), measured[0][1])
@@ -79,5 +79,5 @@ class Sketcher:
 
 
 def scalars_of(metric: Metric) -> np.ndarray:
-    """They are applied on the host, and the tensors on the device."""
+    """Each parameter's weight in `metric` if it is a number, and else 1. Tensors are applied on the device."""
     return np.array([1.0 if isinstance(diagonal, Tensor) else diagonal for diagonal in metric.values()])

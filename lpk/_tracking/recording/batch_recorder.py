@@ -1,32 +1,33 @@
-"""Making the steps of a recording of batches from what the loop was seen to do, if they can be run again."""
+"""Making and writing the steps of a recording of batches from what the loop was seen to do."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from lpk._data.batches import LossFn
 from lpk._errors import LPKError, is_out_of_memory
 from lpk._isolation.model import TrackedModel
-from lpk._path.step_record import ModelSnapshot
+from lpk._optimizers.reader import OptimizerUpdate
+from lpk._path.accountant import Accountant
+from lpk._path.step_record import StepRecord
 from lpk._ranks import Ranks
 from lpk._recording.batch_step import BatchStep, Checkpoint, NotRepeatable, RecordedPass, digest
-from lpk._recording.rerun import Rerun, StepDiffers
-from lpk._recording.stored_batch import stored
+from lpk._recording.rerun import Rerun
 from lpk._recording.stored_optimizers import groups_of, kind_of, states_of
-from lpk._tracking.capture.backward_pass import BatchGradients
+from lpk._recording.writer import RecordingWriter
+from lpk._tracking.capture.accumulation import Accumulation
+from lpk._tracking.capture.clips import SeenClip
 from lpk._tracking.checks.gradient_check import Reconciliation
 from lpk._tracking.checks.loss_weights import LossWeights
-from lpk._tracking.recording.clips import SeenClip
+from lpk._tracking.faults import OBSERVE_CHANGES
+from lpk._tracking.recording.recorder import Recorder
 from lpk._tracking.recording.written_factors import gradient_scale, loss_weights, rounded
 from lpk._weights import Weights
 
-_OBSERVE = "pass the batch to tracker.observe(batch, ids) after any change that the loop makes to it"
-_OTHER_INPUT = (
-    f"The model was not given what loss_fn gives it for the batch, as under augmentation or mixup: {_OBSERVE}."
-)
+_STEPS_BETWEEN_CHECKS = 32
+_PARTIAL_UPDATE = "The next step was interrupted after the optimizer had updated only some of the weights."
 _OTHER_LOSS = (
     "The loop trains another loss than loss_fn, as under label smoothing or mixup. Make loss_fn the loss that is "
     "trained; removal.effects takes another as measure=."
@@ -42,100 +43,92 @@ _NOTICED = {
 }
 
 
-@dataclass(frozen=True)
-class SeenStep:
-    """`passes` and `weights` have an entry for each batch. `groups` are those of the optimizers that stepped."""
+class BatchRecorder(Recorder):
+    """Writes a recording of batches, in which each step is a `BatchStep`, with a checkpoint now and then.
 
-    passes: Sequence[RecordedPass | str]
-    weights: Sequence[LossWeights]
-    clips: Sequence[SeenClip]
-    groups: dict[Optimizer, list[dict[str, Any]]]
-    epsilon: float
-
-
-def seen_pass(found: BatchGradients) -> RecordedPass | str:
-    """Without its weights and its rank; or else why it cannot be run again."""
-    batch, finder = found.batch, found.finder
-    if not finder.own_loss.had_live_inputs():
-        return _OTHER_INPUT
-    try:
-        data = stored(batch.batch.data)
-    except NotRepeatable as error:
-        return str(error)
-    states, expected = [], batch.random_state
-    for call in finder.module_calls:
-        follows = all(map(torch.equal, call.random_before, expected))
-        states.append([call.module, None if follows else call.random_before])
-        expected = call.random_after or expected
-    modules = dict(found.model.module.named_modules())
-    in_eval = [name for name, module in modules.items() if not module.training]
-    numbers = [
-        [name, key, value] for name, own in modules.items() for key, value in vars(own).items() if type(value) is float
-    ]
-    autocast = None if finder.autocast is None else str(finder.autocast).removeprefix("torch.")
-    return RecordedPass(
-        data, batch.ids, torch.empty(0, device="cpu"), batch.random_state, states, in_eval, numbers, autocast, 0
-    )
-
-
-class BatchRecorder:
-    """Every rank must make the same calls."""
+    The first step, and one in every few after it, is run again to show that it can be. If the first cannot, that is
+    raised as a mistake in use.
+    """
 
     def __init__(
-        self, model: TrackedModel, loss_fn: LossFn, penalty: Any, optimizers: Sequence[Optimizer], ranks: Ranks
+        self,
+        writer: RecordingWriter,
+        accountant: Accountant,
+        model: TrackedModel,
+        loss_fn: LossFn,
+        penalty: Any,
+        optimizers: Sequence[Optimizer],
+        ranks: Ranks,
     ) -> None:
+        super().__init__(writer, accountant)
         self._model, self._loss_fn, self._penalty, self._optimizers = model, loss_fn, penalty, optimizers
         self._ranks, self._kinds = ranks, list(map(kind_of, optimizers))
+        self._groups: dict[Optimizer, list[dict[str, Any]]] = {}  # as each optimizer had them at its last update
         self._before: Checkpoint | None = None  # of the next step, if that is to be run again
-        self._rerun: Rerun | None = (
-            None  # it is kept, since a new one would take over whatever has changed in the model
+        self._rerun: Rerun | None = None  # kept, since a new one would take over whatever has changed in the model
+        self._has_repeated_a_step = False
+
+    @property
+    def keeps_final_model(self) -> bool:
+        return self.is_recording
+
+    def _checkpoint(self) -> Checkpoint:
+        """Training as the last booked step left it."""
+        named, snapshot = (
+            (*self._model.module.named_parameters(), *self._model.parameters.items()),
+            self._accountant.snapshot,
         )
-        self.is_checked = False
+        states = states_of(self._optimizers, {id(parameter): name for name, parameter in named})
+        return Checkpoint(snapshot.weights, snapshot.buffers, states)
 
-    def _names(self) -> dict[int, str]:
-        named = (*self._model.module.named_parameters(), *self._model.parameters.items())
-        return {id(parameter): name for name, parameter in named}
-
-    def groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
-        return groups_of(optimizer, {id(parameter): name for name, parameter in self._model.parameters.items()})
-
-    def checkpoint(self, snapshot: ModelSnapshot) -> Checkpoint:
-        return Checkpoint(snapshot.weights, snapshot.buffers, states_of(self._optimizers, self._names()))
-
-    def begin(self, snapshot: ModelSnapshot) -> dict[str, Any]:
-        """Call it before each training pass until `is_checked`. Returns what the start of a recording needs."""
-        self._before = self.checkpoint(snapshot)
+    def _for_start(self) -> dict[str, Any]:
+        if self._has_repeated_a_step:
+            return {}
+        self._before = self._checkpoint()
         return {"optimizers": self._kinds, "states": self._before.states, "has_penalty": self._penalty is not None}
 
-    def check_next(self, before: Checkpoint) -> None:
-        self._before = before
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._groups[optimizer] = groups_of(optimizer, {id(p): name for name, p in self._model.parameters.items()})
 
-    def step(
-        self, seen: SeenStep, outcome: Reconciliation, gradient: Weights, delta: Weights, samples: int
-    ) -> BatchStep | str:
-        """With the passes of all ranks; or else why it cannot be run again."""
-        clips, groups, epsilon = seen.clips, seen.groups, seen.epsilon
+    def prepare(
+        self,
+        record: StepRecord,
+        delta: Weights,
+        batches: Accumulation,
+        clips: Sequence[SeenClip] | None,
+        updates: Sequence[OptimizerUpdate],
+        outcome: Reconciliation,
+    ) -> None:
+        """Prepares a `BatchStep`, or else the error that says why the step cannot be run again."""
+        clips, epsilon, stepped = clips or (), batches.epsilon, [update.optimizer for update in updates]
         scale = gradient_scale(outcome, clips, epsilon)
-        own = [self._weighted(*pair, scale or 1.0, epsilon) for pair in zip(seen.passes, seen.weights, strict=True)]
-        everyone, sizes = zip(*self._ranks.gather((own, samples)), strict=True)
-        found = [one for of_rank in everyone for one in of_rank]
-        if reason := next((one for one in found if isinstance(one, str)), None):
-            return reason
-        if scale is None:
-            return _OTHER_GRADIENT if "unattributed" in outcome.gradients else _OTHER_FACTOR
-        return BatchStep(
-            passes=found,
-            penalty=rounded(outcome.penalty_weight * scale, max(1e-4, epsilon)) / scale,
-            scale=scale,
-            clips=[each.clip for each in clips],
-            groups=[groups.get(optimizer) or self.groups(optimizer) for optimizer in self._optimizers],
-            stepped=[self._optimizers.index(optimizer) for optimizer in groups],
-            with_gradient=list(gradient),
-            gradient_digest=digest(gradient.values()),
-            move_digest=digest(delta[name] for name in gradient),
-            epsilon=epsilon,
-            samples=max(sizes),
-        )
+        pairs = zip(batches.passes or (), batches.weights, strict=True)
+        own = [self._weighted(one, measured, scale or 1.0, epsilon) for one, measured in pairs]
+        everyone, sizes = zip(*self._ranks.gather((own, record.samples)), strict=True)
+        passes = [one for of_rank in everyone for one in of_rank]
+        if any(update.is_partial for update in updates):
+            self._prepared = LPKError(_PARTIAL_UPDATE)
+        elif reason := next((one for one in passes if isinstance(one, str)), None):
+            self._prepared = NotRepeatable(reason)
+        elif scale is None:
+            self._prepared = NotRepeatable(_OTHER_GRADIENT if "unattributed" in outcome.gradients else _OTHER_FACTOR)
+        else:
+            for idle in set(self._optimizers).difference(stepped):
+                self.before_update(idle)
+            gradient = {name: grad for update in updates for name, grad in update.gradient.items()}
+            self._prepared = BatchStep(
+                passes=passes,
+                penalty=rounded(outcome.penalty_weight * scale, max(1e-4, epsilon)) / scale,
+                scale=scale,
+                clips=[seen.clip for seen in clips],
+                groups=[self._groups[optimizer] for optimizer in self._optimizers],
+                stepped=list(map(self._optimizers.index, stepped)),
+                with_gradient=list(gradient),
+                gradient_digest=digest(gradient.values()),
+                move_digest=digest(delta[name] for name in gradient),
+                epsilon=epsilon,
+                samples=max(sizes),
+            )
 
     def _weighted(
         self, one: RecordedPass | str, measured: LossWeights, scale: float, epsilon: float
@@ -144,28 +137,50 @@ class BatchRecorder:
             return one if isinstance(one, str) else _OTHER_LOSS
         return replace(one, weights=loss_weights(measured, scale, epsilon) / self._ranks.size, rank=self._ranks.rank)
 
-    def checked(self, step: BatchStep | str, notes: Collection[str]) -> BatchStep:
-        """The first step is run again, and any that `check_next` has asked for. Of others, the run's `notes` tell."""
-        if isinstance(step, str):
-            raise NotRepeatable(step)
-        if reason := next((reason for key, reason in _NOTICED.items() if key in notes), None):
+    def _write(self, number: int, step: BatchStep | LPKError) -> None:
+        if isinstance(step, LPKError):
+            raise step
+        if reason := next((reason for key, reason in _NOTICED.items() if key in self._accountant.totals.notes), None):
             raise NotRepeatable(reason)
         if self._before is not None:
-            rerun = self._rerun = self._rerun or Rerun(
-                self._model.module, self._loss_fn, self._penalty, self._kinds, self._optimizers, step
+            self._repeat(step, self._before)
+            self._before, self._has_repeated_a_step = None, True
+        self.writer.write(number, step)
+        is_due = self.writer.is_checkpoint_due(3 * sum(w.nbytes for w in self._accountant.snapshot.weights.values()))
+        if is_due or number % _STEPS_BETWEEN_CHECKS == 0:
+            self._before = self._checkpoint()
+            if is_due:
+                self.writer.write_checkpoint(self._before)
+
+    def _repeat(self, step: BatchStep, before: Checkpoint) -> None:
+        """Raise NotRepeatable unless `step`, run again from `before`, comes out as it did."""
+        if self._rerun is None:
+            self._rerun = Rerun(self._model.module, self._loss_fn, self._penalty, self._kinds, self._optimizers, step)
+        self._rerun.load(before)
+        try:
+            with self._rerun.isolated():
+                self._rerun.step(step)
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, NotRepeatable):
+                raise
+            what = error if isinstance(error, LPKError) else f"it raised {type(error).__name__}: {error}"
+            raise NotRepeatable(
+                f"When the step is run again, {what}. loss_fn must repeat the loop's pass from the batch alone, "
+                f"with no random numbers but torch's and no state but buffers; {OBSERVE_CHANGES}."
+            ) from error
+
+    def close(self, stopped: str | None = None) -> None:
+        """Unless tracking has `stopped` early, the last step gets a checkpoint."""
+        if stopped is None and self.is_recording:
+            with self._ending_on_fault():
+                self.writer.write_checkpoint(self._checkpoint())
+        super().close(stopped)
+
+    def _report(self, error: Exception, stopped: str) -> None:
+        if isinstance(error, NotRepeatable) and not self._has_repeated_a_step:
+            self._refusal = LPKError(
+                f'With record_as="batches", lpk must be able to repeat a step. {error} Or else use record_as="shares", '
+                "which takes any loop and serves replay alone."
             )
-            rerun.load(self._before)
-            try:
-                rerun.isolated(lambda: rerun.step(step))
-            except Exception as error:
-                if is_out_of_memory(error) or isinstance(error, NotRepeatable):
-                    raise
-                what = (
-                    error if isinstance(error, StepDiffers | LPKError) else f"it raised {type(error).__name__}: {error}"
-                )
-                raise NotRepeatable(
-                    f"When the step is run again, {what}. loss_fn must repeat the loop's pass from the batch alone, "
-                    f"with no random numbers but torch's and no state but buffers; {_OBSERVE}."
-                ) from error
-            self._before, self.is_checked = None, True
-        return step
+        else:
+            super()._report(error, stopped)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lpk._tracking.capture.clips import SeenClip
 from lpk._tracking.checks.gradient_check import Reconciliation
 from lpk._tracking.checks.loss_weights import LossWeights
-from lpk._tracking.recording.clips import SeenClip
 from lpk._weights import rounding_tolerance
 
 # A factor passes for k or 1/k only where a factor at random would do so with at most this chance.
@@ -19,7 +19,7 @@ _FLOAT32_BLUR = 1e-6
 
 
 def rounded(number: float, tolerance: float) -> float:
-    """To 1/k or to three digits, if either is within the relative `tolerance`."""
+    """`number` rounded to 1/k or to three digits, if either is within the relative `tolerance`."""
     for written in (1 / round(1 / number) if 1e-300 < abs(number) <= 1 else 0.0, float(f"{number:.2e}")):
         if abs(written - number) <= tolerance * abs(number):
             return written

@@ -1,12 +1,14 @@
 """Bugs planted in the way rows are given to samples. The totals survive them all."""
 
+import itertools
+
 import pytest
 import torch
 
 import lpk
 from lpk._gradients.rows.layouts import Blocks, Labelled
 from lpk._tracking.capture.row_finder import RowFinder
-from lpk._tracking.checks.audit import is_audited
+from lpk._tracking.checks.audit import audit, is_audited
 from tests.models import cross_entropy, mlp
 from tests.training import Experiment, plain_loop
 
@@ -91,3 +93,24 @@ def test_a_bug_that_comes_and_goes_between_audits_is_missed(monkeypatch):
 def test_a_small_share_of_a_long_run_is_audited():
     audited = [step for step in range(1, 20_000) if is_audited(step)]
     assert audited[:3] == [1, 2, 3] and 250 < len(audited) < 400 and len({step % 16 for step in audited}) == 16
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyError])
+def test_an_audit_that_raises_is_noted_and_its_step_does_not_count(error, monkeypatch):
+    def loop(loop):  # two batches a step
+        for _ in range(3):
+            loop.optimizer.zero_grad()
+            for batch in loop.loader:
+                loop.weighted(batch).backward()
+            loop.optimizer.step()
+
+    def raising_once(*args):
+        if next(calls) == 3:
+            raise error
+        return audit(*args)
+
+    calls = itertools.count()
+    monkeypatch.setattr("lpk._tracking.capture.backward_pass.audit", raising_once)
+    run = Experiment(loop=loop, samples=8).tracked()
+    assert run.verify().passed and run.verify().audited_steps == 2 and run.stopped is None
+    assert len(run.notes) == 1 and "audit of step 2 raised an error" in run.notes[0]

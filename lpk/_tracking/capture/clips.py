@@ -14,14 +14,14 @@ from lpk._weights import rounding_tolerance
 
 @dataclass(frozen=True)
 class SeenClip:
-    """`factor` is what clipping by norm multiplied the gradients by."""
+    """A clip that the loop made, and the `factor` by which it multiplied the gradients if it was by norm."""
 
     clip: Clip
     factor: float = 1.0
 
 
 def note_clip(clips: list[SeenClip], clamped: list[Tensor], model: TrackedModel) -> None:
-    """Call it when some tensors are `clamped`. It does nothing unless that is for one of torch's functions."""
+    """Add to `clips` the call of torch's clipping functions in which these tensors were `clamped`, if there is one."""
     if (call := _torch.running_clip()) is None:
         return
     with _torch.NoFunctionModes():
@@ -36,7 +36,7 @@ def note_clip(clips: list[SeenClip], clamped: list[Tensor], model: TrackedModel)
 
 
 def _order_of(norm: float, grads: list[Tensor]) -> float | None:
-    """torch is only told the norm. None if it is not one of these gradients'."""
+    """The order of the `norm` that torch was told to clip by, or None if it is no norm of these `grads`."""
     tolerance = 4 * rounding_tolerance(torch.finfo(grads[0].dtype).eps)
     for order in (2.0, math.inf, 1.0):
         if abs(float(torch.nn.utils.get_total_norm(grads, order)) - norm) <= tolerance * norm:

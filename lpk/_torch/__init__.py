@@ -1,0 +1,217 @@
+"""Every private name of torch's that lpk uses, with its reason. No file outside this package may use one.
+
+Check this package against torch's source when raising the pinned version. `patches.py` has the global patches.
+"""
+
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lpk._errors import LPKError
+
+
+def private(path: str, needed_for: str) -> Any:
+    """The object at `torch.<path>`. If this torch has none, a function that refuses whatever calls it."""
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise LPKError(
+            f"This torch ({torch.__version__}) has no torch.{path}, which lpk needs {needed_for}. Upgrade lpk, or "
+            "install an earlier torch."
+        )
+
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return refuse
+
+
+# Function modes. The public `with mode:` needs a block, and a tracker listens between blocks of the user's code.
+
+_TO_FOLLOW = "to follow a model's passes"
+function_modes: Callable[[], list[Any]] = private("overrides._get_current_function_mode_stack", _TO_FOLLOW)
+_pop_mode, _push_mode = private("overrides._pop_mode", _TO_FOLLOW), private("overrides._push_mode", _TO_FOLLOW)
+# Inside it, looking at a tensor is not itself a torch function for the modes further down.
+NoFunctionModes = private("_C.DisableTorchFunction", _TO_FOLLOW)
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    """Replace this thread's stack of function modes. The first is at the bottom, and is the last to see a call."""
+    if (present := function_modes()) != modes:
+        for _ in present:
+            _pop_mode()
+        for mode in modes:
+            _push_mode(mode)
+
+
+def default_device_mode() -> Any:
+    """The mode of `torch.set_default_device`, or None. torch insists on finding it at the bottom of the stack."""
+    return getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+
+
+@functools.cache
+def without_dispatch(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function of torch's that a mode can see into. Otherwise it is one opaque call."""
+    namespace = {**function.__globals__, "has_torch_function": lambda _: False}
+    opened = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
+    opened.__kwdefaults__ = function.__kwdefaults__
+    return opened
+
+
+# Tensors and the autograd graph.
+
+# Functions that torch's own modules and transformers call, and that have no public name for a mode to see.
+GROUPED_PRODUCTS = [private("_grouped_mm", "for grouped products")]
+weight_norm = private("_weight_norm", "for weight norm")
+_foreach_norm = private("_foreach_norm", "to compare weights and gradients between steps")
+
+
+def version(tensor: Tensor) -> int:
+    """The number of changes in place, without those made through `.data` or by a fused optimizer."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this one is a view, if it is one."""
+    return tensor._base
+
+
+def gradient_hooks(parameter: Tensor) -> dict[int, Any] | None:
+    """The hooks from `register_hook`, which also fire in `autograd.grad`."""
+    return parameter._backward_hooks
+
+
+def alias_of(parameter: Tensor) -> Tensor:
+    """A new leaf of the same class on the same memory, without hooks or gradient."""
+    alias = Tensor._make_subclass(type(parameter), parameter.detach(), parameter.requires_grad)
+    vars(alias).update(vars(parameter))
+    return alias
+
+
+def norms(tensors: list[Tensor], order: int = 2) -> list[Tensor]:
+    """The norm of each tensor, from one kernel launch."""
+    return list(_foreach_norm(tensors, order))
+
+
+def edge_shape(edge: Sequence[Any]) -> Sequence[int]:
+    """The shape of the gradient at `edge`, which begins with a node and the number of one of its outputs."""
+    return edge[0]._input_metadata[edge[1]].shape
+
+
+def output_dtypes(node: Any) -> list[torch.dtype]:
+    return [output.dtype for output in node._input_metadata]
+
+
+def saved(node: Any, argument: str) -> Any:
+    """An argument of the node's function, or None. Never ask for a tensor: that would run a checkpoint again."""
+    return getattr(node, f"_saved_{argument}", None)
+
+
+def saved_axes(node: Any, argument: str, axes: int) -> list[int]:
+    """The axes that such an argument names, counted from 0. torch hands back a negative number as an unsigned one."""
+    value = saved(node, argument)
+    numbers = [value] if isinstance(value, int) else value or ()
+    return [(number - 2**64 if number >= 2**63 else number) % axes for number in numbers]
+
+
+def edge_order(edge: GradientEdge) -> int:
+    """A number that grows with the time at which the forward pass made the edge's node."""
+    return edge.node._sequence_nr()
+
+
+# Modules.
+
+BatchNorm: Any = nn.BatchNorm1d.__base__
+LossModule: Any = nn.MSELoss.__base__
+# The attributes in which every module keeps its parameters, buffers, children and hooks.
+REGISTRIES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
+    """The dict of a module's own buffers. Writing there replaces one without the registration hooks of `setattr`."""
+    return module._buffers
+
+
+def is_compiled(module: nn.Module) -> bool:
+    wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return wrapped or isinstance(module, torch.jit.ScriptModule)
+
+
+# Optimizers.
+
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+# The first thing that torch's functions for clipping do with their limit. No mode sees those functions themselves.
+CLAMPS = frozenset({torch.clamp, Tensor.clamp_, private("_foreach_clamp_min_", "to see clipping")})
+
+
+def running_steps(optimizer: Optimizer) -> list[types.FrameType]:
+    """The calls of `optimizer.step` under way, innermost first: two if a subclass calls `super().step()`.
+
+    Counting hooks cannot tell, since torch calls none when a step raises.
+    """
+    return [frame for frame in _stack() if frame.f_code is _STEP_WRAPPER and frame.f_locals["args"][0] is optimizer]
+
+
+def move_hook(handle: RemovableHandle, last: bool) -> None:
+    """Make a step hook the last or the first. torch calls them in the order of registration."""
+    hooks = handle.hooks_dict_ref()
+    if hooks and handle.id in hooks:
+        hooks.move_to_end(handle.id, last)
+
+
+def muon_rate(group: dict[str, Any], shape: torch.Size) -> float:
+    """The learning rate as Muon adjusts it to a parameter's shape."""
+    return sys.modules["torch.optim._muon"]._adjust_lr(float(group["lr"]), group["adjust_lr_fn"], shape)
+
+
+def orthogonalized(direction: Tensor, group: dict[str, Any]) -> Tensor:
+    """`direction` after Muon's own iteration, whose rounding in bfloat16 nothing else repeats. It may be written to."""
+    iterate = sys.modules["torch.optim._muon"]._zeropower_via_newtonschulz
+    return iterate(direction, group["ns_coefficients"], group["ns_steps"], group["eps"])
+
+
+def running_clip() -> dict[str, Any] | None:
+    """The variables of a call of `clip_grads_with_norm_` or `clip_grad_value_` that the caller is in.
+
+    `clip_grad_norm_` calls the first, and so does accelerate.
+    """
+    for frame in _stack():
+        is_clip = frame.f_code.co_name in ("_clip_grads_with_norm_", "clip_grad_value_")
+        if is_clip and frame.f_globals is vars(nn.utils.clip_grad):
+            return frame.f_locals
+    return None
+
+
+# The call stack. After an exception that is no Exception, torch calls no hook to say that a module or a step has ended.
+
+
+def caller_frame() -> types.FrameType:
+    """The frame that called the function which asks."""
+    return sys._getframe(2)
+
+
+def is_running(frame: types.FrameType) -> bool:
+    """Whether this thread is inside `frame`."""
+    current: types.FrameType | None = sys._getframe(1)
+    while current is not None and current is not frame:
+        current = current.f_back
+    return current is frame
+
+
+def _stack() -> list[types.FrameType]:
+    frames = [sys._getframe(2)]
+    while (frame := frames[-1].f_back) is not None:
+        frames.append(frame)
+    return frames
