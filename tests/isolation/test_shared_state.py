@@ -170,7 +170,7 @@ def test_a_mode_that_changes_the_model_is_in_lpks_passes_too(case):
         assert Experiment(case).check().verify().audited_steps == 3
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     "convert",
     [
@@ -197,7 +197,7 @@ def test_the_model_can_be_traced_inside_the_loop(convert, before_the_step):
 
 
 WITHOUT_PRIVATE_NAMES = """
-import pytest, torch
+import pytest, torch, torch._dynamo
 del torch._weight_norm, torch._foreach_norm, torch._foreach_clamp_min_, torch.utils.data.dataloader._BaseDataLoaderIter
 del torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.loss._Loss
 import lpk

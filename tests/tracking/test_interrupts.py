@@ -343,7 +343,7 @@ def test_long_work_without_a_tracker_is_left_with_the_model_as_it_was(work, tmp_
         "loss_tangent_kernel": lambda: lpk.loss_tangent_kernel(model, counting, data),
         "alignment": lambda: lpk.influence.alignment(model, counting, data, data),
         "chord": lambda: lpk.bounds.chord(model, start, counting, data),
-        "replay": lambda: lpk.replay(tmp_path, model, counting, data),
+        "replay": lambda: lpk.replay(tmp_path, model, counting, data, kernel="none"),
         "retrain": lambda: lpk.removal.retrain(tmp_path, model, counting),
     }[work]
     last, before = None, training.surroundings()

@@ -122,7 +122,8 @@ class Interceptor(ListeningMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not self.attached or (listener := self._listener()) is None:
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if is_traced or not self.attached or (listener := self._listener()) is None:
             return function(*args, **kwargs)
         if function is F.multi_head_attention_forward:
             return self._looking_into(function, args, kwargs, _torch.function_modes())
