@@ -14,7 +14,7 @@ from lpk._run.figures import OUTPUT, details_of
 from lpk._run.run import Run
 from lpk._run.selection import causes, listed, of_probe, probe_row, rows_drawn, shortened, subject_of
 from lpk.influence._rankings import ranked, removal_row, words_for
-from lpk.influence._table import Table
+from lpk.influence._table import Table, row_column
 from lpk.removal._effects import UNVERIFIED, Effects
 
 _SHOWN = 10
@@ -54,9 +54,9 @@ class Explanation:
         return {"against": self.against, "towards": self.towards}
 
     def _columns(self, table: Table, count: int | None = None) -> dict[str, list[Any]]:
-        ids = table.keys[:count].tolist()
-        words = {name: [values[sample] for sample in ids] for name, values in self._words.items()}
-        return {"sample": ids, "score": table.scores[:count].tolist(), **words}
+        columns: dict[str, Any] = {"sample": table.keys, "score": table.scores, **row_column(table)}
+        words = {name: [values[sample] for sample in table.keys[:count]] for name, values in self._words.items()}
+        return {name: column[:count].tolist() for name, column in columns.items()} | words
 
     def to_pandas(self) -> Any:
         """Both tables, with the columns direction, sample, score and, where given, label, name and row."""
@@ -99,8 +99,6 @@ def explain(
         if alignment is not None:
             raise LPKError("The effects of removals are a ranking of their own; pass alignment with a Run.")
         return _of_effects(run, probe, words)
-    if (rows := rows_drawn(run)) is not None:
-        words = {"row": rows.tolist()} | words
     ranked_by, scores = _view(run, probe, alignment, contributions)
     harm = -scores if ranked_by == _BY_ALIGNMENT else scores
     trained_on = (run.times_seen > 0) | (contributions != 0)
@@ -108,8 +106,8 @@ def explain(
     def table(direction: str, ids: Tensor) -> Table:
         title = f"Samples {direction} the label of {subject}, by {ranked_by}"
         if ranked_by == _BY_OUTPUT:
-            return Table(ids.numpy(), scores[ids], title, "sample", _rows=rows)
-        return Table(ids.numpy(), contributions[ids], title, "sample", scores[ids], _rows=rows)
+            return Table(ids.numpy(), scores[ids], title, "sample", _rows=rows_drawn(run))
+        return Table(ids.numpy(), contributions[ids], title, "sample", scores[ids], _rows=rows_drawn(run))
 
     against, towards = table("against", ranked(harm, trained_on)), table("towards", ranked(-harm, trained_on))
     initial, final = (float(of_probe(losses, probe)) for losses in (run.initial_loss, run.final_loss))

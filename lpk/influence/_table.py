@@ -42,7 +42,7 @@ class Table:
     def to_numpy(self) -> np.ndarray:
         """Structured, with the fields "sample" (or "group"), "contribution" (or "if_removed"), any "score" or "row"."""
         columns = {self._key_name: self.keys} | {name: column.numpy() for name, column in self._numbers().items()}
-        columns |= {} if self._rows is None else {"row": self._rows[self.keys]}
+        columns |= row_column(self)
         array = np.empty(len(self), [(name, column.dtype) for name, column in columns.items()])
         for name, column in columns.items():
             array[name] = column
@@ -56,8 +56,8 @@ class Table:
 
     def __repr__(self) -> str:
         names, numbers = [shortened(key, 60) for key in self.keys[:_PRINTED_ROWS]], self._numbers()
-        if self._rows is not None:
-            names = [f"{name} (row {self._rows[key]})" for name, key in zip(names, self.keys, strict=False)]
+        if column := row_column(self):
+            names = [f"{name} (row {row})" for name, row in zip(names, column["row"], strict=False)]
         width = max(map(len, [self._key_name, *names]))
         unit = self._unit if self._scores is None else f"contributions in {self._unit}"
         lines = [f"{self._title} ({unit})", f"  {self._key_name:<{width}}" + "".join(f"{name:>14}" for name in numbers)]
@@ -66,3 +66,8 @@ class Table:
         if len(self) > len(names):
             lines.append(f"  and {len(self) - len(names)} more")
         return "\n".join(lines)
+
+
+def row_column(table: Table) -> dict[str, np.ndarray]:
+    """The column "row": each sample's row in the user's data. There is one only if `lpk verify` drew the samples."""
+    return {} if table._rows is None else {"row": table._rows[table.keys]}
