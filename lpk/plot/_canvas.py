@@ -8,9 +8,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 LOWERED, RAISED = "#2166ac", "#b2182b"
-# The lines of each run have an id that begins so, and those in a figure's own colours have the second.
-_MARK = "lpk run "
-_ALONE = f"{_MARK}alone"
 
 
 def axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4)) -> "Axes":
@@ -22,9 +19,10 @@ def axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4)) -> "Axes":
 
 
 class Overlay:
-    """One run's lines, on axes that may show others. `style` has matplotlib's keywords for lines.
+    """Draws one run's lines, on axes that may show other runs. `style` has matplotlib's keywords for lines.
 
     A run that is alone and has no label keeps each figure's own colours. Any other has one colour for all its lines.
+    Each line gets two attributes for later calls: `lpk_run`, its run's number from 1, and `lpk_own_colours`.
     """
 
     def __init__(self, ax: "Axes", label: str | None, style: dict[str, Any]) -> None:
@@ -32,12 +30,13 @@ class Overlay:
         from matplotlib.lines import Line2D
 
         self._ax, self._style = ax, cbook.normalize_kwargs(style, Line2D)
-        number = 1 + len({line.get_gid() for line in ax.lines if str(line.get_gid()).startswith(_MARK)})
-        for line in (line for line in ax.lines if line.get_gid() == _ALONE):
-            text = str(line.get_label())
-            line.set(gid=f"{_MARK}1", color="C0", label=text if text.startswith("_") else f"run 1: {text}")
-        self._label = f"run {number}" if label is None and number > 1 else label
-        self._mark = _ALONE if self._label is None and "color" not in self._style else f"{_MARK}{number}"
+        earlier: list[Any] = [line for line in ax.lines if hasattr(line, "lpk_run")]
+        for line in earlier:
+            if line.lpk_own_colours:  # its run is no longer alone
+                text, line.lpk_own_colours = str(line.get_label()), False
+                line.set(color="C0", label=text if text.startswith("_") else f"run 1: {text}")
+        self._number = 1 + len({line.lpk_run for line in earlier})
+        self._label = f"run {self._number}" if label is None and earlier else label
         if self._label is not None:
             taken = {colors.to_hex(line.get_color()) for line in ax.lines}
             cycle = [*rcParams["axes.prop_cycle"].by_key().get("color", []), "black"]
@@ -47,8 +46,8 @@ class Overlay:
         """`own` is the line's style. Its dashes or marks tell it from the run's other lines, and so they stay."""
         kept: dict[str, Any] = {key: own[key] for key in ("linestyle", "marker") if key in own}
         label = meaning and (meaning if self._label is None else f"{self._label}: {meaning}")
-        style: dict[str, Any] = {"gid": self._mark, "label": label, **own, **self._style, **kept}
-        [line] = self._ax.plot(x, y, **style)
+        line: Any = self._ax.plot(x, y, **({"label": label} | own | self._style | kept))[0]
+        line.lpk_run, line.lpk_own_colours = self._number, "color" not in self._style
         if yerr is not None:
             self._ax.errorbar(x, y, yerr, fmt="none", ecolor=line.get_color(), capsize=3)
 
