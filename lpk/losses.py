@@ -51,30 +51,25 @@ def causal_lm(model: nn.Module, batch: Any) -> Tensor:
         inputs, labels = _token_pair(batch)
     logits = _outputs(model, inputs)
     if logits.ndim != 3 or logits.shape[:2] != labels.shape:
-        raise _mismatch(
-            logits, labels, "causal_lm needs logits of shape (samples, tokens, words), and a label for each token"
-        )
+        need = "causal_lm needs logits of shape (samples, tokens, words), and a label for each token"
+        raise _mismatch(logits, labels, need)
     return _class_losses(logits, labels, torch.neg, classes_last=True)
 
 
 def _token_pair(batch: Any) -> tuple[Any, Tensor]:
     """The model's inputs, and the next token at each position."""
-    inputs, labels = _pair(
-        (batch, batch) if isinstance(batch, Tensor) else [*batch, *batch] if len(batch) == 1 else batch
-    )
+    batch = [batch] if isinstance(batch, Tensor) else batch
+    inputs, labels = _checked_pair([*batch, *batch] if len(batch) == 1 else batch)
     ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
-    if _repeats(ids, labels):
+    if _labels_repeat_ids(ids, labels):
         return inputs, _shifted(labels)
-    if isinstance(ids, Tensor) and not ids.is_floating_point() and ids[:, 1:].gt(1).any() and _is_mask(labels):
+    are_tokens = isinstance(ids, Tensor) and not ids.is_floating_point() and ids[:, 1:].gt(1).any()
+    if are_tokens and ((labels == 0) | (labels == 1)).all():
         raise LPKError(
             "In the pair (x, y), y has only 0s and 1s, like an attention mask; causal_lm takes it for the next tokens. "
             'Pass a dict with "input_ids" and "attention_mask", or with "labels".'
         )
     return inputs, labels
-
-
-def _is_mask(labels: Tensor) -> bool:
-    return bool(((labels == 0) | (labels == 1)).all())
 
 
 def _token_labels(batch: Mapping[str, Any]) -> Tensor:
@@ -92,7 +87,7 @@ def _shifted(labels: Tensor) -> Tensor:
     return F.pad(labels[..., 1:], (0, 1), value=_IGNORED)
 
 
-def _pair(batch: Any) -> tuple[Any, Tensor]:
+def _checked_pair(batch: Any) -> tuple[Any, Tensor]:
     if not isinstance(batch, tuple | list) or len(batch) != 2 or not isinstance(batch[1], Tensor):
         size = f" of {len(batch)} items" if isinstance(batch, tuple | list) else ""
         raise LPKError(
@@ -108,19 +103,19 @@ def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def _outputs_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     if not isinstance(batch, Mapping):
-        inputs, labels = _pair(batch)
+        inputs, labels = _checked_pair(batch)
         return _outputs(model, inputs), labels
     if (key := next((key for key in _LABEL_KEYS if key in batch), None)) is None:
         raise LPKError(f'The batch has no "labels"; its keys are {", ".join(map(str, batch))}.')
     inputs, labels = _without_labels(batch), batch[key]
     if labels.ndim == 2 and _is_encoder_decoder(model):  # it makes the decoder's inputs from them
         inputs["labels"] = labels
-    elif labels.ndim == 2 and _repeats(inputs.get("input_ids"), labels) and _is_causal(model):
+    elif labels.ndim == 2 and _labels_repeat_ids(inputs.get("input_ids"), labels) and _is_causal(model):
         labels = _shifted(labels)  # as Hugging Face does for such a model
     return _outputs(model, inputs), labels
 
 
-def _repeats(ids: Tensor | None, labels: Tensor) -> bool:
+def _labels_repeat_ids(ids: Tensor | None, labels: Tensor) -> bool:
     return ids is not None and ids.shape == labels.shape and bool(((labels == ids) | (labels == _IGNORED)).all())
 
 
@@ -134,7 +129,7 @@ def _is_encoder_decoder(model: nn.Module) -> bool:
 
 
 def _outputs(model: nn.Module, inputs: Any) -> Tensor:
-    """In at least single precision."""
+    """Run the model, and return its outputs or logits in at least single precision."""
     returned = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
     outputs = returned.get("logits") if isinstance(returned, Mapping) else getattr(returned, "logits", returned)
     if not isinstance(outputs, Tensor):
@@ -146,7 +141,7 @@ def _outputs(model: nn.Module, inputs: Any) -> Tensor:
 
 
 def _class_losses(logits: Tensor, labels: Tensor, loss: Callable[[Tensor], Tensor], classes_last: bool) -> Tensor:
-    """`loss` is a function of the label's log-probability, and is 0 at 0."""
+    """Each sample's mean `loss` over its labels. `loss` takes a label's log-probability, and is 0 at 0."""
     if logits.numel() == labels.numel() == len(labels):
         counts = labels.flatten() != _IGNORED
         if ((labels.flatten() < 0) & counts).any() or (labels > 1).any():
@@ -154,14 +149,9 @@ def _class_losses(logits: Tensor, labels: Tensor, loss: Callable[[Tensor], Tenso
         log_p, chance = F.pad(logits.reshape(-1, 1), (1, 0)).log_softmax(1), labels.flatten().to(logits)
         return counts * ((1 - chance) * loss(log_p[:, 0]) + chance * loss(log_p[:, 1]))
     if labels.is_floating_point():
-        if (
-            labels.shape != logits.shape
-            or labels.ndim != 2
-            or (labels < 0).any()
-            or ((labels.sum(1) - 1).abs() > 1e-2).any()
-        ):
-            need = "labels must be integers, or each sample's class probabilities"
-            raise _mismatch(logits, labels, need)
+        has_right_shape = labels.shape == logits.shape and labels.ndim == 2
+        if not has_right_shape or (labels < 0).any() or ((labels.sum(1) - 1).abs() > 1e-2).any():
+            raise _mismatch(logits, labels, "labels must be integers, or each sample's class probabilities")
         return (labels * loss(logits.log_softmax(1))).sum(1)
     labels = labels[:, 0] if logits.ndim == 2 and labels.shape[1:] == (1,) else labels
     logits = logits.movedim(_class_axis(logits, labels, classes_last), -1)
@@ -171,12 +161,11 @@ def _class_losses(logits: Tensor, labels: Tensor, loss: Callable[[Tensor], Tenso
 
 
 def _class_axis(logits: Tensor, labels: Tensor, classes_last: bool) -> int:
-    """The second, as in torch, or the last, as for tokens."""
+    """The axis of `logits` that holds the classes: the second, as in torch, or the last, as for tokens."""
     axes = {axis for axis in (1, logits.ndim - 1) if logits.shape[:axis] + logits.shape[axis + 1 :] == labels.shape}
     if len(axes) > 1 and not classes_last:
-        raise _mismatch(
-            logits, labels, "the classes may be along the second axis or the last; write a loss_fn that says"
-        )
+        need = "the classes may be along the second axis or the last; write a loss_fn that says"
+        raise _mismatch(logits, labels, need)
     if not axes:
         raise _mismatch(logits, labels, "the labels need the shape of the outputs without the axis of the classes")
     return max(axes)

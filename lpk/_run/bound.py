@@ -27,7 +27,7 @@ class Bound:
 
     @property
     def vacuous(self) -> bool:
-        """The gap of a loss in [0, 1] is at most 1 anyway."""
+        """Whether the bound says nothing, since the gap of a loss in [0, 1] is at most 1 anyway."""
         return not self.value < 1
 
     def _parts(self) -> list[str]:
@@ -53,30 +53,25 @@ def confidence_term(delta: float, samples: int) -> float:
 
 
 def outside_unit_interval(low: float, high: float) -> list[str]:
-    """The assumption that losses from `low` to `high` break, if they do."""
+    """The words for the broken assumption if losses from `low` to `high` leave [0, 1]; else an empty list."""
     seen = f"above 1, up to {high:.3g}" if high > 1 else f"{low:.3g}"
     return [f"the loss must lie in [0, 1], and was {seen}"] if low < 0 or high > 1 else []
 
 
-def broken_assumptions(run: Figures) -> list[str]:
-    details = details_of(run)
+def one_run_bound(run: Figures, delta: float, method: str) -> Bound:
+    require_choice("method", method, _ONE_RUN_METHODS)
+    samples, details = len(run.times_seen), details_of(run)
+    if not len(run.history.time):
+        raise LPKError(f"This run has no steps, so it has no bound. {details.stopped or 'Train first.'}")
     broken = outside_unit_interval(*details.loss_range)
     broken += [text for key, text in ASSUMPTIONS.items() if key in details.notes]
     if details.stopped is not None:
         broken.append(f"the bound covers only part of training: {details.stopped}")
-    return broken
-
-
-def one_run_bound(run: Figures, delta: float, method: str) -> Bound:
-    require_choice("method", method, _ONE_RUN_METHODS)
-    samples, broken = len(run.times_seen), broken_assumptions(run)
-    if not len(run.history.time):
-        raise LPKError(f"This run has no steps, so it has no bound. {details_of(run).stopped or 'Train first.'}")
     if method == "path":
         complexity = float(run.history.complexity[-1])
     else:  # the trace of K_T over the training set is n times the summed self-influence
         complexity = float(run.history.rkhs_norm[-1]) * math.sqrt(float(run.self_influence.sum()) / samples)
-        if details_of(run).method != "flow":
+        if details.method != "flow":
             broken.append('method="rkhs" is derived for full-batch gradient flow')
     if unseen := int((run.times_seen == 0).sum()):
         broken.append(f"{unseen} of the {samples} samples that count towards n were never trained on")

@@ -1,4 +1,4 @@
-"""The figures of a run, apart from what is done with them."""
+"""The data that a `Run` holds, apart from its methods, so that the code behind those need not import `Run`."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,11 +17,11 @@ KERNEL_MODES = ("none", "final", "history")
 @stored_as("History")
 @dataclass(frozen=True, eq=False)
 class History:
-    """One row after each step, or at each of a flow's `times`.
+    """The course of a run, with one row after each step, or at each of a flow's `times`.
 
     `time` is the flow's, or the sum of the learning rates so far. `loss` and `predicted_loss` have shape
-    (rows, probes). `complexity` is that of `bound(method="path")`, and `rkhs_norm` is B. `kernel` has shape
-    (rows, probes, probes), and is None unless it was asked for.
+    (rows, probes). `complexity` is that of `bound(method="path")`, and `rkhs_norm` is B, the function's norm under the
+    loss path kernel. `kernel` has shape (rows, probes, probes), and is None unless it was asked for.
     """
 
     time: Tensor
@@ -42,7 +42,7 @@ class Audits:
     failed_parameter: str | None = None
 
     def after(self, step: int, failed: list[str] | None) -> "Audits":
-        """`failed` is None for a step that had no audit."""
+        """The count after `step`. `failed` names the parameters that failed its audit, and is None if it had none."""
         if failed and self.failed_step is None:
             return Audits(self.steps + 1, step, failed[0])
         return self if failed is None else replace(self, steps=self.steps + 1)
@@ -56,7 +56,7 @@ class Audits:
 @stored_as("Source")
 @dataclass(frozen=True)
 class Source:
-    """For a run that the command made: each training sample's row among the `total` of the user's data.
+    """Where the samples of a run that `lpk verify` made came from: their `rows` among the `total` of the user's data.
 
     `probes` says which row each probe is. `names` and `labels` are the training samples', where the data had them.
     """
@@ -125,7 +125,7 @@ class Figures:
 
 
 def details_of(run: Figures) -> Details:
-    """For lpk's own use: users are promised nothing about them."""
+    """A run's private details, for lpk's own use: users are promised nothing about them."""
     return run._details
 
 
@@ -139,7 +139,7 @@ def parts_of(run: Figures, probes: slice = slice(None)) -> dict[str, Tensor]:
 
 
 def ledger_terms(run: Figures) -> dict[str, Tensor]:
-    """The terms that are not zero throughout, each of shape (m,)."""
+    """The terms of the change in loss, each of shape (probes,): "samples", and the others that are not all zero."""
     terms = {"samples": run.contributions.sum(1), **run.other, "unattributed": run.unattributed}
     terms["quadrature error"] = details_of(run).quadrature_error
     return {name: term for name, term in terms.items() if name == "samples" or term.any()}

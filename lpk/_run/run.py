@@ -1,5 +1,6 @@
 """The account of one training run."""
 
+import contextlib
 import html
 import textwrap
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ __all__ = ["Details", "History", "Run", "load"]  # a pickled run names its parts
 @stored_as("Run")
 @dataclass(frozen=True, repr=False, eq=False)
 class Run(Figures):
-    """For m probes and n training samples, in float64 on the CPU.
+    """The account of one training run, for m probes and n training samples, in float64 on the CPU.
 
     For each probe, final_loss - initial_loss = contributions.sum(1) + sum(other.values()) + unattributed
     + quadrature error. `contributions`, shape (m, n), is in loss units: negative means that the sample lowered the
@@ -99,16 +100,13 @@ class Run(Figures):
 def load(path: files.PathLike) -> Run:
     """Read what `Run.save` wrote. Nothing in the file is unpickled or run."""
     run = files.read(path, "run")
-    try:
-        whole = _is_whole(run)
-    except (AttributeError, TypeError, ValueError):
-        whole = False
-    if not whole:
-        raise LPKError(f"{path} is damaged: its parts do not have the types and shapes of one run.")
-    return run
+    with contextlib.suppress(AttributeError, TypeError, ValueError):  # from a part of the wrong type
+        if _has_right_types_and_shapes(run):
+            return run
+    raise LPKError(f"{path} is damaged: its parts do not have the types and shapes of one run.")
 
 
-def _is_whole(run: Run) -> bool:
+def _has_right_types_and_shapes(run: Run) -> bool:
     (m, n), rows, history, details = run.contributions.shape, len(run.history.time), run.history, details_of(run)
     optional = ((run.kernel, (m, m)), (history.kernel, (rows, m, m)), (details.output_influence, (n,)))
     shapes = [

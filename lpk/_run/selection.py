@@ -15,8 +15,8 @@ _MOST_CHARACTERS = 2**20
 UNIT = "loss units; negative lowered the loss"
 
 
-def _rows(probes: int, probe: Any) -> slice:
-    """One of so many probes, or all of them for None."""
+def _probe_slice(probes: int, probe: Any) -> slice:
+    """The slice that picks `probe` among so many `probes`, or all of them for None."""
     if not probes:
         raise LPKError("This run has no probes, so it has no contributions. Pass probes= to the Tracker.")
     if probe is None:
@@ -26,19 +26,20 @@ def _rows(probes: int, probe: Any) -> slice:
 
 def of_probe(figures: Tensor, probe: Any) -> Tensor:
     """A probe's entry along the first axis, or for None the mean."""
-    return figures[_rows(len(figures), probe)].mean(0)
+    return figures[_probe_slice(len(figures), probe)].mean(0)
 
 
 def subject_of(figures: Tensor, probe: Any) -> str:
-    rows = _rows(len(figures), probe)
+    """What a title calls the entry that `of_probe` picks: "probe 3", or "the mean of 8 probes"."""
+    rows = _probe_slice(len(figures), probe)
     return f"probe {rows.start}" if rows.stop == rows.start + 1 else f"the mean of {rows.stop} probes"
 
 
 def probe_row(run: Run, probe: Any, part: str | None = None) -> tuple[Tensor, str]:
-    """Contributions or a part of them, shape (n,), and the words for what they moved."""
+    """A probe's contributions or a `part` of them, shape (n,), and what a title calls that probe and part."""
     if part is None:
         return of_probe(run.contributions, probe), subject_of(run.contributions, probe)
-    require_choice("part", part, parts := parts_of(run, _rows(len(run.contributions), probe)))
+    require_choice("part", part, parts := parts_of(run, _probe_slice(len(run.contributions), probe)))
     return parts[part].mean(0), f"{subject_of(run.contributions, probe)}, in the part {part!r}"
 
 
@@ -47,7 +48,7 @@ def causes(run: Run, probe: Any) -> dict[str, float]:
 
 
 def chosen(among: Any, size: int, name: str = "among") -> Tensor:
-    """A mask of shape (size,), from a mask or from ids. None stands for all samples."""
+    """The samples that the argument `name` selects, as a mask of shape (size,). It is a mask, ids, or None for all."""
     mask = torch.full((size,), among is None, device="cpu")
     if among is None:
         return mask
@@ -67,7 +68,7 @@ def chosen(among: Any, size: int, name: str = "among") -> Tensor:
 
 
 def listed(values: Any, size: int, name: str) -> list[Any]:
-    """Something to show for each training sample."""
+    """The user's argument `name` as a plain list, checked to have one value for each of `size` training samples."""
     if isinstance(values, str | Mapping | Set) or not isinstance(values, Iterable):
         raise LPKError(f"{name} is a {type(values).__name__}; pass a list, in the order of the training samples.")
     if isinstance(values, Tensor | np.ndarray) and values.shape[1:] == (1,):
@@ -79,20 +80,19 @@ def listed(values: Any, size: int, name: str) -> list[Any]:
 
 
 def shortened(value: Any, length: int) -> str:
-    """On one line, without characters that a terminal would act on."""
+    """`value` as one line of at most `length` characters, without any that a terminal would act on."""
     value = f"{value:.7g}" if isinstance(value, float) else value
     text = " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
     return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def grouped(groups: Any, size: int, name: str, members: str) -> tuple[np.ndarray, Tensor]:
-    """The distinct values in sorted order, and each entry's place among them, shape (size,)."""
+    """The distinct values of `groups` in sorted order, and each entry's place among them, shape (size,)."""
     if isinstance(groups, list | tuple) and len(groups) == size and all(isinstance(text, str) for text in groups):
         place_of = {text: place for place, text in enumerate(sorted(set(groups)))}
         is_wide = len(place_of) * max(map(len, place_of), default=0) > _MOST_CHARACTERS  # numpy pads all to the longest
-        return np.array([*place_of], object if is_wide else str), torch.tensor(
-            [place_of[text] for text in groups], device="cpu"
-        )
+        keys = np.array([*place_of], object if is_wide else str)
+        return keys, torch.tensor([place_of[text] for text in groups], device="cpu")
     try:
         values = np.asarray(groups.detach().cpu() if isinstance(groups, Tensor) else groups)
         keys, places = np.unique(values, return_inverse=True)

@@ -24,9 +24,11 @@ def since(run: _Run, earlier: Any) -> _Run:
         details,
         notes=details.notes | {"stretch": details.notes.get("stretch", 0) + steps},
         quadrature_error=details.quadrature_error - before.quadrature_error,
-        output_influence=_less_if_known(details.output_influence, before.output_influence),
+        output_influence=_difference_if_known(details.output_influence, before.output_influence),
         audits=replace(details.audits, steps=details.audits.steps - before.audits.steps),
-        parts={name: _less(part, earlier_parts.get(name)) for name, part in parts.items()} if same_split else None,
+        parts={name: _difference(part, earlier_parts.get(name)) for name, part in parts.items()}
+        if same_split
+        else None,
         part_of=details.part_of if same_split else None,
         tokens=tokens,
         whole_change=details.whole_change or float((run.final_loss - run.initial_loss).norm()),
@@ -35,12 +37,12 @@ def since(run: _Run, earlier: Any) -> _Run:
         run,
         initial_loss=earlier.final_loss.clone(),
         final_loss=run.final_loss.clone(),
-        contributions=_less(run.contributions, earlier.contributions),
-        other={cause: _less(term, earlier.other.get(cause)) for cause, term in run.other.items()},
+        contributions=_difference(run.contributions, earlier.contributions),
+        other={cause: _difference(term, earlier.other.get(cause)) for cause, term in run.other.items()},
         unattributed=run.unattributed - earlier.unattributed,
-        kernel=_less_if_known(run.kernel, earlier.kernel),
-        self_influence=_less(run.self_influence, earlier.self_influence),
-        times_seen=_less(run.times_seen, earlier.times_seen),
+        kernel=_difference_if_known(run.kernel, earlier.kernel),
+        self_influence=_difference(run.self_influence, earlier.self_influence),
+        times_seen=_difference(run.times_seen, earlier.times_seen),
         history=_history_after(run, steps),
         fingerprints=run.fingerprints | {"weights": f"{run.fingerprints['weights']} after step {steps}"},
         _details=details,
@@ -63,13 +65,13 @@ def _require_earlier(run: Figures, earlier: Any) -> None:
         raise LPKError("earlier is the later of the two results; call later.since(earlier).")
 
 
-def _less(now: Tensor, before: Tensor | None) -> Tensor:
-    """The last axis may have grown, as when a stream brings new samples."""
+def _difference(now: Tensor, before: Tensor | None) -> Tensor:
+    """`now` less `before`, whose last axis may be shorter, as when a stream has since brought new samples."""
     return now.clone() if before is None else now - F.pad(before, (0, now.shape[-1] - before.shape[-1]))
 
 
-def _less_if_known(now: Tensor | None, before: Tensor | None) -> Tensor | None:
-    return None if now is None or before is None else _less(now, before)
+def _difference_if_known(now: Tensor | None, before: Tensor | None) -> Tensor | None:
+    return None if now is None or before is None else _difference(now, before)
 
 
 def _history_after(run: Figures, steps: int) -> History:

@@ -23,7 +23,7 @@ class SampleTokens:
     unplaced: Tensor
 
     def plus(self, other: "SampleTokens") -> "SampleTokens":
-        """The shorter goes at the start of the longer, or at its end if that is where its marks agree."""
+        """The sum of two views. The shorter goes at the longer's start, or at its end if the marks agree there."""
         longer, shorter = (self, other) if len(self.marks) >= len(other.marks) else (other, self)
         length, padding = len(shorter.marks), len(longer.marks) - len(shorter.marks)
         at_start, at_end = (_agreement(part, shorter.marks) for part in (longer.marks[:length], longer.marks[padding:]))
@@ -32,7 +32,7 @@ class SampleTokens:
         return SampleTokens(credit, longer.marks, self.unplaced + other.unplaced)
 
     def by_position(self) -> Tensor:
-        """Shape (probes, positions). What has no position is spread evenly over those with credit of their own."""
+        """All credit, shape (probes, positions). Unplaced credit is spread evenly over the positions with any."""
         credit = self.credit if len(self.credit) else torch.zeros_like(self.unplaced)[None]
         used = credit.any(1)
         used = used if used.any() else ~used
@@ -40,7 +40,7 @@ class SampleTokens:
 
 
 def _agreement(a: Tensor, b: Tensor) -> tuple[int, int, float]:
-    """First in where the padding is, then in equal marks, and last, as for noisy vectors, in near ones."""
+    """A key for how well marks agree: by where padding is, then by equal marks, then (noisy vectors) by near ones."""
     return (
         int(((a == PADDING) == (b == PADDING)).sum()),
         int((a == b).sum()),
@@ -85,7 +85,7 @@ class Tokens:
         return {number: SampleTokens(*own) for number, own in enumerate(pieces)} if lengths else {}
 
     def pads_left(self) -> bool | None:
-        """None if no mask has shown any padding."""
+        """Whether the samples were padded on the left, or None if no mask has shown any padding."""
         firsts = (self.lengths.cumsum(0) - self.lengths)[self.lengths > 0]
         return bool((self.marks[firsts] == PADDING).any()) if (self.marks == PADDING).any() else None
 
@@ -99,13 +99,12 @@ class Tokens:
 
 
 def joined(summands: Sequence[Tokens], samples: int) -> Tokens:
-    """Their sum, for so many `samples`."""
+    """The sum of `summands`, sample by sample, as a table of so many `samples`."""
     if len(summands) == 1 and len(summands[0].lengths) == samples:
         return summands[0]
     found: dict[int, SampleTokens] = {}
     for tokens in summands:
-        found |= {
-            number: found[number].plus(own) if number in found else own for number, own in tokens.by_sample().items()
-        }
+        for number, own in tokens.by_sample().items():
+            found[number] = found[number].plus(own) if number in found else own
     parameters = {name for tokens in summands for name in tokens.parameters}
     return Tokens.of(found, samples, summands[0].credit.shape[1], parameters)

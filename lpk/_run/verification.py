@@ -14,10 +14,10 @@ from lpk._run.notes import CAUSES, failed_audit
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Verification:
-    """`residual`, shape (probes,), is the measured change less the stored contributions and `other`.
+    """The verdict of `Run.verify`, which is true if the run passed. Otherwise `cause` says why it did not.
 
-    `relative_error` is its norm over that of the change. `cause` is None if the run passed. `audited_steps` is the
-    number of steps in which it was also checked that the credit went to the right samples.
+    `residual`, shape (probes,), is the measured change less the stored contributions and `other`, and `relative_error`
+    is its norm over the change's. In `audited_steps` steps, it was also checked that credit went to the right samples.
     """
 
     passed: bool
@@ -43,10 +43,9 @@ class Verification:
         worst = int(self.residual.abs().nan_to_num(math.inf).argmax())
         columns = (self._change, self._change - self.residual, self.residual)
         lines.append(f"  {'change in loss':<24}{'measured':>12}{'explained':>12}{'residual':>12}")
-        lines.append(
-            f"  {f'norm over {len(self.residual)} probes':<24}" + "".join(f"{c.norm():12.4g}" for c in columns)
-        )
-        lines.append(f"  {f'worst probe, {worst}':<24}" + "".join(f"{c[worst]:12.4g}" for c in columns))
+        norms = "".join(f"{column.norm():12.4g}" for column in columns)
+        lines.append(f"  {f'norm over {len(self.residual)} probes':<24}{norms}")
+        lines.append(f"  {f'worst probe, {worst}':<24}" + "".join(f"{column[worst]:12.4g}" for column in columns))
         if self._steps:
             lines.append(f"  Credit to single samples was audited in {self.audited_steps} of {self._steps} steps.")
         if self.cause:
@@ -55,12 +54,12 @@ class Verification:
 
 
 def reason_for_verdict(verification: Verification) -> str:
-    """The relative error, unless something else made it fail."""
+    """The words that follow a verdict: the relative error, unless something else made the run fail."""
     return verification._objection or f"relative error {verification.relative_error:.2e}"
 
 
 def _objection(run: Figures) -> str | None:
-    """What fails a run whatever its error."""
+    """The reason why a run fails whatever its error, or None."""
     details = details_of(run)
     if details.audits.failed_step is not None:
         return f"the audit of step {details.audits.failed_step} found credit given to the wrong samples"
@@ -75,7 +74,7 @@ def rounding_floor(losses: Tensor, epsilon: float) -> float:
 
 
 def leeway(run: Figures) -> str:
-    """Why a run may pass with a relative error above its rtol."""
+    """The sentence that says why a run passed although its relative error is above its rtol."""
     if details_of(run).whole_change is not None:
         return "This is a stretch of a run, and its residual is within what the whole run is allowed."
     return "The loss barely moved, and the residual is within the rounding of the loss itself."
@@ -93,12 +92,15 @@ def verify(run: Figures, rtol: float | None) -> Verification:
     allowed = max(rtol * scale, rtol * (details.whole_change or 0), rounding_floor(run.initial_loss, details.epsilon))
     passed = error <= allowed < math.inf and _objection(run) is None
     relative_error = error / scale if scale else (math.inf if error else 0.0)
-    cause, steps = None if passed else _cause(run, residual, rtol), len(run.history.time) * ("steps" in details.notes)
+    cause, steps = (
+        None if passed else _cause_of_failure(run, residual, rtol),
+        len(run.history.time) * ("steps" in details.notes),
+    )
     audited, words = details.audits.steps, (leeway(run), _objection(run))
     return Verification(passed, relative_error, residual, rtol, cause, change, audited, steps, *words)
 
 
-def _cause(run: Figures, residual: Tensor, rtol: float) -> str:
+def _cause_of_failure(run: Figures, residual: Tensor, rtol: float) -> str:
     details = details_of(run)
     if details.audits.failed_step is not None:
         return failed_audit(details.audits)

@@ -12,11 +12,11 @@ from lpk._run.selection import grouped
 
 
 def label_errors(run: Run) -> Tensor:
-    """Shape (n,), higher for a label that is more likely wrong. Only the order has meaning. It needs no probes.
+    """A score for each sample, shape (n,), that is higher if its label is more likely wrong. It needs no probes.
 
-    The score is a sample's squared gradient at the model's output, summed along the path, so it remembers that a label
-    was resisted even once it has been memorized. Where that was not recorded, as in a flow, it is `self_influence`.
-    Wrong labels that agree with one another are resisted less; find those with `explain`.
+    Only the order has meaning. The score is a sample's squared gradient at the model's output, summed along the path,
+    so it remembers that a label was resisted even once it has been memorized. Where that was not recorded, as in a
+    flow, it is `self_influence`. Wrong labels that agree with one another are resisted less; find those with `explain`.
     """
     scores = details_of(run).output_influence
     return (run.self_influence if scores is None else scores).clone()

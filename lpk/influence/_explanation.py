@@ -12,8 +12,8 @@ from torch import Tensor
 from lpk._errors import LPKError
 from lpk._run.figures import OUTPUT, details_of
 from lpk._run.run import Run
-from lpk._run.selection import causes, listed, of_probe, probe_row, rows_drawn, shortened, subject_of
-from lpk.influence._rankings import ranked, removal_row, words_for
+from lpk._run.selection import causes, listed, of_probe, probe_row, rows_drawn, shortened
+from lpk.influence._rankings import figures_for, ranked
 from lpk.influence._table import Table, row_column
 from lpk.removal._effects import UNVERIFIED, Effects
 
@@ -22,6 +22,7 @@ _SHOWN = 10
 _CANCELLING = 10
 
 _NONE_AGAINST = "No sample worked against the label. Add training samples like the probe, or train for longer."
+_BUFFERS_DOMINATE = "Buffers, such as BatchNorm's running statistics, dominate"
 
 _BY_ALIGNMENT, _BY_OUTPUT, _BY_NORMALIZED = "alignment", "the output part", "normalized contributions"
 _BY_REMOVAL = "the effect of removal"
@@ -35,7 +36,7 @@ _SCORES = {
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
-    """`against` has all samples that worked against the probe's label, and `towards` the others; the strongest first.
+    """What `explain` found: all samples that worked `against` a probe's label, and `towards` it; the strongest first.
 
     `ranked_by` is "alignment", "the output part", "normalized contributions" or "the effect of removal". For a run,
     `causes` add up to the change in the probe's loss. `warnings` and `next_steps` are sentences.
@@ -59,7 +60,7 @@ class Explanation:
         return {name: column[:count].tolist() for name, column in columns.items()} | words
 
     def to_pandas(self) -> Any:
-        """Both tables, with the columns direction, sample, score and, where given, label, name and row."""
+        """A DataFrame of both tables, with direction, sample, score and, where given, label, name and row."""
         import pandas
 
         against, towards = map(self._columns, self._tables().values())
@@ -76,7 +77,7 @@ class Explanation:
         lines += [f"Ranked by {self.ranked_by}", *paragraphs([f"The score is {_SCORES[self.ranked_by]}."])]
         for direction, table in self._tables().items():
             lines.append(f"{direction.capitalize()} its label: {len(table)} samples")
-            lines += _aligned(self._columns(table, _SHOWN)) if len(table) else []
+            lines += _aligned_lines(self._columns(table, _SHOWN)) if len(table) else []
         return "\n".join([*lines, "What to try next", *paragraphs(self.next_steps)])
 
     def _repr_html_(self) -> str:
@@ -86,20 +87,20 @@ class Explanation:
 def explain(
     run: Run | Effects, probe: int | None, *, alignment: Any = None, labels: Any = None, names: Any = None
 ) -> Explanation:
-    """Why a probe's loss is what it is. None means the probes' mean loss. Print the result.
+    """Explain a probe's loss by the samples that moved it. None means the probes' mean loss. Print the result.
 
     Samples are ranked by `alignment`, the result of the function of that name, where it is given. Otherwise they are
     ranked by the output part or, if the run has none, by normalized contributions. `labels` and `names` have an entry
     for each training sample. Given the result of `removal.effects`, it ranks by those.
     """
-    contributions, subject = removal_row(run, probe) if isinstance(run, Effects) else probe_row(run, probe)
+    contributions, subject, _, _ = figures_for(run, probe, None)
     given = {"label": labels, "name": names}
     words = {key: listed(values, len(contributions), f"{key}s") for key, values in given.items() if values is not None}
     if isinstance(run, Effects):
         if alignment is not None:
             raise LPKError("The effects of removals are a ranking of their own; pass alignment with a Run.")
-        return _of_effects(run, probe, words)
-    ranked_by, scores = _view(run, probe, alignment, contributions)
+        return _explain_removals(run, probe, words)
+    ranked_by, scores = _ranking_scores(run, probe, alignment, contributions)
     harm = -scores if ranked_by == _BY_ALIGNMENT else scores
     trained_on = (run.times_seen > 0) | (contributions != 0)
 
@@ -111,18 +112,18 @@ def explain(
 
     against, towards = table("against", ranked(harm, trained_on)), table("towards", ranked(-harm, trained_on))
     initial, final = (float(of_probe(losses, probe)) for losses in (run.initial_loss, run.final_loss))
-    heading = f"The loss of {subject_of(run.contributions, probe)} went from {initial:.4g} to {final:.4g}"
+    heading = f"The loss of {subject} went from {initial:.4g} to {final:.4g}"
     by_cause = causes(run, probe)
     warnings, next_steps = _warnings(run, contributions, by_cause), _next_steps(run, against, ranked_by, words)
     return Explanation(against, towards, ranked_by, by_cause, warnings, next_steps, heading, words)
 
 
-def _of_effects(effects: Effects, probe: int | None, words: dict[str, list[Any]]) -> Explanation:
-    row, subject = removal_row(effects, probe)
+def _explain_removals(effects: Effects, probe: int | None, words: dict[str, list[Any]]) -> Explanation:
+    row, subject, _, wording = figures_for(effects, probe, None)
 
     def table(direction: str, sign: int) -> Table:
         ids, title = ranked(sign * row, row != 0), f"Samples {direction} the label of {subject}"
-        return Table(ids.numpy(), row[ids], title, "sample", **words_for(effects))
+        return Table(ids.numpy(), row[ids], title, "sample", **wording)
 
     against, check = table("against", -1), effects.check
     warnings = [UNVERIFIED] if check is None else [] if check else [f"The prediction does not verify: {check.cause}"]
@@ -133,8 +134,8 @@ def _of_effects(effects: Effects, probe: int | None, words: dict[str, list[Any]]
     return Explanation(against, table("towards", 1), _BY_REMOVAL, {}, warnings, steps, heading, words)
 
 
-def _view(run: Run, probe: int | None, alignment: Any, contributions: Tensor) -> tuple[str, Tensor]:
-    """The whole contribution is never used as it is: on a deep network the largest gradients would fill both lists."""
+def _ranking_scores(run: Run, probe: int | None, alignment: Any, contributions: Tensor) -> tuple[str, Tensor]:
+    """The ranking's name and scores; never raw contributions, as a deep net's largest gradients fill both lists."""
     if alignment is not None:
         return _BY_ALIGNMENT, of_probe(_checked_alignment(alignment, run), probe)
     if OUTPUT in (details_of(run).parts or {}) and (output := probe_row(run, probe, OUTPUT)[0]).any():
@@ -165,11 +166,7 @@ def _warnings(run: Run, contributions: Tensor, by_cause: dict[str, float]) -> li
         )
     for cause, amount in by_cause.items():
         if cause != "samples" and abs(amount) > max(abs(net), abs(change)) / 2:
-            what = (
-                "Buffers, such as BatchNorm's running statistics, dominate"
-                if cause == "buffers"
-                else f"The term {cause!r} dominates"
-            )
+            what = _BUFFERS_DOMINATE if cause == "buffers" else f"The term {cause!r} dominates"
             found.append(
                 f"{what}: {amount:+.4g}, beside {net:+.4g} for all samples together. No sample is credited with that, "
                 "so no ranking shows it."
@@ -199,7 +196,7 @@ def _next_steps(run: Run, against: Table, ranked_by: str, words: dict[str, list[
     return steps
 
 
-def _aligned(columns: dict[str, list[Any]]) -> list[str]:
+def _aligned_lines(columns: dict[str, list[Any]]) -> list[str]:
     texts = [
         [name, *(f"{value:+.4g}" if name == "score" else shortened(value, 60) for value in values)]
         for name, values in columns.items()

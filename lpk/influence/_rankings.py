@@ -26,7 +26,7 @@ def helpful(
 def harmful(
     run: Run | Effects, probe: int | None = None, *, count: int = 10, part: str | None = None, among: Any = None
 ) -> Table:
-    """As `helpful`, for the samples that raised the loss. To find what caused a mistake, use `explain`."""
+    """Like `helpful`, but the samples that raised the loss. To find what caused a mistake, use `explain`."""
     return _strongest(run, probe, count, part, among, 1)
 
 
@@ -37,10 +37,10 @@ def totals(
 
     `part` and `among` are as in `helpful`. A group with no sample `among` those chosen is left out.
     """
-    row, subject, _, words = _reading(run, probe, part)
+    row, subject, _, wording = figures_for(run, probe, part)
     (keys, members), mask = grouped(groups, len(row), "groups", "training samples"), chosen(among, len(row))
     present, sums = members[mask].unique(), row.new_zeros(len(keys)).index_add(0, members[mask], row[mask])
-    return Table(keys[present.numpy()], sums[present], f"Totals for {subject}", "group", **words)
+    return Table(keys[present.numpy()], sums[present], f"Totals for {subject}", "group", **wording)
 
 
 def ranked(strengths: Tensor, mask: Tensor) -> Tensor:
@@ -49,29 +49,21 @@ def ranked(strengths: Tensor, mask: Tensor) -> Tensor:
     return ids[(mask & (strengths > 0))[ids]]
 
 
-def words_for(effects: Effects) -> dict[str, Any]:
-    """The name of a table's column, and what it means."""
-    status = "unverified" if effects.check is None else "verified" if effects.check else "FAILED its verification"
-    return {"_column": "if_removed", "_unit": f"{SIGN}; {status}"}
-
-
-def removal_row(effects: Effects, probe: int | None) -> tuple[Tensor, str]:
-    return of_probe(effects.if_removed, probe), subject_of(effects.if_removed, probe)
-
-
-def _reading(run: Run | Effects, probe: int | None, part: str | None) -> tuple[Tensor, str, int, dict[str, Any]]:
-    """A probe's row, the words for the probe, the sign that means harm, and the words for a table."""
+def figures_for(run: Run | Effects, probe: int | None, part: str | None) -> tuple[Tensor, str, int, dict[str, Any]]:
+    """Each sample's effect on a probe, shape (n,), the probe's name, the sign of harm, and keywords for `Table`."""
     if not isinstance(run, Effects):
         return *probe_row(run, probe, part), 1, {}
     if part is not None:
         raise LPKError("The effects of removals have no parts; leave part= out.")
-    return *removal_row(run, probe), -1, words_for(run)
+    status = "unverified" if run.check is None else "verified" if run.check else "FAILED its verification"
+    wording = {"_column": "if_removed", "_unit": f"{SIGN}; {status}"}
+    return of_probe(run.if_removed, probe), subject_of(run.if_removed, probe), -1, wording
 
 
 def _strongest(run: Run | Effects, probe: int | None, count: int, part: str | None, among: Any, sign: int) -> Table:
     require_count("count", count)
-    row, subject, harm, words = _reading(run, probe, part)
+    row, subject, harm, wording = figures_for(run, probe, part)
     ids = ranked(sign * harm * row, chosen(among, len(row)))[:count]
     title = f"Most {'harmful' if sign > 0 else 'helpful'} samples for {subject}"
     rows = None if isinstance(run, Effects) else rows_drawn(run)
-    return Table(ids.numpy(), row[ids], title, "sample", _rows=rows, **words)
+    return Table(ids.numpy(), row[ids], title, "sample", _rows=rows, **wording)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 LOWERED, RAISED = "#2166ac", "#b2182b"
 
 
-def axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4)) -> "Axes":
+def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (5.5, 4)) -> "Axes":
     if ax is not None:
         return ax
     import matplotlib.pyplot as plt
@@ -43,8 +43,8 @@ class Overlay:
             self._style.setdefault("color", next((own for own in cycle if colors.to_hex(own) not in taken), "black"))
 
     def draw(self, x: Any, y: Any, meaning: str | None, yerr: Any = None, **own: Any) -> None:
-        """`own` is the line's style. Its dashes or marks tell it from the run's other lines, and so they stay."""
-        kept: dict[str, Any] = {key: own[key] for key in ("linestyle", "marker") if key in own}
+        """Draw a line, with its `meaning` in the legend. The run's style overrides `own`, but for dashes and marks."""
+        kept: dict[str, Any] = {key: own[key] for key in ("linestyle", "marker") if key in own}  # they tell lines apart
         label = meaning and (meaning if self._label is None else f"{self._label}: {meaning}")
         line: Any = self._ax.plot(x, y, **({"label": label} | own | self._style | kept))[0]
         line.lpk_run, line.lpk_own_colours = self._number, "color" not in self._style
@@ -52,14 +52,14 @@ class Overlay:
             self._ax.errorbar(x, y, yerr, fmt="none", ecolor=line.get_color(), capsize=3)
 
     def finish(self, **labels: str) -> "Axes":
+        """Set the title and the axis `labels`, draw the legend of all runs, and return the axes."""
         self._ax.set(**labels)
         handles, texts = self._ax.get_legend_handles_labels()
-        texts, font = drawable(texts)
-        legend = self._ax.legend(
-            [*dict(zip(texts, handles, strict=True)).values()], [*dict.fromkeys(texts)], fontsize="small", frameon=False
-        )
+        texts, font = with_fonts(texts)
+        entries = dict(zip(texts, handles, strict=True))  # one for each text
+        legend = self._ax.legend([*entries.values()], [*entries], fontsize="small", frameon=False)
         for text in legend.get_texts():
-            text.set(**font)
+            text.set_fontfamily(font["family"])
         return self._ax
 
 
@@ -70,8 +70,8 @@ def _characters(path: str) -> frozenset[int]:
     return frozenset(font_manager.get_font(path).get_charmap())
 
 
-def drawable(texts: Sequence[str], family: str | None = None) -> tuple[list[str], dict[str, Any]]:
-    """Users' texts, and the keywords to draw them with. A character that no installed font has becomes its code."""
+def with_fonts(texts: Sequence[str], family: str | None = None) -> tuple[list[str], dict[str, Any]]:
+    """Users' texts, and keywords for fonts that can draw them. A character that no font has becomes its code."""
     from matplotlib import font_manager, rcParams
 
     families = list(rcParams["font.family"]) if family is None else [family]
@@ -84,4 +84,4 @@ def drawable(texts: Sequence[str], family: str | None = None) -> tuple[list[str]
             families.append(font.name)
             lacking -= _characters(font_manager.findfont(font_manager.FontProperties(family=[font.name])))
     codes = {number: f"<{number:X}>" for number in lacking}
-    return [text.translate(codes) for text in texts], {"family": families}
+    return [text.translate(codes) for text in texts], {"family": families, "parse_math": False}

@@ -13,7 +13,7 @@ from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import UNIT, causes, grouped, of_probe, probe_row, shortened
 from lpk.bounds import Gap
-from lpk.plot._canvas import LOWERED, RAISED, Overlay, axes, drawable
+from lpk.plot._canvas import LOWERED, RAISED, Overlay, axes_or_new, with_fonts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,16 +24,16 @@ _MOST_TICKS = 30
 def equivalence(
     run: Run, *, count: int = 5, ax: "Axes | None" = None, label: str | None = None, **style: Any
 ) -> "Axes":
-    """The measured and the predicted loss over time, for `count` probes spread evenly by their change in loss.
+    """Draw the measured and predicted loss over time, for `count` probes spread evenly by their change in loss.
 
     `label` names the run in the legend, and `style` has matplotlib's keywords for lines.
     """
     require_count("count", count)
-    time, measured, predicted = _course(run)
+    time, measured, predicted = _loss_curves(run)
     order = (run.final_loss - run.initial_loss).argsort()
     shown = order[((torch.arange(count, device="cpu") + 0.5) * len(order) / count).long().unique()]
     marked = np.unique(np.linspace(0, len(time) - 1, 20).round().astype(int))
-    lines = Overlay(axes(ax), label, style)
+    lines = Overlay(axes_or_new(ax), label, style)
     for place, probe in enumerate(shown):
         lines.draw(time, measured[:, probe], None if place else "measured", color=f"C{place}", linewidth=1.2)
         dots: dict[str, Any] = {"linestyle": "none", "marker": "o", "fillstyle": "none", "markersize": 4.5}
@@ -42,10 +42,10 @@ def equivalence(
 
 
 def residual(run: Run, *, ax: "Axes | None" = None, label: str | None = None, **style: Any) -> "Axes":
-    """The measured less the predicted loss over time, beside the change in loss, as norms over the probes."""
-    time, measured, predicted = _course(run)
+    """Draw the measured less the predicted loss over time, beside the change in loss, as norms over the probes."""
+    time, measured, predicted = _loss_curves(run)
     change, error = (measured - run.initial_loss).norm(dim=1), (measured - predicted).norm(dim=1)
-    lines = Overlay(ax := axes(ax), label, style)
+    lines = Overlay(ax := axes_or_new(ax), label, style)
     lines.draw(time, change, "change in loss", color="0.3", linestyle="--", linewidth=1.2)
     lines.draw(time, error, "measured − predicted", color=RAISED, linewidth=1.2)
     if change.any() or error.any():
@@ -54,13 +54,13 @@ def residual(run: Run, *, ax: "Axes | None" = None, label: str | None = None, **
 
 
 def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
-    """What changed a probe's loss, term by term, above the measured change. None means the probes' mean loss."""
+    """Draw what changed a probe's loss, term by term, above the measured change. None means the probes' mean."""
     row, subject = probe_row(run, probe)
     terms = {"helpful samples": float(row.clamp(max=0).sum()), "harmful samples": float(row.clamp(min=0).sum())}
     terms |= {name: amount for name, amount in causes(run, probe).items() if name != "samples"}
     terms["measured change"] = float(of_probe(run.final_loss - run.initial_loss, probe))
     colors = [LOWERED if value < 0 else RAISED for value in terms.values()]
-    ax = axes(ax)
+    ax = axes_or_new(ax)
     style.setdefault("color", [*colors[:-1], "0.3"])
     bars = ax.barh(range(len(terms)), list(terms.values()), **style)
     if "label" in style:
@@ -77,7 +77,7 @@ def ledger(run: Run, probe: int | None = None, *, ax: "Axes | None" = None, **st
 def bound(
     run: Run, gap: Any = None, *, delta: float = 0.01, ax: "Axes | None" = None, label: str | None = None, **style: Any
 ) -> "Axes":
-    """`run.bound(delta)` over time, against the measured `gap`: held-out less training loss.
+    """Draw `run.bound(delta)` over time, against the measured `gap`: held-out less training loss.
 
     `gap` is a `Gap` or a number for the end of the run, a dict from times to those, or one for each row of the history.
     """
@@ -85,7 +85,7 @@ def bound(
     time, complexity = run.history.time, run.history.complexity
     gaps = None if gap is None else _gaps(gap, time)
     values = 2 * complexity + confidence_term(delta, len(run.times_seen))
-    lines = Overlay(ax := axes(ax), label, style)
+    lines = Overlay(ax := axes_or_new(ax), label, style)
     lines.draw(time, values, f"bound at δ = {delta:g}", color=RAISED)
     lines.draw(time, 2 * complexity, "2 × complexity", color=RAISED, linestyle="--", linewidth=1)
     if gaps is not None:
@@ -101,14 +101,13 @@ def bound(
 
 
 def _gaps(gap: Any, time: Tensor) -> np.ndarray:
-    """Shape (4, gaps): their times, their values, and the ends of their intervals."""
+    """The times, values, and low and high ends of the gaps that `bound` was given, shape (4, gaps)."""
     if isinstance(gap, list | tuple) and gap and all(isinstance(pair, tuple) and len(pair) == 2 for pair in gap):
         gap = dict(gap)
     if not isinstance(gap, Mapping):
-        has_gaps = isinstance(gap, list | tuple) and any(isinstance(own, Gap) for own in gap)
-        values = (
-            [gap] if isinstance(gap, Gap) else gap if has_gaps else torch.as_tensor(gap).detach().flatten().tolist()
-        )
+        gap = [gap] if isinstance(gap, Gap) else gap
+        has_intervals = isinstance(gap, list | tuple) and any(isinstance(own, Gap) for own in gap)
+        values = gap if has_intervals else torch.as_tensor(gap).detach().flatten().tolist()
         if len(values) not in (1, len(time)):
             raise LPKError(
                 f"gap has {len(values)} values; pass one, one for each of the history's {len(time)} rows, or a dict "
@@ -124,7 +123,7 @@ def _gaps(gap: Any, time: Tensor) -> np.ndarray:
 
 
 def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
-    """The cosines K(z, z') / sqrt(K(z, z) K(z', z')) among the probes, ordered by `labels`, one for each probe."""
+    """Draw the cosines K(z, z') / sqrt(K(z, z) K(z', z')) among the probes, ordered by `labels`, one a probe."""
     if run.kernel is None or not len(run.kernel):
         raise LPKError('This run has no kernel. Make it with probes, and with kernel="final".')
     lengths = run.kernel.diagonal().sqrt()
@@ -133,7 +132,7 @@ def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None, **style: A
         names, classes = grouped(labels, len(cosines), "labels", "probes")
         order = classes.argsort(stable=True)
         cosines = cosines[order][:, order]
-    ax = axes(ax)
+    ax = axes_or_new(ax)
     style = {"cmap": "RdBu_r", "vmin": -1, "vmax": 1, **style}
     image = ax.imshow(cosines.numpy(), **style)
     ax.figure.colorbar(image, ax=ax, label="cosine (positive: mutual help)", shrink=0.9)
@@ -144,14 +143,14 @@ def kernel(run: Run, labels: Any = None, *, ax: "Axes | None" = None, **style: A
         return ax
     sizes, every = classes.bincount(), -(-len(names) // _MOST_TICKS)
     middles = (sizes.cumsum(0) - sizes / 2 - 0.5)[::every]
-    texts, font = drawable([shortened(name, 20) for name in names[::every]])
+    texts, font = with_fonts([shortened(name, 20) for name in names[::every]])
     texts = [shortened(text, 24) for text in texts]
-    ax.set_xticks(middles, texts, parse_math=False, rotation=90 if max(map(len, texts)) > 2 else 0, **font)
-    ax.set_yticks(middles, texts, parse_math=False, **font)
+    ax.set_xticks(middles, texts, rotation=90 if max(map(len, texts)) > 2 else 0, **font)
+    ax.set_yticks(middles, texts, **font)
     return ax
 
 
-def _course(run: Run) -> tuple[Tensor, Tensor, Tensor]:
+def _loss_curves(run: Run) -> tuple[Tensor, Tensor, Tensor]:
     """Time, shape (rows,), and measured and predicted losses, shape (rows, probes), from the start of the run."""
     if not len(run.initial_loss):
         raise LPKError("This run has no probes, so it has no losses to draw. Pass probes= to the Tracker.")

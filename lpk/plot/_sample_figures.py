@@ -13,7 +13,7 @@ from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import UNIT, listed, of_probe, rows_drawn, shortened, subject_of
 from lpk.influence import explain
-from lpk.plot._canvas import LOWERED, RAISED, axes, drawable
+from lpk.plot._canvas import LOWERED, RAISED, axes_or_new, with_fonts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +34,7 @@ def samples(
     alignment: Any = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """A probe beside the training images that `influence.explain` ranks first, towards its label and against it.
+    """Draw a probe beside the training images that `influence.explain` ranks first, for its label and against it.
 
     `images[i]` is training sample i's image, or a tuple that starts with it, as a Dataset gives. An image has shape
     (height, width), with or without 1 or 3 channels first or last. `labels`, one for each sample, go in the captions.
@@ -52,16 +52,14 @@ def samples(
             label = "" if labels is None else f": {shortened(labels[sample], 9)}"
             caption = f"#{sample if rows is None else rows[sample]}{label}\n{score:+.3g}"
             cells.append((1.7 + 1.15 * column, 1.6 * row, _picture(images[sample]), caption, color))
-    ax = axes(ax, (1.7 + 1.15 * count, 3.6))
+    ax = axes_or_new(ax, (1.7 + 1.15 * count, 3.6))
     for left, top, picture, caption, color in cells:
         height, width = np.array(picture.shape[:2]) / max(picture.shape[:2]) / 2
         extent = (left + 0.5 - width, left + 0.5 + width, top + 0.5 + height, top + 0.5 - height)
         ax.imshow(picture, cmap="gray", vmin=0, vmax=1, extent=extent)
         ax.fill(np.take(extent, [0, 1, 1, 0]), np.take(extent, [2, 2, 3, 3]), fill=False, edgecolor=color)
-        [text], font = drawable([caption])
-        ax.text(
-            left + 0.5, top + 1.07, text, color=color, ha="center", va="top", size="small", parse_math=False, **font
-        )
+        [text], font = with_fonts([caption])
+        ax.text(left + 0.5, top + 1.07, text, color=color, ha="center", va="top", size="small", **font)
     for row, (name, (_, color)) in enumerate(tables.items()):
         ax.text(1.52, 1.6 * row + 0.5, name, color=color, rotation=90, ha="center", va="center", size="small")
     ax.set(xlim=(-0.1, 1.65 + 1.15 * count), ylim=(3.1, -0.1))
@@ -71,7 +69,7 @@ def samples(
 
 
 def tokens(run: Run, probe: int | None, sample: int, words: Iterable[Any], *, ax: "Axes | None" = None) -> "Axes":
-    """A training sample's text, with each token coloured by its contribution to a probe. It needs `tokens=True`.
+    """Draw a training sample's text, each token coloured by its contribution to a probe. It needs `tokens=True`.
 
     `words` has the text of each token, such as `[tokenizer.decode(i) for i in input_ids]`, with or without padding.
     """
@@ -80,19 +78,19 @@ def tokens(run: Run, probe: int | None, sample: int, words: Iterable[Any], *, ax
 
     values, table = of_probe(run.tokens(sample), probe), details_of(run).tokens
     texts, values = _lined_up(words, values, None if table is None else table.pads_left())
-    texts, font = drawable(texts, "monospace")
+    texts, font = with_fonts(texts, "monospace")
     places, line, column = [], 0, 0
     for text in texts:
         line, column = (line + 1, 0) if column and column + len(text) > _COLUMNS else (line, column)
         places.append((column, line))
         column += len(text)
-    ax, largest = axes(ax, (8, 1.3 + 0.25 * (line + 1))), float(values.abs().max()) or 1.0
+    ax, largest = axes_or_new(ax, (8, 1.3 + 0.25 * (line + 1))), float(values.abs().max()) or 1.0
     scale = ScalarMappable(Normalize(-largest, largest), "RdBu_r")
     size = ax.bbox.width / ax.figure.dpi * 72 / _COLUMNS / _CHARACTER_WIDTH
     for text, value, color, (column, row) in zip(texts, values, scale.to_rgba(values.numpy()), places, strict=True):
         ax.fill_between([column, column + len(text)], row + 0.08, row + 0.92, facecolor=color, edgecolor="white")
         style: dict[str, Any] = {"color": "white" if abs(value) > 0.6 * largest else "black", **font}
-        ax.text(column + len(text) / 2, row + 0.5, text, size=size, ha="center", va="center", parse_math=False, **style)
+        ax.text(column + len(text) / 2, row + 0.5, text, size=size, ha="center", va="center", **style)
     ax.figure.colorbar(scale, ax=ax, location="bottom", label=UNIT, fraction=0.3, aspect=60, shrink=0.6)
     ax.set(xlim=(0, _COLUMNS), ylim=(line + 1, 0))
     ax.set_title(f"Contributions of sample {int(sample)} to {subject_of(run.contributions, probe)}", size="medium")
@@ -101,7 +99,7 @@ def tokens(run: Run, probe: int | None, sample: int, words: Iterable[Any], *, ax
 
 
 def _lined_up(words: Iterable[Any], values: Tensor, left: bool | None) -> tuple[list[str], Tensor]:
-    """What one has more than the other is padding. If its side is not known, it is where the values hold less."""
+    """Texts and values of one length. Any surplus is padding: on the `left` or, if unknown, where values hold less."""
     if isinstance(words, str):
         raise LPKError("words is one string; pass a list with the text of each token.")
     given = words.tolist() if isinstance(words, Tensor) else words
@@ -121,7 +119,7 @@ def _lined_up(words: Iterable[Any], values: Tensor, left: bool | None) -> tuple[
 
 
 def _picture(image: Any) -> np.ndarray:
-    """Shape (height, width) or (height, width, 3), stretched to [0, 1] to undo any normalization."""
+    """An image as (height, width) or (height, width, 3), stretched to [0, 1] to undo any normalization."""
     image = image[0] if isinstance(image, tuple) else image
     pixels = np.asarray(image.detach().cpu().double() if isinstance(image, Tensor) else image, dtype=np.float64)
     shape = pixels.shape
