@@ -73,6 +73,7 @@ def _token_pair(batch: Any) -> tuple[Any, Tensor]:
 
 
 def _token_labels(batch: Mapping[str, Any]) -> Tensor:
+    """A dict's unshifted "labels", or else its "input_ids", with those that the mask rules out set to be ignored."""
     if "labels" in batch:
         return batch["labels"]
     if "input_ids" not in batch:

@@ -23,12 +23,12 @@ def read(path: Path | None) -> Data:
 
         source, (x, y) = "scikit-learn's digits", load_digits(return_X_y=True)
     else:
-        source, (x, y) = str(path), _read(path)
+        source, (x, y) = str(path), _read_npz(path)
     x = _checked_inputs(x, source)
     return Data(source, lambda rows: x[rows].reshape(len(rows), -1), _checked_labels(y, len(x), source))
 
 
-def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
     smaller = "Save a part of the samples; only a subsample is used."
     require_file(path, "an .npz file", MOST_DATA_BYTES, smaller)
     if not zipfile.is_zipfile(path):
@@ -69,7 +69,7 @@ def _checked_inputs(x: np.ndarray, source: str) -> np.ndarray:
 
 
 def _checked_labels(y: np.ndarray, samples: int, source: str) -> np.ndarray:
-    """Shape (samples,), from a vector, a column, a row or one-hot rows."""
+    """The labels in shape (samples,), from a vector, a column, a row or one-hot rows."""
     if y.dtype.kind not in "biufUS":
         raise LPKError(f"y in {source} has dtype {y.dtype}; targets must be numbers or strings.")
     if y.size == samples and samples in y.shape:

@@ -24,14 +24,12 @@ from lpk.bounds import ChordBound, chord
 
 _FLOW_ROWS = 21
 _MOST_HALVINGS, _MOST_TRIALS = 60, 10
-# A trial has blown up if its loss has risen by this many times the first.
-_BLOWN_UP = 1.0
 _HOPELESS = 1e-2  # on a gradient that is not the loss's, the flow spends all its refinement and fails too
 
 
 @dataclass(frozen=True)
 class Check:
-    """`name` is "flow", "sgd" or "saved". `gap` has one value for each row of the history, or only the last."""
+    """A run with its verdict. `name` is "flow", "sgd" or "saved". `gap` is for each row of the history, or the last."""
 
     name: str
     title: str
@@ -50,25 +48,21 @@ def judge(run: Run, rtol: float | None = None) -> tuple[Verification, str | None
     return run.verify(rtol), None
 
 
-def check_saved(run: Run, rtol: float | None) -> Check:
-    return Check("saved", repr(run).splitlines()[0], run, *judge(run, rtol))
-
-
 def train_and_check(problem: Problem, steps: int | None, rate: float | None, rtol: float | None) -> list[Check]:
-    """Both runs start from the model's present weights, and cover the same time."""
+    """Check gradient flow and SGD, which both start from the model's present weights and cover the same time."""
     steps = steps or problem.steps
     rate = rate or _lasting_rate(problem, _stable_rate(problem), steps)
     train, held_out = problem.train.first(problem.probes), problem.held_out.first(problem.probes)
     probes = _loader([*train.batches, *held_out.batches])
-    called = [*(f"row {row}" for row in train.rows), *(f"held-out row {row}" for row in held_out.rows)]
+    probe_names = [*(f"row {row}" for row in train.rows), *(f"held-out row {row}" for row in held_out.rows)]
     options: dict[str, Any] = {} if rtol is None else {"rtol": rtol}
     initial = copy.deepcopy(problem.model.state_dict())
 
     def checked(name: str, title: str, run: Run) -> Check:
-        run = replace(run, _details=replace(details_of(run), source=replace(problem.source, probes=called)))
+        run = replace(run, _details=replace(details_of(run), source=replace(problem.source, probes=probe_names)))
         return Check(name, title, run, *judge(run, rtol), _gap(problem, run), _chord(problem, initial, run))
 
-    run = _descend(problem, probes, steps, rate, options)
+    run = _tracked_sgd(problem, probes, steps, rate, options)
     sgd = checked("sgd", f"SGD, {steps} steps at learning rate {rate:g}", run)
     if not details_of(run).stopped and not sgd.verification and not run.verify(_HOPELESS):
         note = (
@@ -83,21 +77,18 @@ def train_and_check(problem: Problem, steps: int | None, rate: float | None, rto
     return [checked("flow", f"Gradient flow to time {times[-1]:g}", run), sgd]
 
 
-def _descend(problem: Problem, probes: DataLoader[Any], steps: int, rate: float, options: dict[str, Any]) -> Run:
-    optimizer, samples = _sgd(problem, rate), len(problem.train)
-    with Tracker(
-        problem.model, optimizer, problem.loss_fn, probes, kernel="none", num_samples=samples, **options
-    ) as tracker:
+def _tracked_sgd(problem: Problem, probes: DataLoader[Any], steps: int, rate: float, options: dict[str, Any]) -> Run:
+    model, samples = problem.model.train(), len(problem.train)
+    optimizer = torch.optim.SGD(_trainable(problem), rate)
+    with Tracker(model, optimizer, problem.loss_fn, probes, kernel="none", num_samples=samples, **options) as tracker:
         for batch, ids in progress_bar(True, "SGD", _schedule(problem, steps)):
             tracker.observe(batch.data, ids)
             _step(problem, optimizer, batch)
     return tracker.result()
 
 
-def _sgd(problem: Problem, rate: float) -> torch.optim.SGD:
-    return torch.optim.SGD(
-        [parameter for parameter in problem.model.train().parameters() if parameter.requires_grad], rate
-    )
+def _trainable(problem: Problem) -> list[Tensor]:
+    return [parameter for parameter in problem.model.parameters() if parameter.requires_grad]
 
 
 def _schedule(problem: Problem, steps: int) -> list[tuple[Batch, np.ndarray]]:
@@ -113,24 +104,24 @@ def _step(problem: Problem, optimizer: torch.optim.SGD, batch: Batch) -> None:
 
 
 def _lasting_rate(problem: Problem, rate: float, steps: int) -> float:
-    """Lowered until an untracked run does not blow up. Unscaled targets can make a loss far sharper on the way."""
+    """Lower `rate` until an untracked run does not double the loss. Unscaled targets can sharpen it on the way."""
     initial, first = copy.deepcopy(problem.model.state_dict()), _mean_loss(problem, problem.train.batches)
     for tried in (rate / 4**power for power in range(_MOST_TRIALS)):
-        optimizer, highest = _sgd(problem, tried), first + _BLOWN_UP * abs(first)
+        optimizer = torch.optim.SGD(_trainable(problem), tried)
+        problem.model.train()
         for batch, _ in _schedule(problem, steps):
             _step(problem, optimizer, batch)
         last = _mean_loss(problem, problem.train.batches)
         problem.model.load_state_dict(initial)
-        if last <= highest:
+        if last <= first + abs(first):
             return tried
     return rate  # no rate is to blame, and the verdict will say what is
 
 
 def _stable_rate(problem: Problem) -> float:
-    """Halved until a step of twice the rate still lowers the loss by half of what its gradient promises."""
-    parameters = [parameter for parameter in problem.model.parameters() if parameter.requires_grad]
-    batch, rate = [problem.train.mini_batches()[0][0]], problem.largest_rate
-    loss = problem.loss_fn(problem.model.eval(), batch[0].data).mean()
+    """Halve the largest rate until a step of twice the rate lowers the loss by half of what its gradient promises."""
+    parameters, batch, rate = _trainable(problem), problem.train.mini_batches()[0][0], problem.largest_rate
+    loss = problem.loss_fn(problem.model.eval(), batch.data).mean()
     if not loss.isfinite() or not loss.requires_grad:
         seen = "has no gradient" if loss.isfinite() else f"is {loss.item()}"
         raise LPKError(f"The loss {seen} before training; loss_fn must be finite and differentiable in the weights.")
@@ -141,7 +132,7 @@ def _stable_rate(problem: Problem) -> float:
         for _ in range(_MOST_HALVINGS):
             for parameter, weight, part in zip(parameters, start, gradient, strict=True):
                 parameter.copy_(weight - 2 * rate * part)
-            if _mean_loss(problem, batch) <= loss.item() - rate * slope + rounding:
+            if _mean_loss(problem, [batch]) <= loss.item() - rate * slope + rounding:
                 break
             rate /= 2
         for parameter, weight in zip(parameters, start, strict=True):
@@ -160,7 +151,7 @@ def _gap(problem: Problem, run: Run) -> Tensor | None:
 
 
 def _chord(problem: Problem, initial: dict[str, Tensor], run: Run) -> ChordBound | None:
-    """None where the loss is not finite, which is for the verdict to report."""
+    """The chord bound of the trained model; None where the loss is not finite, which is for the verdict to report."""
     if details_of(run).stopped:
         return None
     try:
@@ -176,6 +167,6 @@ def _mean_loss(problem: Problem, batches: list[Batch]) -> float:
 
 
 def _loader(batches: list[Batch]) -> DataLoader[Any]:
-    """Batches may be padded to different lengths, so they are handed over one by one."""
+    """A loader that hands over `batches` one by one, since they may be padded to different lengths."""
     items: Any = batches
     return DataLoader(items, batch_size=None, collate_fn=lambda batch: batch.data)  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ MOST_TEXT_BYTES = 64 * 2**20
 
 
 def require_file(path: Path, expected: str, limit: int, remedy: str) -> None:
+    """Refuse anything but a file of at most `limit` bytes. `expected` describes it, and `remedy` is for a large one."""
     try:
         size = path.stat().st_size
     except FileNotFoundError:
@@ -46,7 +47,7 @@ def read_lines(path: Path | None, count: int, members: str) -> list[str] | None:
 
 
 def require_replaceable(path: Path, beginning: str, what: str, inputs: Iterable[Path | None]) -> None:
-    """A file is only ever replaced by one of its own kind, which has this `beginning`."""
+    """Refuse to overwrite `path` unless it is empty or has the `beginning` of its kind, and is none of `inputs`."""
     if not path.exists():
         return
     if any(source and path.samefile(source) for source in inputs):

@@ -15,12 +15,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from lpk import _torch
 from lpk._cli.files import MOST_TEXT_BYTES, require_file
-from lpk._cli.problem import Drawn, Problem
+from lpk._cli.problem import Problem, Subsample
 from lpk._data.batches import Batch
 from lpk._data.loaders import FetchedBatch, LoaderListener
 from lpk._errors import LossFailed, LPKError
 from lpk._gradients.engine import Engine
+from lpk._isolation.sandbox import PRESENT
 from lpk._run.figures import Source
+from lpk._samples.cutting import sized
 from lpk.bounds._drawing import ids_drawn_on, places_drawn
 
 SAMPLES, STEPS = 128, 30
@@ -30,7 +32,7 @@ _EXPECTED = "(model, loss_fn, train), or (model, loss_fn, train, held_out), or a
 _SYNONYMS = {"loss": "loss_fn", "data": "train", "test": "held_out", "val": "held_out", "probes": "held_out"}
 
 
-def split(target: str) -> tuple[Path, str]:
+def split_target(target: str) -> tuple[Path, str]:
     file, _, name = target.rpartition(":")
     if not file.endswith(".py") or not name:
         raise LPKError(f"{target} names no function. Pass FILE.py:FUNCTION, where FUNCTION returns {_EXPECTED}.")
@@ -39,8 +41,8 @@ def split(target: str) -> tuple[Path, str]:
 
 
 @contextlib.contextmanager
-def running(path: Path) -> Iterator[None]:
-    """The file sees what it would as a script, and what its code raises becomes bad input, with the line."""
+def as_script(path: Path) -> Iterator[None]:
+    """Let the file see what it would as a script. What its code raises becomes an LPKError that gives the line."""
     search_path, arguments = sys.path, sys.argv
     sys.path, sys.argv = [str(path.parent), *sys.path], [str(path)]
     try:
@@ -58,8 +60,9 @@ def running(path: Path) -> Iterator[None]:
 
 
 def problem(path: Path, name: str, samples: int | None) -> Problem:
+    """Call the function `name` of the file, and draw up to `samples` from each set of data that it returns."""
     torch.manual_seed(0)
-    model, loss_fn, train, held_out = _parts(_function(path, name)(), f"{name}()")
+    model, loss_fn, train, held_out = _unpacked(_imported_function(path, name)(), f"{name}()")
     if isinstance(loss_fn, _torch.LossModule):
         raise LPKError(
             f"loss_fn is a {type(loss_fn).__name__}, which takes outputs and targets; it must take (model, batch). "
@@ -67,20 +70,18 @@ def problem(path: Path, name: str, samples: int | None) -> Problem:
         )
     engine = Engine.of(model, loss_fn)
     model.eval()
-    train, total = _subsample(engine, train, "train", samples or SAMPLES)
-    held_out = (
-        Drawn([], np.arange(0)) if held_out is None else _subsample(engine, held_out, "held_out", samples or SAMPLES)[0]
-    )
+    train, total = _subsample(engine, train, "train", most := samples or SAMPLES)
+    held_out = Subsample([], np.arange(0)) if held_out is None else _subsample(engine, held_out, "held_out", most)[0]
     parameters = sum(parameter.numel() for parameter in engine.model.parameters.values())
     description = (
         f"{type(model).__name__} with {parameters} trainable parameters, from {path.name}:{name}: "
-        f"{len(train)} training and {len(held_out)} held-out samples (up to {samples or SAMPLES} of each are taken)."
+        f"{len(train)} training and {len(held_out)} held-out samples (up to {most} of each are taken)."
     )
     source = Source(train.rows.tolist(), total, [], None, None)
     return Problem(description, model, loss_fn, train, held_out, source, _PROBES, STEPS, largest_rate=0.1)
 
 
-def _function(path: Path, name: str) -> Any:
+def _imported_function(path: Path, name: str) -> Any:
     spec = importlib.util.spec_from_file_location(_MODULE, path)
     assert spec is not None and spec.loader is not None  # every .py file has both
     module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
@@ -91,7 +92,7 @@ def _function(path: Path, name: str) -> Any:
     return found
 
 
-def _parts(returned: Any, call: str) -> tuple[Any, Any, Any, Any]:
+def _unpacked(returned: Any, call: str) -> tuple[Any, Any, Any, Any]:
     if isinstance(returned, Mapping):
         named = {_SYNONYMS.get(key, key): value for key, value in returned.items()}
         if len(named) != len(returned) or set(named) - {"held_out"} != {"model", "loss_fn", "train"}:
@@ -106,14 +107,14 @@ def _parts(returned: Any, call: str) -> tuple[Any, Any, Any, Any]:
     return model, loss_fn, train, held_out
 
 
-def _subsample(engine: Engine, data: Any, what: str, samples: int) -> tuple[Drawn, int]:
-    """Random rows in their order, or the first of a stream; and how many rows there are, as far as that is known."""
+def _subsample(engine: Engine, data: Any, what: str, samples: int) -> tuple[Subsample, int]:
+    """Draw random rows in their order, or the first of a stream. Also return how many there are, as far as known."""
     if isinstance(data, Dataset):
         data = DataLoader(data, samples)
     if not isinstance(data, DataLoader):
-        batch = engine.batch(data, what)
+        batch = sized(engine.sandbox, data, what, PRESENT)
         rows = places_drawn(batch.size, samples if batch.cuttable else batch.size)
-        drawn, total = Drawn([batch.take(rows) if batch.cuttable else batch], rows), batch.size
+        drawn, total = Subsample([batch.take(rows) if batch.cuttable else batch], rows), batch.size
     elif ids := ids_drawn_on(data):
         drawn, total = _fetched(engine, data, np.array(ids)[places_drawn(len(ids), samples)], what), len(data.dataset)  # type: ignore[arg-type]
     else:
@@ -125,34 +126,34 @@ def _subsample(engine: Engine, data: Any, what: str, samples: int) -> tuple[Draw
     return drawn, total
 
 
-def _fetched(engine: Engine, loader: DataLoader[Any], rows: np.ndarray, what: str) -> Drawn:
-    """As `loader` makes its batches, with any that its `collate_fn` reorders put back in order."""
+def _fetched(engine: Engine, loader: DataLoader[Any], rows: np.ndarray, what: str) -> Subsample:
+    """Fetch `rows` as `loader` makes its batches, and put back in order any that its `collate_fn` reorders."""
     size = loader.batch_size or getattr(loader.sampler, "batch_size", None) or 32
     lists = [own.tolist() for own in np.array_split(rows, max(1, len(rows) // size))]  # never a last batch of one
     order: dict[str, Any] = {"batch_sampler": lists} if loader.batch_sampler else {"batch_size": None, "sampler": lists}
     listener = LoaderListener(DataLoader(loader.dataset, collate_fn=loader.collate_fn, **order))
     found = listener.listening(lambda: [listener.identify(data, lambda: 0) for data in listener.loader])
     pieces = [_in_order(engine, fetched, what) for fetched in found if fetched is not None]
-    return Drawn([batch for batch, _ in pieces], np.concatenate([own for _, own in pieces] or [rows[:0]]))
+    return Subsample([batch for batch, _ in pieces], np.concatenate([own for _, own in pieces] or [rows[:0]]))
 
 
 def _in_order(engine: Engine, fetched: FetchedBatch, what: str) -> tuple[Batch, np.ndarray]:
     if fetched.mistake is not None:
         raise fetched.mistake
-    batch, rows = engine.batch(fetched.data, what), fetched.ids.numpy()
+    batch, rows = sized(engine.sandbox, fetched.data, what, PRESENT), fetched.ids.numpy()
     if batch.size != len(rows):
         raise LPKError(f"A batch of {len(rows)} samples from {what} has {batch.size} losses; it needs one for each.")
     return (batch.take(rows.argsort()), np.sort(rows)) if batch.cuttable else (batch, rows)
 
 
-def _first_of_stream(engine: Engine, loader: DataLoader[Any], what: str, samples: int) -> Drawn:
+def _first_of_stream(engine: Engine, loader: DataLoader[Any], what: str, samples: int) -> Subsample:
     batches, count = list[Batch](), 0
     for item in loader:
-        batch = engine.batch(item, what)
+        batch = sized(engine.sandbox, item, what, PRESENT)
         size = min(batch.size, samples - count) if batch.cuttable else batch.size
         if size == 1 and batches and batches[0].size > 1:  # BatchNorm refuses a last batch of one
             break
         batches.append(batch.take(range(size)) if batch.cuttable else batch)
         if (count := count + size) >= samples:
             break
-    return Drawn(batches, np.arange(count))
+    return Subsample(batches, np.arange(count))

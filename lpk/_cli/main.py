@@ -1,4 +1,4 @@
-"""Arguments, exit status, and what goes to which stream."""
+"""The `lpk` command's arguments and exit status, and what goes to which stream."""
 
 import argparse
 import contextlib
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from lpk._cli import arrays, checks, files, function, network, report, scores, summary, tables
-from lpk._cli.words import Words
+from lpk._cli.captions import Captions
 from lpk._errors import LPKError, require_count, require_fraction, require_positive
 
 PASSED, FAILED, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 0, 1, 2, 130, 141
@@ -19,6 +19,8 @@ _TABLE_FLAGS = ("target", "id", "ignore", "separator", "decimal", "skip_rows", "
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises LPKError on bad arguments, so that they are reported like any other bad input."""
+
     def error(self, message: str) -> NoReturn:
         raise LPKError(f"{message}. See `{self.prog} --help`.")
 
@@ -39,7 +41,7 @@ def _run(arguments: list[str]) -> int:
     try:
         options = _parser().parse_args(arguments)
         return _verify(options) if options.command == "verify" else _report(options)
-    except BrokenPipeError:
+    except BrokenPipeError:  # an OSError, but not bad input
         raise
     except (LPKError, OSError) as error:
         said = f"Could not use {error.filename or 'a file'}: {error.strerror}." if isinstance(error, OSError) else error
@@ -113,26 +115,28 @@ def _verify(options: argparse.Namespace) -> int:
 
 
 def _checks(options: argparse.Namespace) -> tuple[str, list[checks.Check]]:
-    """What was checked, in words, and the results."""
+    """Check what the options name. Returns its description, and the results."""
     subject, training = options.subject, (options.steps, options.lr, options.rtol)
     if subject is None:
         problem = network.problem(_data(options), options.samples, options.held_out, options.task)
         return problem.description, checks.train_and_check(problem, *training)
-    _refuse(options, ("task", "held_out", *_TABLE_FLAGS), f"is for --data, and {subject} brings its own")
+    _refuse_flags(options, ("task", "held_out", *_TABLE_FLAGS), f"is for --data, and {subject} brings its own")
     if options.data is not None:
         raise LPKError(f"--data is for the built-in network, and {subject} brings its own data. Pass only one of them.")
     if subject.lower().endswith((".npz", ".csv", ".tsv")):
         raise LPKError(f"{subject} is named like data, not like a saved run. Pass it as --data {subject}.")
     if subject.endswith(".py") or ".py:" in subject:
-        path, name = function.split(subject)
-        with function.running(path):
+        path, name = function.split_target(subject)
+        with function.as_script(path):
             problem = function.problem(path, name, options.samples)
             return problem.description, checks.train_and_check(problem, *training)
-    _refuse(options, ("samples", "steps", "lr"), "sets up training, and a saved run is not trained again")
-    return f"The saved run {subject}.", [checks.check_saved(files.read_run(Path(subject)), options.rtol)]
+    _refuse_flags(options, ("samples", "steps", "lr"), "sets up training, and a saved run is not trained again")
+    run = files.read_run(Path(subject))
+    check = checks.Check("saved", repr(run).splitlines()[0], run, *checks.judge(run, options.rtol))
+    return f"The saved run {subject}.", [check]
 
 
-def _refuse(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+def _refuse_flags(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
     for name in names:
         if getattr(options, name) is not None:
             raise LPKError(f"--{name.replace('_', '-')} {reason}. Leave it out.")
@@ -144,7 +148,7 @@ def _data(options: argparse.Namespace) -> network.Data:
         raise LPKError(f"--held-out={options.held_out} is out of range; pass a share of at least 0 and below 1.")
     suffix = ".npz" if path is None else path.suffix.lower()
     if suffix == ".npz" or options.target is None and suffix not in (".csv", ".tsv", ".txt"):
-        _refuse(options, _TABLE_FLAGS, "is for a table, given as --data FILE.csv")
+        _refuse_flags(options, _TABLE_FLAGS, "is for a table, given as --data FILE.csv")
         return arrays.read(path)
     if options.target is None:
         raise LPKError(f"{path} is a table, so it needs --target COLUMN: the name of the column to predict.")
@@ -167,7 +171,7 @@ def _data(options: argparse.Namespace) -> network.Data:
 def _report(options: argparse.Namespace) -> int:
     run, out = files.read_run(options.run), options.out or options.run.parent
     lists = options.names, options.labels, options.probe_names, options.probe_labels
-    words = Words.read(run, *lists)
+    captions = Captions.read(run, *lists)
     if out.is_dir() or not out.suffix:
         out = out / options.run.with_suffix(".html").name
     files.require_replaceable(out, report.BEGINNING, "page", (options.run, *lists))
@@ -177,16 +181,16 @@ def _report(options: argparse.Namespace) -> int:
         files.require_replaceable(options.csv, scores.FIRST_CELL, "table of scores", (options.run, *lists))
         files.make_folder(options.csv.parent)
     files.make_folder(out.parent)
-    report.write(run, options.run.name, words, out)
+    report.write(run, options.run.name, captions, out)
     if options.csv is not None:
-        scores.write(run, words, options.csv)
+        scores.write(run, captions, options.csv)
     print(*(f"Wrote {path}" for path in (out, options.csv) if path), sep="\n")
     return PASSED
 
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """The descriptor is moved as well, for what subprocesses and compiled code write."""
+    """Send standard output to standard error. The descriptor moves too, for subprocesses and compiled code."""
     stdout, saved = sys.stdout, os.dup(1)
     stdout.flush()
     os.dup2(2, 1)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lpk._cli.problem import Drawn, Problem
+from lpk._cli.problem import Problem, Subsample
 from lpk._data.batches import Batch
 from lpk._errors import LPKError
 from lpk._run.figures import Source
@@ -23,9 +23,9 @@ _FEW_VALUES, _ROWS_FOR_EACH = 20, 5
 
 @dataclass(frozen=True)
 class Data:
-    """`features(rows)` gives those rows as numbers. `targets` and `names` have an entry for each row.
+    """The user's data, as read from `source`. `features(rows)` gives those rows as numbers.
 
-    `usable` are the rows that have a target, if some have none. `remarks` say how the data was read.
+    `targets` and `names` go by row, `usable` are the rows with a target (None for all), `remarks` say how it was read.
     """
 
     source: str
@@ -37,7 +37,7 @@ class Data:
 
 
 def problem(data: Data, samples: int | None, held_out: float | None, task: str | None) -> Problem:
-    """A random share of the rows is held out. At most `samples` are trained on, and fewer are then held out too."""
+    """Make the network, and split `data` at random. At most `samples` are trained on; fewer are then held out too."""
     usable = np.arange(len(data.targets)) if data.usable is None else data.usable
     share = HELD_OUT if held_out is None else Fraction(str(held_out))
     count = min(samples or SAMPLES, math.ceil((1 - share) * len(usable)))
@@ -47,7 +47,12 @@ def problem(data: Data, samples: int | None, held_out: float | None, task: str |
     train, others = np.sort(drawn[:count]), np.sort(drawn[count:])
     rows, (task, reason) = np.concatenate([train, others]), _task(data.targets[usable], task, data.source)
     inputs = _scaled(data.features(rows), count)
-    targets, outputs = (_classes if task == "classes" else _standardized)(data.targets[rows], count, data.source)
+    if task == "classes":
+        targets, outputs = _classes(data.targets[rows], data.source)
+        labels = list(map(_label_text, data.targets[train].tolist()))
+    else:
+        targets, outputs, labels = _standardized(data.targets[rows], count, data.source), 1, None
+    names = None if data.names is None else data.names[train].tolist()
 
     torch.manual_seed(0)
     first, last = nn.Linear(inputs.shape[1], _WIDTH), nn.Linear(_WIDTH, outputs)
@@ -59,27 +64,21 @@ def problem(data: Data, samples: int | None, held_out: float | None, task: str |
         f"{len(others)} held-out samples, {chosen} {total}. {reason} {data.remarks}".rstrip(),
         model=nn.Sequential(first, nn.Tanh(), last),
         loss_fn=_half_brier_score if task == "classes" else _half_squared_error,
-        train=Drawn([whole.take(range(count))], train),
-        held_out=Drawn([whole.take(range(count, len(rows)))] if len(others) else [], others),
-        source=_source(data, train, task),
+        train=Subsample([whole.take(range(count))], train),
+        held_out=Subsample([whole.take(range(count, len(rows)))] if len(others) else [], others),
+        source=Source(train.tolist(), total, [], names, labels),
         probes=SAMPLES,
         steps=STEPS,
         largest_rate=0.5,
     )
 
 
-def _source(data: Data, train: np.ndarray, task: str) -> Source:
-    names = None if data.names is None else data.names[train].tolist()
-    labels = list(map(_text, data.targets[train].tolist())) if task == "classes" else None
-    return Source(train.tolist(), len(data.targets), [], names, labels)
-
-
-def _text(label: object) -> str:
+def _label_text(label: object) -> str:
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
 def _task(targets: np.ndarray, asked: str | None, source: str) -> tuple[str, str]:
-    """Classes or regression, and the sentence that says so."""
+    """Choose "classes" or "regression", and return that with the sentence that says so."""
     values, is_text = np.unique(targets), targets.dtype.kind not in "biuf"
     if asked == "regression" and is_text:
         raise LPKError(f"The target in {source} has text, such as {str(values[-1])[:40]!r}; regression needs numbers.")
@@ -92,13 +91,11 @@ def _task(targets: np.ndarray, asked: str | None, source: str) -> tuple[str, str
     is_few = len(values) <= _FEW_VALUES or counts_up and len(targets) >= _ROWS_FOR_EACH * len(values)
     if (numbers == numbers.round()).all() and is_few:
         return "classes", f"The target is taken as {len(values)} classes; --task regression takes it as a number."
-    return (
-        "regression",
-        f"The target has {len(values)} values and is taken for regression; --task classes overrides that.",
-    )
+    reason = f"The target has {len(values)} values and is taken for regression; --task classes overrides that."
+    return "regression", reason
 
 
-def _classes(targets: np.ndarray, train: int, source: str) -> tuple[Tensor, int]:
+def _classes(targets: np.ndarray, source: str) -> tuple[Tensor, int]:
     classes, labels = np.unique(targets, return_inverse=True)
     if len(classes) < 2:
         raise LPKError(f"The {len(targets)} samples drawn from {source} all have one label; a classifier needs two.")
@@ -107,16 +104,16 @@ def _classes(targets: np.ndarray, train: int, source: str) -> tuple[Tensor, int]
     return torch.from_numpy(labels.astype(np.int64)), len(classes)
 
 
-def _standardized(targets: np.ndarray, train: int, source: str) -> tuple[Tensor, int]:
+def _standardized(targets: np.ndarray, train: int, source: str) -> Tensor:
     values = targets.astype(np.float64)
     values /= np.abs(values).max() or 1  # first, so that nothing below overflows
     if not values[:train].std():
         raise LPKError(f"The {train} samples drawn from {source} all have one target; there is nothing to learn.")
-    return torch.from_numpy((values - values[:train].mean()) / values[:train].std()).float(), 1
+    return torch.from_numpy((values - values[:train].mean()) / values[:train].std()).float()
 
 
 def _half_brier_score(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    """It lies in [0, 1], as the bound assumes and cross-entropy does not."""
+    """The loss for classes. It lies in [0, 1], as the bound assumes and cross-entropy does not."""
     x, y = batch
     probabilities = model(x).softmax(1)
     return (probabilities - nn.functional.one_hot(y, probabilities.shape[1])).square().sum(1) / 2

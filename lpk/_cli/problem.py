@@ -12,8 +12,8 @@ _BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
-class Drawn:
-    """Samples in the order of the user's data, with the number of each one's row there."""
+class Subsample:
+    """Samples drawn from the user's data, in its order, with the number of each one's row there."""
 
     batches: list[Batch]
     rows: np.ndarray
@@ -21,17 +21,17 @@ class Drawn:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def first(self, count: int) -> "Drawn":
-        """A batch that cannot be cut is taken whole."""
+    def first(self, count: int) -> "Subsample":
+        """The first `count` samples, or more if they end within a batch that cannot be cut."""
         batches, left = [], count
         for batch in self.batches:
             if left > 0:
                 batches.append(batch.take(range(min(left, batch.size))) if batch.cuttable else batch)
             left -= batch.size
-        return Drawn(batches, self.rows[: sum(batch.size for batch in batches)])
+        return Subsample(batches, self.rows[: sum(batch.size for batch in batches)])
 
     def mini_batches(self) -> list[tuple[Batch, np.ndarray]]:
-        """With their samples' places among these. They are random, since data is often sorted by class.
+        """Mini-batches for SGD, each with its samples' places. They are random, as data is often sorted by class.
 
         They have nearly equal sizes, so that none is left with the single sample that BatchNorm refuses.
         """
@@ -48,7 +48,7 @@ class Drawn:
 
 @dataclass(frozen=True)
 class Problem:
-    """The first `probes` samples of `train` and of `held_out` are the probes.
+    """A model, its loss and its data. The first `probes` samples of `train` and of `held_out` are the probes.
 
     `steps` is the default number of steps, and `largest_rate` is where the search for a learning rate starts.
     """
@@ -56,8 +56,8 @@ class Problem:
     description: str
     model: nn.Module
     loss_fn: LossFn
-    train: Drawn
-    held_out: Drawn
+    train: Subsample
+    held_out: Subsample
     source: Source
     probes: int
     steps: int

@@ -35,19 +35,19 @@ def as_text(subject: str, checks: list[Check], written: list[Path]) -> str:
 
 
 def as_json(subject: str, checks: list[Check], written: list[Path]) -> str:
-    errors = [_number(check.verification.relative_error) for check in checks]
+    errors = [_finite(check.verification.relative_error) for check in checks]
     result = {
         "passed": all(check.verification for check in checks),
         "relative_error": None if None in errors else max(error or 0.0 for error in errors),
         "subject": subject,
-        "checks": {check.name: _fields(check) for check in checks},
+        "checks": {check.name: _json_fields(check) for check in checks},
         "files": [str(path) for path in written],
     }
     return json.dumps(result, allow_nan=False)
 
 
 def write(checks: list[Check], folder: Path) -> list[Path]:
-    """The figure, and the runs that the command made."""
+    """Write the figure, and the runs that the command made, into `folder`. Returns their paths."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 3.3 * len(checks)), layout="constrained")
@@ -79,26 +79,26 @@ def _bound(check: Check) -> Bound | None:
     return check.run.bound() if len(check.run.history.time) else None
 
 
-def _fields(check: Check) -> dict[str, Any]:
+def _json_fields(check: Check) -> dict[str, Any]:
     verification, bound = check.verification, _bound(check)
     return {
         "passed": verification.passed,
-        "relative_error": _number(verification.relative_error),
-        "rtol": _number(verification.rtol),
+        "relative_error": _finite(verification.relative_error),
+        "rtol": _finite(verification.rtol),
         "cause": verification.cause,
         "note": check.note,
-        "bound": bound and _number(bound.value),
+        "bound": bound and _finite(bound.value),
         "assumptions_not_met": list(bound.assumptions_not_met) if bound else [],
         "chord": check.chord and _chord_fields(check.chord),
-        "gap": None if check.gap is None else _number(float(check.gap[-1])),
+        "gap": None if check.gap is None else _finite(float(check.gap[-1])),
     }
 
 
 def _chord_fields(bound: ChordBound) -> dict[str, Any]:
-    numbers = {name: _number(getattr(bound, name)) for name in ("value", "loss_bound", "sampling_error")}
+    numbers = {name: _finite(getattr(bound, name)) for name in ("value", "loss_bound", "sampling_error")}
     return numbers | {"assumptions_not_met": list(bound.assumptions_not_met)}
 
 
-def _number(value: float) -> float | None:
-    """JSON has no NaN and no infinity."""
+def _finite(value: float) -> float | None:
+    """`value`, or None for NaN and infinity, which JSON does not have."""
     return value if math.isfinite(value) else None

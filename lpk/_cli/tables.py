@@ -43,7 +43,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class _Column:
-    """`values` are numbers or, if there are `categories`, each row's place among so many."""
+    """A column of features. Its `values` are numbers or, if there are `categories`, places among so many."""
 
     values: np.ndarray
     categories: int = 0
@@ -53,10 +53,12 @@ class _Column:
 
 
 def read(path: Path, layout: Layout) -> Data:
-    """Rows are counted from 0 below the header, without blank ones."""
+    """Read a table's features and targets. Rows are counted from 0 below the header, without blank ones."""
     header, cells = _cells(path, layout)
-    target, named = (_place(header, name, path) if name is not None else None for name in (layout.target, layout.id))
-    skipped = {target, named, *(_place(header, name, path) for name in layout.ignore)}
+    target, named = (
+        _column_number(header, name, path) if name is not None else None for name in (layout.target, layout.id)
+    )
+    skipped = {target, named, *(_column_number(header, name, path) for name in layout.ignore)}
     names = None if named is None else cells[named].to_numpy(object)
     cells = cells.mask(cells.isin(layout.missing), "")
     targets = _numbers(cells[target], layout.target, layout.decimal)
@@ -84,9 +86,9 @@ def read(path: Path, layout: Layout) -> Data:
     if not 0 < (width := sum(column.categories or 1 for column in columns)) <= MOST_FEATURES:
         raise LPKError(f"{path} gives {width} features beside its target, and it needs from 1 to {MOST_FEATURES}.")
     remarks = (
-        categorical and f"Categories are one-hot, with a blank as one of them: {_listed(categorical)}.",
+        categorical and f"Categories are one-hot, with a blank as one of them: {_first_few(categorical)}.",
         filled and f"{filled} missing numbers are filled with their column's median.",
-        left_out and f"Left out, as text with too many values: {_listed(left_out)}.",
+        left_out and f"Left out, as text with too many values: {_first_few(left_out)}.",
         unnamed and f"{unnamed} columns without a name are left out.",
         not has_target.all() and f"{(~has_target).sum()} rows without a target (blank or NA) are left out.",
     )
@@ -133,16 +135,16 @@ def _cells(path: Path, layout: Layout) -> tuple[list[str], Any]:
     return [*cells.iloc[0]] if len(cells) else [], cells.iloc[1:].reset_index(drop=True)
 
 
-def _place(header: list[str], name: str, path: Path) -> int:
+def _column_number(header: list[str], name: str, path: Path) -> int:
     if (count := header.count(name := unicodedata.normalize("NFC", name))) > 1:
         raise LPKError(f"{path} has {count} columns called {name!r}; rename all but one.")
     if not count:
-        raise LPKError(f"{path} has no column {name!r}; its header has {_listed(header)}. {_LAYOUT}")
+        raise LPKError(f"{path} has no column {name!r}; its header has {_first_few(header)}. {_LAYOUT}")
     return header.index(name)
 
 
 def _numbers(cells: Any, name: str, decimal: str) -> np.ndarray | None:
-    """With NaN for those that are missing; None for a column of text. Refuses a mixture that may be either."""
+    """A column as numbers, NaN where missing, or None if it is text. Refuses a mixture that may be either."""
     import pandas
 
     def parsed(texts: Any, mark: str) -> np.ndarray:
@@ -166,6 +168,6 @@ def _numbers(cells: Any, name: str, decimal: str) -> np.ndarray | None:
     return None
 
 
-def _listed(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     more = f" and {len(names) - 8} more" if len(names) > 8 else ""
     return ", ".join(shortened(name, 30) for name in names[:8]) + more

@@ -29,11 +29,7 @@ class _Scheme:
     slope: float
     a: list[float]
     b: list[float]
-
-    @property
-    def stable_until(self) -> float:
-        """The largest k h."""
-        return (1 + self.shift) / self.slope
+    stable_until: float  # the largest k h
 
 
 @functools.cache
@@ -45,11 +41,12 @@ def _scheme(stages: int) -> _Scheme:
         first.append(2 * value[-1] + 2 * shift * first[-1] - first[-2])
         value.append(2 * shift * value[-1] - value[-2])
     b = [second[max(j, 2)] / first[max(j, 2)] ** 2 for j in range(stages + 1)]
-    return _Scheme(shift, first[-1] / second[-1], [1 - b_j * t_j for b_j, t_j in zip(b, value, strict=True)], b)
+    a, slope = [1 - b_j * t_j for b_j, t_j in zip(b, value, strict=True)], first[-1] / second[-1]
+    return _Scheme(shift, slope, a, b, (1 + shift) / slope)
 
 
 class Chebyshev:
-    """A step's error may be `rtol` of its length. `epsilon` is that of the dtype that the model computes in."""
+    """The stiff solver. A step's error may be `rtol` of its length. `epsilon` is that of the model's dtype."""
 
     def __init__(self, velocity: Callable[[Tensor], Tensor], rtol: float, epsilon: float) -> None:
         self._velocity, self._rtol, self._epsilon = velocity, rtol, epsilon
@@ -73,7 +70,7 @@ class Chebyshev:
         return found
 
     def solve(self, weights: Tensor, velocity: Tensor, times: Tensor, curvature: float) -> Tensor | None:
-        """Shape (times, weights). None once accuracy needs steps so short that a usual solver would do as well."""
+        """The path, shape (times, weights); None once steps must be so short that a usual solver does as well."""
         path, shortest = [weights], max(1 / curvature, float(times[-1]) / _MOST_STEPS)
         self._step, curvature = max(self._step, shortest), _SAFETY * curvature
         longest = _scheme(_MOST_STAGES).stable_until / curvature
@@ -95,7 +92,7 @@ class Chebyshev:
         return torch.stack(path)
 
     def _move(self, weights: Tensor, velocity: Tensor, step: float, curvature: float) -> Tensor:
-        """The stages follow the recurrence T_j(x) = 2 x T_j-1(x) - T_j-2(x)."""
+        """One step's change in the weights. The stages follow the recurrence T_j(x) = 2 x T_j-1(x) - T_j-2(x)."""
         scheme = next(s for s in map(_scheme, itertools.count(2)) if s.stable_until >= step * curvature)
         a, b = scheme.a, scheme.b
         earlier, move = torch.zeros_like(weights), b[1] * scheme.slope * step * velocity

@@ -11,7 +11,7 @@ _MOST_STEPS = 4  # between two times
 
 
 class _GaveUp(Exception):
-    pass
+    """The solver needs too many steps, or has met weights that are not finite."""
 
 
 class _Equation:
@@ -31,7 +31,7 @@ class _Equation:
 
 
 def by_dopri(velocity: Callable[[Tensor], Tensor], weights: Tensor, times: Tensor, tolerance: float) -> Tensor | None:
-    """Shape (times, weights); None if it gives up. `times` start at 0, and `tolerance` is for the error of a step."""
+    """The path at `times` from 0, shape (times, weights), or None on giving up. `tolerance` is for a step's error."""
     with torch.device("cpu"):  # it makes its tables on the default device
         from torchdiffeq import odeint
 

@@ -16,7 +16,7 @@ _WITHOUT_FLOAT64 = ("mps",)
 
 @dataclass(frozen=True)
 class Node:
-    """Gradients that stand for a time of `weight`. `power` is the rate at which the training loss falls."""
+    """A quadrature node, whose gradients stand for a time of `weight`. The training loss falls at the rate `power`."""
 
     weight: float
     speed: float
@@ -27,10 +27,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Panel:
-    """A stretch of the path: its nodes, and the time, weights and probe losses at its end.
-
-    `drift` is the error of the probes' ledger up to there.
-    """
+    """A stretch of the path: its nodes and, at its end, the time, weights, probe losses and ledger error `drift`."""
 
     nodes: list[Node]
     time: float
@@ -44,7 +41,7 @@ def _in_float64(tensor: Tensor) -> Tensor:
 
 
 class FlowField:
-    """Weights are one flat float64 vector, whatever the model computes in. `batch` is what the flow follows."""
+    """The flow's velocity on `batch`, at weights that are one flat float64 vector whatever the model computes in."""
 
     def __init__(self, training: SampleSet, probes: SampleSet) -> None:
         self.training, self.probes, self.batch = training, probes, training

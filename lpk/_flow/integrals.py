@@ -19,7 +19,7 @@ from lpk._run.run import Run
 
 
 class Integrals:
-    """`last` is the latest panel booked."""
+    """Sums contributions, the kernel and the history over a flow's panels. `last` is the latest panel booked."""
 
     def __init__(self, field: FlowField, split: PartSplit, kernel: str, times: int) -> None:
         self._field, self._split = field, split
@@ -50,7 +50,7 @@ class Integrals:
     def book(self, panel: Panel) -> None:
         for node in panel.nodes:
             self._book_node(node)
-        self.last = Panel([], panel.time, panel.weights, panel.losses, panel.drift)
+        self.last = replace(panel, nodes=[])  # their gradients are freed
 
     def _book_node(self, node: Node) -> None:
         share, (*parts, products) = node.weight / len(self._ids), node.probes.grams(node.batch, self._metrics)
@@ -61,9 +61,7 @@ class Integrals:
         self._predicted = self._predicted - share * products.sum(1)
         if self._kernel is not None:
             self._kernel.add_(products if node.batch is node.probes else node.probes.gram(), alpha=node.weight)
-        squares = torch.cat(
-            [gradients.norms(self._field.max_elements) for gradients in node.batch.gradients()]
-        ).square()
+        squares = torch.cat([block.norms(self._field.max_elements) for block in node.batch.gradients()]).square()
         self._self_influence[self._ids] += share * squares
         self._length += node.weight * node.speed * math.sqrt(squares.mean())
         self._energy += node.weight * node.power
@@ -80,6 +78,7 @@ class Integrals:
         self._loss_range = [min(low, float(losses.min())), max(high, float(losses.max()))]
 
     def close_row(self) -> None:
+        """Add a row to the history, unless it has one at this time."""
         if self._rows and self._rows[-1][0] == self.last.time:
             return
         self._rows.append((self.last.time, self._length, self._energy))
@@ -88,6 +87,7 @@ class Integrals:
             self._kernels.append(self._kernel.clone())
 
     def result(self, method: str, rtol: float, notes: dict[str, int], stopped: str | None, weights: str) -> Run:
+        """The Run of the panels booked so far. `weights` is the fingerprint of the initial weights."""
         probes, rows = self._field.probes, len(self._rows)
         totals = Totals(
             samples=len(self._seen),

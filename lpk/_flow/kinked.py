@@ -23,6 +23,8 @@ _MOST_SHRINKING = 16
 
 
 class KinkedSolver:
+    """Follows the flow by short straight steps, each of which is a panel with one node."""
+
     def __init__(self, field: FlowField, start: Panel, time_scale: float, rtol: float) -> None:
         self._field, self._initial, self._time_scale = field, start.losses, time_scale
         self._rtol, self._width, self._steps = max(rtol, FINEST_RTOL), math.inf, 0
@@ -40,9 +42,8 @@ class KinkedSolver:
             width = (stop - last.time) / steps
             weights = last.weights + width * velocity
             next_loss, next_velocity = field.descent(weights)
-            calm = width < longest / _MOST_SHRINKING or not self._overshoots(
-                last.weights, width, velocity, next_velocity
-            )
+            is_shortest = width < longest / _MOST_SHRINKING
+            calm = is_shortest or not self._overshoots(last.weights, width, velocity, next_velocity)
             if calm and next_loss <= loss + 1e-3 * float(self._initial.abs().mean()):
                 break
             self._width = width / 2
@@ -70,6 +71,7 @@ class KinkedSolver:
     def _integrate(
         self, block: int, last: Panel, weights: Tensor, start: GradientsAtWeights, end: GradientsAtWeights
     ) -> Integral:
+        """Integrate one block of the probes' gradients along the straight step from `last` to `weights`."""
         field = self._field
 
         def inside(fraction: float, rows: np.ndarray | None) -> Evaluation:
@@ -79,9 +81,7 @@ class KinkedSolver:
         tolerance = Tolerance.for_step(
             self._steps, self._initial, end.losses(), drift, self._rtol, field.probes.epsilon, self._nodes_left[block]
         )
-        step = field.unflatten(weights - last.weights)
-        integral = adaptive_rule(
-            start.evaluate(block), end.evaluate(block), inside, step, tolerance, field.max_elements
-        )
+        step, at_start = field.unflatten(weights - last.weights), start.evaluate(block)
+        integral = adaptive_rule(at_start, end.evaluate(block), inside, step, tolerance, field.max_elements)
         self._nodes_left[block] = nodes_after(self._nodes_left[block], integral)
         return integral

@@ -27,7 +27,7 @@ class Kinked(Exception):
 
 
 class SmoothSolver:
-    """`time_scale` is about the time in which the loss would reach 0 at its first rate."""
+    """Makes panels as wide as `rtol` allows. At its first rate the loss would reach 0 in about `time_scale`."""
 
     def __init__(self, field: FlowField, start: Panel, duration: float, rtol: float) -> None:
         self._field, self._start, self._duration, self._rtol = field, start, duration, rtol
@@ -44,7 +44,7 @@ class SmoothSolver:
         """The next panel, which ends at `stop` or before. Raises Kinked or NotFinite."""
         velocity, elapsed = self._field.velocity(last.weights), last.time + self.time_scale
         while velocity.isfinite().all() and self._width > 1e-12 * elapsed:
-            if (panel := self._try(last, stop, velocity)) is not None:
+            if (panel := self._try_panel(last, stop, velocity)) is not None:
                 return panel
             if self._narrow_errors > _MOST_NARROW_ERRORS:
                 raise Kinked
@@ -81,7 +81,8 @@ class SmoothSolver:
         noise = float(losses.diff(2, 0).norm(dim=1).max().nan_to_num(0.0))
         return min(2 * noise, 1000 * epsilon * float(last.losses.norm() + self._start.losses.norm()))
 
-    def _try(self, last: Panel, stop: float, first_velocity: Tensor) -> Panel | None:
+    def _try_panel(self, last: Panel, stop: float, first_velocity: Tensor) -> Panel | None:
+        """A panel of the present width, or None if its error is too large. Either way, the width is adjusted."""
         field, panels = self._field, math.ceil((stop - last.time) / self._width)
         width = (stop - last.time) / panels
         path = self._solve(last, width, first_velocity)
@@ -109,13 +110,13 @@ class SmoothSolver:
         return Panel(nodes, stop if panels == 1 else last.time + width, path[-1], losses, last.drift + error)
 
     def _hides_an_error(self, last: Panel, losses: Tensor, error: Tensor) -> bool:
-        """Roundings cancel from panel to panel. So if the drift outgrows them, true errors are passing for rounding."""
+        """Whether true errors pass for rounding: roundings cancel over panels, so the drift cannot outgrow them."""
         whole = self._rtol * float((losses - self._start.losses).norm())
         outgrown = last.drift.norm() > max(0.3 * whole, 2 * self._rounding)
         return bool(self._rounding and outgrown and error @ last.drift > 0 and error.norm() < self._rounding)
 
     def _allowance(self, last: Panel, losses: Tensor, error: Tensor, width: float) -> float:
-        """While the error so far is small, panels' errors may be as large as if they had random signs."""
+        """The error that a panel may have. While the drift is small, it is as if the errors had random signs."""
         initial, part = self._start.losses, width / self._duration
         whole = self._rtol * float((losses - initial).norm())
         share = 0.2 * math.sqrt(part) if (last.drift + error).norm() < 0.3 * whole else 0.1 * part

@@ -70,7 +70,7 @@ def cao_gu(kernel: Array, y: Array, *, layers: int) -> Baseline:
 def infinite_width(
     kernel: Array, *, rkhs_norm: float, time: float, lipschitz: float = 1.0, delta: float = 0.01
 ) -> Bound:
-    """For gradient flow under a constant NTK K, shape (n, n): complexity = (rho B sqrt(T) / n) sqrt(sum |K_ij|).
+    """The bound for a flow under a constant NTK K, shape (n, n): complexity = (rho B sqrt(T) / n) sqrt(sum |K_ij|).
 
     `rkhs_norm` (B) and `time` (T) are the last entries of a flow's history. `lipschitz` (rho) is the loss's largest
     slope in the network's one output: 1 for the logistic and hinge losses.

@@ -29,10 +29,8 @@ def held_out_gap(model: nn.Module, loss_fn: LossFn, train: Any, held_out: Any, *
     from scipy.stats import t
 
     require_fraction("delta", delta)
-    seen, unseen = (
-        measured_losses(model, loss_fn, train, "train"),
-        measured_losses(model, loss_fn, held_out, "held_out"),
-    )
+    seen = measured_losses(model, loss_fn, train, "train")
+    unseen = measured_losses(model, loss_fn, held_out, "held_out")
     if len(unseen) < 2:
         raise LPKError("held_out has one sample, and an interval needs at least two; pass more.")
     value = float(unseen.mean() - seen.mean())

@@ -15,33 +15,33 @@ from lpk._isolation.sandbox import PRESENT, ModelValues
 from lpk._weights import Weights, working_dtype
 
 FIRST_NODES, MOST_NODES = 8, 128
-# The relative error of the identity at which the nodes are taken to be enough.
+# The nodes are enough once the mean gradients explain the change in the losses to this relative error.
 RTOL = 0.05
 
 
 @dataclass(frozen=True)
-class Integrated:
-    """For some samples: their `mean` gradients, their losses at both ends, and what the identity misses for each."""
+class LineIntegrals:
+    """Samples' `mean` gradients on the line, their losses at its ends, and the change that those do not explain."""
 
     mean: Gradients
     initial: Tensor
     final: Tensor
     residual: Tensor
 
-    def take(self, rows: Tensor) -> "Integrated":
-        return Integrated(self.mean.take(rows), self.initial[rows], self.final[rows], self.residual[rows])
+    def take(self, rows: Tensor) -> "LineIntegrals":
+        return LineIntegrals(self.mean.take(rows), self.initial[rows], self.final[rows], self.residual[rows])
 
 
 class Line:
-    """From the weights `start` to the present ones, which are `start` + `delta`. Buffers stay as they are."""
+    """The line from the weights `start` to the present ones, which are `start` + `delta`. Buffers stay as they are."""
 
     def __init__(self, engine: Engine, start: Weights) -> None:
         self._engine, self._start = engine, start
         parameters = engine.model.parameters
         self.delta = {n: parameters[n].detach().to(working_dtype(w.dtype)) - w for n, w in start.items()}
 
-    def integrated(self, batch: Batch) -> Iterator[Integrated]:
-        """All samples of `batch`, in no fixed order. Those that miss the identity by most get twice the nodes."""
+    def integrated(self, batch: Batch) -> Iterator[LineIntegrals]:
+        """Yield integrals for all of `batch`, in any order. Samples with the largest residuals get twice the nodes."""
         initial, final = self._engine.losses(batch, ModelValues(self._start)), self._engine.losses(batch, PRESENT)
         allowed, nodes = self.allowed_error(initial, final) ** 2, FIRST_NODES
         while True:
@@ -58,11 +58,11 @@ class Line:
             batch, initial, final, nodes = batch.take(rest.numpy()), initial[rest], final[rest], 2 * nodes
 
     def allowed_error(self, initial: Tensor, final: Tensor) -> float:
-        """For the norm of the residuals of samples with these losses."""
+        """The largest norm that the residuals may have, for samples with these losses at the line's ends."""
         rounding = min(RTOL, 10 * max(self._engine.model.epsilon(), torch.finfo(torch.float32).eps))
         return RTOL * float((final - initial).norm()) + rounding * float(final.norm())
 
-    def _with_nodes(self, batch: Batch, nodes: int, initial: Tensor, final: Tensor) -> Integrated:
+    def _with_nodes(self, batch: Batch, nodes: int, initial: Tensor, final: Tensor) -> LineIntegrals:
         places, weights = np.polynomial.legendre.leggauss(nodes)
         summands: list[Gradients] = []
         for place, weight in zip(((places + 1) / 2).tolist(), (weights / 2).tolist(), strict=True):
@@ -77,4 +77,4 @@ class Line:
                 "A loss or gradient is NaN or infinite on the line from start to the present weights, so there is no "
                 "bound. Check the weights at both ends, and the data."
             )
-        return Integrated(mean, initial, final, residual)
+        return LineIntegrals(mean, initial, final, residual)

@@ -15,10 +15,7 @@ from lpk.bounds._sampled_run import SampledRun
 
 @dataclass(frozen=True, eq=False)
 class BoundHistory:
-    """The bound at each row of the runs' history, all of shape (rows,). `u1` needs kernel="history".
-
-    Where `u1` is None, `complexity` is `u2`.
-    """
+    """The bound by row of the history, all (rows,). Without kernel="history", `u1` is None and `complexity` is `u2`."""
 
     time: Tensor
     u1: Tensor | None
@@ -29,7 +26,7 @@ class BoundHistory:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class RademacherBound(Bound):
-    """`complexity` is the smaller of `u1` and `u2`, or `u2` where `u1` is None.
+    """The bound from several runs. `complexity` is the smaller of `u1` and `u2`, or `u2` where `u1` is None.
 
     `growth[k]`, shape (runs,), is the complexity from the first k + 1 runs; it starts at 0 and never falls.
     """
@@ -71,14 +68,14 @@ def rademacher(runs: Iterable[Run], delta: float = 0.01) -> RademacherBound:
 
 def combine(runs: Iterator[SampledRun], delta: float) -> RademacherBound:
     require_fraction("delta", delta)
-    sampled = _SampledClass()
+    sampled = _FunctionClass()
     for run in runs:
         sampled.add(run)
         del run  # or its kernels would live on while the next run trains
     return sampled.bound(delta)
 
 
-class _Envelope:
+class _KernelExtremes:
     """The extremes over runs that U1 needs, at each row or on each interval."""
 
     def __init__(self, kernels: Tensor, by_interval: bool) -> None:
@@ -87,7 +84,7 @@ class _Envelope:
         self._trace, self._energy = kernels.new_zeros(len(kernels)), kernels.new_zeros(len(kernels))
 
     def add(self, kernels: Tensor, energies: Tensor) -> Tensor:
-        """U1 of the runs so far, shape (rows,). One row at a time, so that temporaries stay at one kernel."""
+        """Take in a run, and return U1 so far, shape (rows,). It goes by rows to keep temporaries at one kernel."""
         if len(kernels) != len(self._high):  # some run has only its final kernel
             kernels, energies = kernels[-1:], energies[-1:]
             self._high, self._low = self._high[-1:].clone(), self._low[-1:].clone()
@@ -104,12 +101,12 @@ class _Envelope:
         return terms.cumsum(0) if self._by_interval else terms
 
 
-class _SampledClass:
-    """Keeps each run's losses, which U2 compares pair by pair, and no run's kernel."""
+class _FunctionClass:
+    """The runs so far, with U1 and U2 after each. It keeps their losses, which U2 compares in pairs, and no kernel."""
 
     def __init__(self) -> None:
         self._runs: list[SampledRun] = []
-        self._envelope: _Envelope | None = None
+        self._extremes: _KernelExtremes | None = None
         self._without_u1: str | None = None
         self._u1: list[Tensor] = []
         self._u2: list[Tensor] = []
@@ -124,10 +121,10 @@ class _SampledClass:
         self._runs.append(replace(run, kernels=None))
         self._without_u1 = self._without_u1 or run.without_u1
         if self._without_u1 is None and run.kernels is not None and run.energies is not None:
-            self._envelope = self._envelope or _Envelope(run.kernels, run.by_interval)
-            self._u1.append(self._envelope.add(run.kernels, run.energies))
+            self._extremes = self._extremes or _KernelExtremes(run.kernels, run.by_interval)
+            self._u1.append(self._extremes.add(run.kernels, run.energies))
         else:
-            self._envelope, self._u1 = None, []
+            self._extremes, self._u1 = None, []
 
     def bound(self, delta: float) -> RademacherBound:
         if len(self._runs) < 2:
@@ -159,14 +156,13 @@ class _SampledClass:
 
     def _broken_assumptions(self) -> tuple[str, ...]:
         runs, broken = self._runs, []
-        low, high = min(m.loss_range[0] for m in runs), max(m.loss_range[1] for m in runs)
+        low, high = min(run.loss_range[0] for run in runs), max(run.loss_range[1] for run in runs)
         if low < 0 or high > 1:
             broken.append(f"the loss must lie in [0, 1], and ranged from {low:.3g} to {high:.3g}")
         probes = runs[0].losses.shape[1]
         if sizes := {run.samples for run in runs} - {probes}:
-            broken.append(
-                f"each training set must be as large as the {probes} probes, and one had {min(sizes)} samples"
-            )
+            need = f"each training set must be as large as the {probes} probes"
+            broken.append(f"{need}, and one had {min(sizes)} samples")
         if self._u1:  # U2 asks nothing of how training went
             broken += [f"for U1, {text}" for run in runs for text in run.approximations]
         return tuple(dict.fromkeys(broken))

@@ -29,7 +29,7 @@ def resample(
     seed: int = 0,
     progress: bool = True,
 ) -> RademacherBound:
-    """`rademacher` for the training set `samples`, from `sets` runs: one on it, and the rest on sets from `pool`.
+    """Estimate `rademacher` for the training set `samples` from `sets` runs: one on it, the rest on sets from `pool`.
 
     `train(model, data, probes)` trains a copy of the untrained `model` on `data` and returns its Run; `probes` is
     always `samples`. Sets are as large as `samples`, and drawn with replacement. `samples` and `pool` are both
@@ -48,7 +48,7 @@ def resample(
         raise LPKError(f"train is a {type(train).__name__}; it must be a function of (model, data, probes).")
     if isinstance(samples, Dataset) != isinstance(pool, Dataset):
         raise LPKError("Only one of samples and pool is a Dataset; pass two Datasets or two batches.")
-    size, available, ranks = _size("samples", samples), _size("pool", pool), Ranks.of()
+    size, available, ranks = _sample_count("samples", samples), _sample_count("pool", pool), Ranks.of()
 
     def drawn(index: int) -> Any:
         rows = np.random.default_rng([seed, index]).integers(available, size=size).tolist()
@@ -68,7 +68,7 @@ def resample(
     return combine(runs(), delta)
 
 
-def _size(name: str, data: Any) -> int:
+def _sample_count(name: str, data: Any) -> int:
     if isinstance(data, DataLoader | IterableDataset):
         raise LPKError(f"{name} is a {type(data).__name__}, which has no rows to draw; pass a batch or a Dataset.")
     sizes = [len(data)] if isinstance(data, Dataset) and isinstance(data, Sized) else possible_sizes(data)

@@ -19,7 +19,7 @@ _APPROXIMATIONS = ("steps", "kinks")
 @stored_as("SampledRun")
 @dataclass(frozen=True, eq=False)
 class SampledRun:
-    """One function of the sampled class. `time` has shape (rows,), and `losses` (rows, probes).
+    """One run, as a function of the class that is bounded. `time` has shape (rows,), and `losses` (rows, probes).
 
     `kernels`, shape (k, probes, probes), and `energies` (B squared), shape (k,), are cumulative, with k = rows or, for
     the end alone, k = 1. They are None if `without_u1` gives a reason. `by_interval` says that batches changed.
@@ -63,6 +63,7 @@ class SampledRun:
         )
 
     def require_like(self, first: "SampledRun", number: int) -> None:
+        """Refuse this run, whose `number` is for the message, unless its start, probes and course are `first`'s."""
         if self.fingerprints["weights"] != first.fingerprints["weights"]:
             raise LPKError(
                 f"Run {number} started from other weights than run 1, and the bound is for one starting point. "
@@ -75,7 +76,7 @@ class SampledRun:
             )
         if (self.method, self.by_interval) != (first.method, first.by_interval):
             raise LPKError(
-                f"Run {number} was trained by {self._course()} and run 1 by {first._course()}; train all the same way."
+                f"Run {number} was trained by {self._method()} and run 1 by {first._method()}; train all the same way."
             )
         if self.time.shape != first.time.shape or not torch.allclose(self.time, first.time, rtol=1e-6, atol=0):
             raise LPKError(
@@ -83,7 +84,7 @@ class SampledRun:
                 f"({len(first.time)} rows, to {first.time[-1]:g}); give all the same times or learning-rate schedule."
             )
 
-    def _course(self) -> str:
+    def _method(self) -> str:
         return f"{self.method} on {'mini-batches' if self.by_interval else 'the full batch'}"
 
 
@@ -92,10 +93,8 @@ def _require_usable(run: Any, number: int) -> None:
         raise LPKError(
             f"Run {number} is a {type(run).__name__}; it must be a Run, from gradient_flow or tracker.result()."
         )
-    if details_of(run).stopped is not None:
-        raise LPKError(
-            f"Run {number} did not finish, and leaving it out would bias the bound. {details_of(run).stopped}"
-        )
+    if (stopped := details_of(run).stopped) is not None:
+        raise LPKError(f"Run {number} did not finish, and leaving it out would bias the bound. {stopped}")
     if not len(run.initial_loss):
         raise LPKError(f"Run {number} has no probes; pass the training set that the bound is for as its probes.")
     if not len(run.history.time):
@@ -103,6 +102,7 @@ def _require_usable(run: Any, number: int) -> None:
 
 
 def _without_u1(run: Run, by_interval: bool) -> str | None:
+    """The reason why this run cannot give U1, the bound from the kernels, or None if it can."""
     for key, text in ASSUMPTIONS.items():
         if key in details_of(run).notes and key not in _APPROXIMATIONS:
             return text

@@ -32,7 +32,7 @@ class Spread:
         self._distances.append(distances)
 
     def estimate(self, size: int) -> tuple[float, float]:
-        """Its value for all `size` samples, of which those added are a random part, and the standard error of that."""
+        """The sum for all `size` samples, of which those added are a random part, and its standard error."""
         count = self._count
         squared_sums = torch.stack([total.double().square().sum().cpu() for total in self._sums.values()])
         scatter = (self._squares - squared_sums / count).clamp(min=0)
@@ -42,6 +42,6 @@ class Spread:
 
 
 def standard_error(values: Tensor, size: int) -> float:
-    """Of the mean of `values`, which were drawn without replacement from `size`."""
+    """The standard error of the mean of `values`, which were drawn without replacement from `size`."""
     count = len(values)
     return 0.0 if count >= size else float(values.std()) * math.sqrt((1 - count / size) / count)

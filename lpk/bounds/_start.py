@@ -13,7 +13,7 @@ _REMEDY = "Take start = copy.deepcopy(model.state_dict()) just before training."
 
 
 def without_wrapper(model: nn.Module, start: Any) -> tuple[nn.Module, Mapping[str, Any]]:
-    """Under DistributedDataParallel, `start` may be the wrapper's state or that of the model inside."""
+    """`model` and `start` without DistributedDataParallel. `start` may be the wrapper's state or the inner model's."""
     if not isinstance(start, Mapping):
         raise LPKError(f"start is a {type(start).__name__}; it must be a state_dict. {_REMEDY}")
     if not isinstance(model, nn.parallel.DistributedDataParallel):

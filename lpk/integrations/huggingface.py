@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,23 +47,19 @@ def track(
 
 
 class _Tracking(TrainerCallback):
-    """No callback event is given the batch or the loader, so six of the Trainer's methods are wrapped as well."""
+    """The callback that tracks a Trainer. No event is given the batch or the loader, so it also wraps six methods."""
 
     def __init__(self, trainer: Any, fit: TrainerRun) -> None:
         self._trainer, self._fit = trainer, fit
         self._checkpoint: str | None = None
         self._training = False
-        for name in _WRAPPED:
-            self._wrap(name)
+        for name in _WRAPPED:  # `self._log(trainer.log, ...)` stands in for `trainer.log(...)`, and so on
+            setattr(trainer, name, partial(getattr(self, f"_{name}"), getattr(trainer, name)))
         trainer.add_callback(self)
 
     def result(self) -> Run:
-        """While training is running on several ranks, all of them must call this."""
+        """The latest `train()` as a Run. While that is running on several ranks, all of them must call this."""
         return self._fit.result()
-
-    def _wrap(self, name: str) -> None:
-        own, wrapper = getattr(self._trainer, name), getattr(self, f"_{name}")
-        setattr(self._trainer, name, lambda *args, **kwargs: wrapper(own, *args, **kwargs))
 
     def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         latest = resume_from_checkpoint is True and Path(self._trainer.args.output_dir).is_dir()
@@ -96,7 +93,7 @@ class _Tracking(TrainerCallback):
         return step(model, inputs, *args, **kwargs)
 
     def _log(self, log: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """A callback would come too late for the loggers that were added before it."""
+        """Add lpk's figures to the logs. A callback would come too late for the loggers that were added before it."""
         if self._training and not logs.keys().isdisjoint(("loss", "train_loss")):
             logs.update(self._fit.figures())
         return log(logs, *args, **kwargs)

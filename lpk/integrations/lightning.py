@@ -35,17 +35,17 @@ _SHARDING = {"FSDPStrategy": "FSDP", "ModelParallelStrategy": "Model parallelism
 _SPAWNING = "_MultiProcessingLauncher"
 
 
-def _kinds(value: object) -> set[str]:
+def _class_names(value: object) -> set[str]:
     return {kind.__name__ for kind in type(value).__mro__}
 
 
-def _remove(handover: Path, owner: int) -> None:
+def _remove_handover(handover: Path, owner: int) -> None:
     if os.getpid() == owner:
         handover.unlink(missing_ok=True)
 
 
 class LPKCallback(_Callback):
-    """Add it to `Trainer(callbacks=[...])`. `loss_fn` gets the LightningModule, and the options are `Tracker`'s.
+    """Tracks each `fit` of `Trainer(callbacks=[...])`. `loss_fn` gets the LightningModule; the options are `Tracker`'s.
 
     It logs "lpk/bound" and, with probes, "lpk/residual" and "lpk/relative_error". Its state is in the Trainer's
     checkpoints, as `Tracker.state_dict(exact=exact_checkpoints)` gives it.
@@ -58,10 +58,10 @@ class LPKCallback(_Callback):
         # Where a worker that was spawned or forked leaves the result for the process that made the callback.
         self._handover = Path(tempfile.gettempdir(), f"lpk-{uuid.uuid4().hex}.safetensors")
         self._owner, self._handed_over = os.getpid(), list[Run]()
-        weakref.finalize(self, _remove, self._handover, self._owner)
+        weakref.finalize(self, _remove_handover, self._handover, self._owner)
 
     def result(self) -> Run:
-        """The latest `fit`. While that is running on several ranks, all of them must call this."""
+        """The latest `fit` as a Run. While that is running on several ranks, all of them must call this."""
         if os.getpid() == self._owner and self._handover.exists():
             self._handed_over = [load(self._handover)]
             self._handover.unlink()
@@ -71,12 +71,12 @@ class LPKCallback(_Callback):
         if stage != "fit":
             return
         strategy = trainer.strategy
-        for kind in _kinds(strategy) & _SHARDING.keys():
+        for kind in _class_names(strategy) & _SHARDING.keys():
             raise refuse_sharding(_SHARDING[kind])
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
             raise LPKError("A training_step that takes dataloader_iter hides its batches from lpk; take a batch.")
         self._state, self._handed_over = None, []
-        _remove(self._handover, self._owner)
+        _remove_handover(self._handover, self._owner)
         self._stop_intercepting(trainer)
         process, convert = strategy.process_dataloader, trainer.precision_plugin.convert_input
 
@@ -115,7 +115,11 @@ class LPKCallback(_Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._fit.end(completed=True)
-        if os.getpid() != self._owner and trainer.is_global_zero and _SPAWNING in _kinds(trainer.strategy.launcher):
+        if (
+            os.getpid() != self._owner
+            and trainer.is_global_zero
+            and _SPAWNING in _class_names(trainer.strategy.launcher)
+        ):
             try:
                 self._fit.result().save(self._handover)
             except LPKError as error:
@@ -134,7 +138,7 @@ class LPKCallback(_Callback):
         return self._state or self._fit.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The optimizer does not exist yet, so the state waits for the start of training."""
+        """Keep the state for the start of training, since the optimizer does not exist yet."""
         self._state = state_dict
 
     @staticmethod

@@ -17,16 +17,17 @@ from lpk.bounds._training import measured_losses
 def loss_and_blind_loss(model: nn.Module, loss_fn: LossFn, loader: DataLoader[Any]) -> tuple[float, float | None]:
     """The mean loss as it is, and with mean outputs. The second is None where that says nothing."""
     means = _MeanOutputs()
-    losses = measured_losses(model, _with_outputs(loss_fn, means.noted), loader, "loader")
-    blind = measured_losses(model, _with_outputs(loss_fn, means.like), loader, "loader")
+    losses = measured_losses(model, _with_outputs(loss_fn, means.add), loader, "loader")
+    blind = measured_losses(model, _with_outputs(loss_fn, means.mean_like), loader, "loader")
     # A layer that takes the labels too, and returns the losses, has the same mean loss either way.
     returns_losses = blind.min() == blind.max() and losses.min() < losses.max()
-    is_known = means.is_known and not returns_losses and blind.isfinite().all()
+    # There are no sums if `loss_fn` uses the parameters without calling their modules.
+    is_known = means.sums and not returns_losses and blind.isfinite().all()
     return float(losses.mean()), float(blind.mean()) if is_known else None
 
 
 def _with_outputs(loss_fn: LossFn, change: Callable[[Tensor, int], Tensor]) -> LossFn:
-    """`change` gets each floating-point tensor that a layer returns, and its number among those of the pass."""
+    """`loss_fn`, with each floating-point output of a layer replaced by `change(output, its number in the pass)`."""
 
     def changed(model: nn.Module, batch: Any) -> Tensor:
         numbers = itertools.count()
@@ -48,21 +49,16 @@ def _has_parameters(module: nn.Module) -> bool:
 
 
 class _MeanOutputs:
-    """Over the first axis, apart for outputs that differ in their number or their other axes."""
+    """The layers' mean outputs over the first axis, kept apart by their number in the pass and their other axes."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[int, torch.Size], tuple[Tensor, int]] = {}
+        self.sums: dict[tuple[int, torch.Size], tuple[Tensor, int]] = {}
 
-    @property
-    def is_known(self) -> bool:
-        """It is not if `loss_fn` uses the parameters without calling their modules."""
-        return bool(self._sums)
-
-    def noted(self, output: Tensor, number: int) -> Tensor:
-        total, rows = self._sums.get((number, output.shape[1:]), (0, 0))
-        self._sums[number, output.shape[1:]] = total + output.float().sum(0), rows + len(output)
+    def add(self, output: Tensor, number: int) -> Tensor:
+        total, rows = self.sums.get((number, output.shape[1:]), (0, 0))
+        self.sums[number, output.shape[1:]] = total + output.float().sum(0), rows + len(output)
         return output
 
-    def like(self, output: Tensor, number: int) -> Tensor:
-        total, rows = self._sums.get((number, output.shape[1:])) or (output.float().sum(0), len(output))
+    def mean_like(self, output: Tensor, number: int) -> Tensor:
+        total, rows = self.sums.get((number, output.shape[1:])) or (output.float().sum(0), len(output))
         return (total / rows).to(output).expand_as(output).contiguous()

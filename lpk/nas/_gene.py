@@ -40,7 +40,7 @@ def gene(
     `complexity` is "path", that of `run.bound()`, or "chord", that of `bounds.chord`. Batches are moved to the model's
     device.
     """
-    require_usable(loader, optimizer, epochs, seed, complexity)
+    require_training_options(loader, optimizer, epochs, seed, complexity)
     if not isinstance(model, nn.Module):
         raise LPKError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -94,7 +94,7 @@ def _path_complexity(tracker: Tracker) -> float:
 
 @contextmanager
 def repeatable(loader: DataLoader[Any], seed: int, epoch: int) -> Iterator[None]:
-    """A pass over `loader` that depends on `seed` and `epoch` alone, also where it has generators of its own."""
+    """Make a pass over `loader` depend on `seed` and `epoch` alone, also where it has generators of its own."""
     owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     found = (getattr(owner, "generator", None) for owner in owners)
     states = [(generator, generator.get_state()) for generator in found if isinstance(generator, torch.Generator)]
@@ -108,7 +108,7 @@ def repeatable(loader: DataLoader[Any], seed: int, epoch: int) -> Iterator[None]
                 generator.set_state(state)
 
 
-def require_usable(loader: Any, optimizer: Any, epochs: int, seed: int, complexity: str) -> None:
+def require_training_options(loader: Any, optimizer: Any, epochs: int, seed: int, complexity: str) -> None:
     require_choice("complexity", complexity, ("path", "chord"))
     require_count("epochs", epochs)
     require_seed(seed)

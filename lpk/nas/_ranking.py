@@ -14,7 +14,7 @@ _ROUNDING = 1e-4
 @stored_as("Score")
 @dataclass(frozen=True)
 class Score:
-    """`loss` is the mean training loss after training, in eval mode. `parameters` counts the trainable ones.
+    """A candidate's mean training `loss` after training, in eval mode, its `complexity` and trainable `parameters`.
 
     If training diverged, `diverged` says how, and `loss` and `complexity` are infinite. `baseline` is the loss that
     needs no learning: that of each layer giving every sample its mean output or, if no layer can be made to, that
@@ -29,13 +29,13 @@ class Score:
 
     @property
     def gene(self) -> float:
-        """Lower is better. Where the complexity dwarfs the loss, it favours models that barely train."""
+        """The score; lower is better. Where the complexity dwarfs the loss, it favours models that barely train."""
         return self.loss + 2 * self.complexity
 
 
 @dataclass(frozen=True, repr=False)
 class Ranking:
-    """`scores` maps the candidates' names to their scores, best first: those that learned, and then the others."""
+    """A search's result. `scores` maps names to scores, best first: candidates that learned, then the others."""
 
     scores: dict[str, Score]
 
@@ -68,7 +68,7 @@ def ranked(scores: Mapping[str, Score]) -> Ranking:
 
 
 def _not_learned(scores: Mapping[str, Score]) -> set[str]:
-    """Gene alone would put these first, since what does not move has no complexity."""
+    """The candidates that barely beat their baseline. Gene would put them first: standing still has no complexity."""
     known = [(name, score.baseline, score.loss) for name, score in scores.items() if score.baseline is not None]
     if not known:
         return set()

@@ -15,7 +15,7 @@ from lpk._ranks import Ranks
 from lpk._storage import files
 from lpk._storage.fingerprint import fingerprint
 from lpk.bounds._training import seeded
-from lpk.nas._gene import MakeOptimizer, gene, repeatable, require_usable
+from lpk.nas._gene import MakeOptimizer, gene, repeatable, require_training_options
 from lpk.nas._ranking import Ranking, Score, ranked
 
 
@@ -37,7 +37,8 @@ def search(
     The file `checkpoint` is rewritten after each one, and names that it already holds are not trained again.
     Under torch.distributed every rank must call this; the candidates are shared out, and all get the whole ranking.
     """
-    require_usable(loader, optimizer, epochs, seed, complexity)
+    training: dict[str, Any] = {"optimizer": optimizer, "epochs": epochs, "seed": seed, "complexity": complexity}
+    require_training_options(loader, **training)
     _require_builders(candidates)
     ranks, settings, scores = Ranks.of(), {}, {}
     if checkpoint is not None:
@@ -49,15 +50,7 @@ def search(
         with seeded(seed):
             model = candidates[waiting[index]]()
             try:
-                return gene(
-                    model,
-                    loss_fn,
-                    loader,
-                    optimizer=optimizer,
-                    epochs=epochs,
-                    seed=seed,
-                    complexity=complexity,
-                )
+                return gene(model, loss_fn, loader, **training)
             except LPKError as error:
                 raise LPKError(f"Candidate {waiting[index]!r} cannot be scored. {error}") from error
 
@@ -86,11 +79,11 @@ def _save(path: files.PathLike, settings: dict[str, Any], scores: dict[str, Scor
 
 
 def _resume(path: Path, settings: dict[str, Any], ranks: Ranks) -> dict[str, Score]:
-    """Rank 0 alone touches the file, and its refusal is raised on every rank."""
+    """The scores that a checkpoint holds. Rank 0 alone touches the file, and its refusal is raised on every rank."""
     outcome: list[Any] | str = []
     if ranks.rank == 0:
         try:
-            outcome = list(_open(path, settings).items())
+            outcome = list(_stored_scores(path, settings).items())
         except LPKError as error:
             outcome = str(error)
     if isinstance(outcome := ranks.first(outcome), str):
@@ -98,15 +91,13 @@ def _resume(path: Path, settings: dict[str, Any], ranks: Ranks) -> dict[str, Sco
     return dict(outcome)
 
 
-def _open(path: Path, settings: dict[str, Any]) -> dict[str, Score]:
+def _stored_scores(path: Path, settings: dict[str, Any]) -> dict[str, Score]:
     if not path.exists():
         _save(path, settings, {})  # a place that cannot be written is better found before any training
     content = files.read(path, "search")
     try:
-        changed, scores = (
-            [key for key in settings if content["settings"][key] != settings[key]],
-            dict(content["scores"]),
-        )
+        changed = [key for key in settings if content["settings"][key] != settings[key]]
+        scores = dict(content["scores"])
     except (KeyError, TypeError, ValueError) as error:
         raise LPKError(f"{path} is damaged: it does not hold a search. Delete it to start again.") from error
     if changed:

@@ -122,6 +122,7 @@ def _require_elementwise(function: Elementwise) -> None:
 
 
 def resolve_activation(activation: str | Elementwise, nodes: int = DEFAULT_NODES) -> Activation:
+    """The closed form of that name, or a checked function whose expectations take a quadrature of `nodes` points."""
     require_count("nodes", nodes)
     if isinstance(activation, str) and activation in _CLOSED_FORMS:
         return _CLOSED_FORMS[activation]

@@ -28,7 +28,7 @@ def empirical(
     """
     tracked = TrackedModel.of(model)
     dtype = working_dtype(next(iter(tracked.parameters.values())).dtype)
-    sides = {"x1": _Side(tracked, x1, "x1")} | ({} if x2 is None else {"x2": _Side(tracked, x2, "x2")})
+    sides = {"x1": _InputSet(tracked, x1, "x1")} | ({} if x2 is None else {"x2": _InputSet(tracked, x2, "x2")})
     left, right = sides["x1"], sides.get("x2", sides["x1"])
 
     def output(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
@@ -56,8 +56,8 @@ def empirical(
     return kernel(slice(None)).view(shape).transpose(1, 2).to(tracked.device, dtype)
 
 
-class _Side:
-    """A set of inputs. Its entries are its samples' outputs, numbered sample by sample."""
+class _InputSet:
+    """`x1` or `x2`, checked. Its entries are the model's outputs on its samples, numbered sample by sample."""
 
     def __init__(self, tracked: TrackedModel, data: Any, name: str) -> None:
         if isinstance(data, DataLoader | Dataset):
@@ -75,7 +75,7 @@ class _Side:
         self.outputs = sandbox.run(lambda model: model.loss_fn(model.module, first)).shape[1]
 
     def numbers(self, outputs: int | slice) -> Tensor:
-        """The entries that stand for the given outputs of every sample."""
+        """The numbers of the entries that stand for the given outputs of every sample."""
         chosen = torch.arange(self.outputs, device="cpu")[outputs]
         return (torch.arange(self.batch.size, device="cpu")[:, None] * self.outputs + chosen).flatten()
 
@@ -83,7 +83,7 @@ class _Side:
         return self._outputs(model, numbers // self.outputs).gather(1, numbers[:, None] % self.outputs)[:, 0]
 
     def _outputs(self, model: nn.Module, rows: Tensor) -> Tensor:
-        """Shape (rows, outputs)."""
+        """The model's flattened outputs on the samples in `rows`, shape (rows, outputs)."""
         if self._stacked:  # plain indexing also works under vmap
             inputs = map_tensors(lambda tensor: tensor[rows], self.batch.data)
         else:

@@ -14,7 +14,7 @@ from lpk.ntk._architecture import Architecture, Layer, Pooling, conv_layers, den
 
 
 class ScaledLinear(nn.Module):
-    """w_std·Wx/√fan_in + b_std·b, with standard Gaussian W and b."""
+    """The layer w_std·Wx/√fan_in + b_std·b, with standard Gaussian W and b."""
 
     def __init__(self, fan_in: int, fan_out: int, w_std: float, b_std: float) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ def _patches(x: Tensor, layer: Layer) -> Tensor:
 
 
 class WideNetwork(nn.Module):
-    """Maps (n, *sample_shape) to (n, outputs)."""
+    """The finite network of an `Architecture`, from (n, *sample_shape) to (n, outputs)."""
 
     def __init__(self, net: Architecture, sample_shape: tuple[int, ...], width: int, outputs: int) -> None:
         super().__init__()

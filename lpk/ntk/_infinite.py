@@ -91,7 +91,9 @@ def conv(
     return limit_kernels(net, first, second, memory_budget, progress)
 
 
-def _block_side(net: Architecture, x: Tensor, rows: int, columns: int, budget: int) -> int:
+def _samples_per_block(net: Architecture, x: Tensor, rows: int, columns: int, budget: int) -> int:
+    """The side of the largest square block of the kernels that fits in `budget` bytes and, on a CPU, in its cache."""
+
     def cost(side: int) -> int:
         return block_bytes(net, x.shape[1:], min(side, rows), min(side, columns))
 
@@ -115,11 +117,10 @@ def limit_kernels(
     other = x1 if x2 is None else x2
     rows, columns, dtype = len(x1), len(other), result_dtype(x1, x2)
     require_memory(2 * rows * columns * dtype.itemsize, f"Two {rows} × {columns} kernels", "Pass fewer samples a call.")
-    side = _block_side(net, x1, rows, columns, Budget.of(memory_budget).total)
+    side = _samples_per_block(net, x1, rows, columns, Budget.of(memory_budget).total)
     kernels = torch.empty(2, rows, columns, dtype=dtype, device=x1.device)
-    with tqdm(
-        total=rows * columns, unit="pair", leave=False, delay=_PROGRESS_DELAY_SECONDS, disable=not progress
-    ) as bar:
+    bar = tqdm(total=rows * columns, unit="pair", leave=False, delay=_PROGRESS_DELAY_SECONDS, disable=not progress)
+    with bar:
         for row in range(0, rows, side):
             for column in range(row if x2 is None else 0, columns, side):
                 down, across = slice(row, row + side), slice(column, column + side)

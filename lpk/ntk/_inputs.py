@@ -41,7 +41,7 @@ def result_dtype(*tensors: Tensor | None) -> torch.dtype:
 
 
 def as_samples(name: str, value: Array, *, spatial: bool = False) -> Tensor:
-    """Vectors, shape (n, features), or with `spatial` grids, shape (n, channels, *positions)."""
+    """The argument `name` as vectors, shape (n, features), or with `spatial` as grids, (n, channels, *positions)."""
     x = as_tensor(name, value)
     if spatial and x.ndim < 3:
         raise LPKError(
@@ -68,7 +68,7 @@ def as_sample_pair(x1: Array, x2: Array | None, *, spatial: bool = False) -> tup
 
 
 def as_gram(name: str, value: Array) -> Tensor:
-    """A symmetric matrix, shape (n, n)."""
+    """The argument `name` as a symmetric matrix, shape (n, n), in float32 or float64."""
     if hasattr(value, "nngp"):
         raise LPKError(f"{name} holds two kernels and one is needed; pass its .ntk or its .nngp.")
     gram = as_tensor(name, value)

@@ -29,9 +29,8 @@ def block_bytes(net: Architecture, sample_shape: Sequence[int], rows: int, colum
     """An upper estimate of the working memory of `block_kernels`."""
     channels, *positions = sample_shape
     per_sample = math.prod(positions) * (3 * channels + len(net.layers) + _LIVE_TABLES * net.activation.nodes)
-    return 8 * (
-        rows * columns * _LIVE_KERNELS * entries_per_pair(positions, net.layers) + (rows + columns) * per_sample
-    )
+    per_pair = _LIVE_KERNELS * entries_per_pair(positions, net.layers)
+    return 8 * (rows * columns * per_pair + (rows + columns) * per_sample)
 
 
 def _as_q(values: Tensor, axes: int, paired: frozenset[int]) -> Tensor:

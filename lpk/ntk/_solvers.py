@@ -14,10 +14,7 @@ _EPS = torch.finfo(torch.float64).eps
 
 
 def box_minimum(quadratic: Tensor, linear: Tensor, upper: float) -> Tensor | None:
-    """Minimize ½ aᵀQa − cᵀa over 0 ≤ a ≤ upper for a semi-definite Q, or return None if no minimum is found.
-
-    `upper` may be infinite.
-    """
+    """Minimize ½ aᵀQa − cᵀa over 0 ≤ a ≤ upper, which may be ∞, for a semi-definite Q. None if no minimum is found."""
     if linear.max() <= 0:
         return torch.zeros_like(linear)
     # In these units the gradient and a typical solution are near 1, so fixed tolerances serve every scale.

@@ -34,9 +34,9 @@ def _hermite_energies(activation: str | Elementwise) -> tuple[list[float], float
 
 
 def eigenvalue_bounds(activation: str | Elementwise = "relu") -> EigenvalueBounds:
-    """Bounds for `two_layer_kernels` on nearly orthonormal samples, as width/n → ∞.
+    """Bound the smallest eigenvalues of `two_layer_kernels` on nearly orthonormal samples, as width/n → ∞.
 
-    With ζ and η the Hermite coefficients of σ and σ′, they are 1 − ζ₁² − ζ₂² − ζ₃² and Eσ′² − η₀² − η₁² − η₂².
+    With ζ and η the Hermite coefficients of σ and σ′, the bounds are 1 − ζ₁² − ζ₂² − ζ₃² and Eσ′² − η₀² − η₁² − η₂².
     """
     energies, slope_energy = _hermite_energies(activation)
     low_orders = sum(order * energy for order, energy in enumerate(energies, 1))  # η²_{k−1} = k ζ²_k

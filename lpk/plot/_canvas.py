@@ -46,7 +46,8 @@ class Overlay:
         """Draw a line, with its `meaning` in the legend. The run's style overrides `own`, but for dashes and marks."""
         kept: dict[str, Any] = {key: own[key] for key in ("linestyle", "marker") if key in own}  # they tell lines apart
         label = meaning and (meaning if self._label is None else f"{self._label}: {meaning}")
-        line: Any = self._ax.plot(x, y, **({"label": label} | own | self._style | kept))[0]
+        style: dict[str, Any] = {"label": label, **own, **self._style, **kept}
+        line: Any = self._ax.plot(x, y, **style)[0]
         line.lpk_run, line.lpk_own_colours = self._number, "color" not in self._style
         if yerr is not None:
             self._ax.errorbar(x, y, yerr, fmt="none", ecolor=line.get_color(), capsize=3)

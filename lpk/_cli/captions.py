@@ -10,8 +10,8 @@ from lpk._run.run import Run
 
 
 @dataclass(frozen=True)
-class Words:
-    """`rows` has each training sample's row in the user's data. The others are the user's text, if there is any."""
+class Captions:
+    """Each training sample's row in the user's data, and the user's names and labels for samples and probes, if any."""
 
     rows: Sequence[int]
     names: list[str] | None
@@ -22,8 +22,8 @@ class Words:
     @staticmethod
     def read(
         run: Run, names: Path | None, labels: Path | None, probe_names: Path | None, probe_labels: Path | None
-    ) -> "Words":
-        """From files with a line for each row or probe, or else from what `lpk verify` stored with the run."""
+    ) -> "Captions":
+        """Read files with a line for each row or probe. Without a file, use what `lpk verify` stored in `run`."""
         probes, samples = run.contributions.shape
         source = details_of(run).source or Source(list(range(samples)), samples, [], None, None)
         members = "training samples" if source.total == samples else f"rows of its data, of which {samples} were drawn"
@@ -32,7 +32,7 @@ class Words:
             lines = files.read_lines(path, source.total, members)
             return stored if lines is None else [lines[row] for row in source.rows]
 
-        return Words(
+        return Captions(
             source.rows,
             of_rows(names, source.names),
             of_rows(labels, source.labels),
