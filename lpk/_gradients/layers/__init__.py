@@ -1,1 +1,7 @@
-"""Closed forms for the per-sample gradients of each kind of layer."""
+"""Closed forms for per-sample gradients, a file for each kind of layer. `registry.py` says how to add one."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):  # each file registers its own rules
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,7 +1,7 @@
-"""Per-sample gradients of convolution weights, in one to three dimensions."""
+"""Rules for convolutions and transposed convolutions, in one to three dimensions."""
 
 import math
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import grad as gradient_functions
 
 from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, Term, is_better_factored, spans
+from lpk._gradients.layers.registry import Arguments, per_channel, register
 from lpk._gradients.rows.layouts import Rows
 
-# The samples of one piece: its patches and its result have to stay in the cache together.
+# Samples are taken a piece at a time, so that their patches and their gradients stay in the cache together.
 _PIECE_ELEMENTS = CACHE_ELEMENTS // 4
 # With this many input channels, the CPU's own kernels for float32 beat a product with unfolded patches.
 _CHANNELS_FOR_GROUPS = 8
@@ -33,8 +34,9 @@ def _pad(image: Tensor, padding: Any, reach: list[int]) -> Tensor:
     return F.pad(image, [amount for pair in reversed(sides) for amount in pair])
 
 
-def _weight_gradients(arguments: Mapping[str, Any], image: Tensor, response: Tensor, rows: Rows) -> Term | None:
-    """The weight pairs each position of `response` with a patch of `image`."""
+def _weight(arguments: Arguments, grad: Tensor, rows: Rows, transposed: bool = False) -> Term | None:
+    """Return the gradients of the weight, which pairs each position of `response` with a patch of `image`."""
+    image, response = (grad, arguments["input"]) if transposed else (arguments["input"], grad)
     shape = arguments["weight"].shape
     axes, groups = len(shape) - 2, arguments.get("groups", 1)
     if image.ndim != axes + 2 or not rows.before(1):
@@ -46,7 +48,7 @@ def _weight_gradients(arguments: Mapping[str, Any], image: Tensor, response: Ten
     factored = groups == 1 and is_better_factored(rows.size, positions * (height + columns), height * columns)
     padding = arguments.get("padding", 0)
     suits_groups = image.is_cpu and image.dtype == torch.float32 and shape[1] >= _CHANNELS_FOR_GROUPS
-    if suits_groups and not factored and not isinstance(padding, str) and image is arguments["input"]:
+    if suits_groups and not factored and not isinstance(padding, str) and not transposed:
         return _as_groups(rows.split(image), rows.split(response), shape, (stride, padding, dilation), groups)
     patches = _pad(image, padding, reach)
     for axis in range(axes):
@@ -59,22 +61,14 @@ def _weight_gradients(arguments: Mapping[str, Any], image: Tensor, response: Ten
     if factored:
         return Factors(responses.mT.contiguous(), patches.reshape(rows.size, columns, -1).mT.contiguous(), height)
     values = response.new_empty(rows.size, groups, height // groups, columns)
-    step = max(1, _PIECE_ELEMENTS // (groups * columns * positions))
-    for start in range(0, rows.size, step):
-        part = slice(start, start + step)
-        torch.bmm(
-            responses[part].reshape(-1, height // groups, positions),
-            patches[part].reshape(-1, columns, positions).mT,
-            out=values[part].flatten(0, 1),
-        )
+    for part in spans(rows.size, groups * columns * positions, _PIECE_ELEMENTS):
+        by_group = responses[part].reshape(-1, height // groups, positions)
+        torch.bmm(by_group, patches[part].reshape(-1, columns, positions).mT, out=values[part].flatten(0, 1))
     return Dense(values.view(rows.size, -1))
 
 
 def _as_groups(images: Tensor, responses: Tensor, shape: torch.Size, layout: tuple[Any, ...], groups: int) -> Dense:
-    """One convolution's weight gradient, with each sample's channels as groups of their own.
-
-    `layout` is the stride, the padding and the dilation.
-    """
+    """Return the weight's gradients with each sample as groups of its own. `layout` is (stride, padding, dilation)."""
     weight_gradient = getattr(gradient_functions, f"conv{len(shape) - 2}d_weight")
     values = images.new_empty(len(images), shape.numel())
     for part in spans(len(images), shape.numel() + images[0].numel() + responses[0].numel(), _PIECE_ELEMENTS):
@@ -87,9 +81,8 @@ def _as_groups(images: Tensor, responses: Tensor, shape: torch.Size, layout: tup
     return Dense(values)
 
 
-def convolution_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
-    return _weight_gradients(arguments, arguments["input"], grad, rows)
-
-
-def transposed_convolution_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
-    return _weight_gradients(arguments, grad, arguments["input"], rows)
+_PLAIN = "input weight bias stride padding dilation groups"
+_TRANSPOSED = "input weight bias stride padding output_padding groups dilation"
+register([F.conv1d, F.conv2d, F.conv3d], _PLAIN, weight=_weight, bias=per_channel)
+for _function in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d):
+    register([_function], _TRANSPOSED, weight=partial(_weight, transposed=True), bias=per_channel)

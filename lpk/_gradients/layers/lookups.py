@@ -1,18 +1,17 @@
-"""Per-sample gradients of tables whose rows are looked up: embeddings, bags of them, and plain indexing."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Rules for tables whose rows are looked up: embeddings, bags of them, and plain indexing."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lpk._gradients.forms.terms import Factors, Term
+from lpk._gradients.layers.registry import Arguments, register
 from lpk._gradients.rows.layouts import Rows, by_sample
 
-_MAX_MODE = 2
+_MAX_MODE = 2  # torch.embedding_bag's number for mode="max"
 
 
-def embedding_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
+def _embedding_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
     if arguments.get("scale_grad_by_freq") or not rows.before(grad.ndim - 1):
         return None
     height = arguments["weight"].shape[0]
@@ -23,15 +22,15 @@ def embedding_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> 
     return Factors(index, values, height)
 
 
-def indexed_table(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
+def _indexed_table(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
     table, index = arguments["input"], arguments["index"]
     if table.ndim != 2 or not isinstance(index, Tensor) or index.dtype not in (torch.int32, torch.int64):
         return None
-    return embedding_weight({"weight": table, "input": index.to(grad.device) % len(table)}, grad, rows)
+    return _embedding_weight({"weight": table, "input": index.to(grad.device) % len(table)}, grad, rows)
 
 
-def bag_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term | None:
-    """Each word gets its bag's gradient, times its weight in the bag."""
+def _bag_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
+    """Give each word its bag's gradient, times its weight in the bag."""
     if arguments.get("scale_grad_by_freq") or not rows.before(1) or arguments["input"].is_nested:
         return None
     table, mode, padding = arguments["weight"], arguments.get("mode", "mean"), arguments.get("padding_idx")
@@ -54,11 +53,18 @@ def bag_weight(arguments: Mapping[str, Any], grad: Tensor, rows: Rows) -> Term |
     return Factors(index[..., 0], values, len(table))
 
 
-def _bags(arguments: Mapping[str, Any], count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The words end to end, the place where each of the `count` bags starts, and each word's bag."""
+def _bags(arguments: Arguments, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the words end to end, the place where each of the `count` bags starts, and each word's bag."""
     words, offsets = arguments["input"].long(), arguments.get("offsets")
     if words.ndim == 2:
         offsets = torch.arange(count, device=words.device) * words.shape[1]
     assert offsets is not None
     words, starts = words.flatten()[: int(offsets[count]) if len(offsets) > count else None], offsets[:count].long()
     return words, starts, torch.searchsorted(starts, torch.arange(len(words), device=words.device), right=True) - 1
+
+
+_OPTIONS = "max_norm norm_type scale_grad_by_freq"
+_BAG_OPTIONS = "mode sparse per_sample_weights include_last_offset padding_idx"
+register([F.embedding], f"input weight padding_idx {_OPTIONS}", "by_token", weight=_embedding_weight)
+register([F.embedding_bag], f"input weight offsets {_OPTIONS} {_BAG_OPTIONS}", weight=_bag_weight)
+register([Tensor.__getitem__], "input index", input=_indexed_table)

@@ -16,7 +16,8 @@ from torch import Tensor
 from lpk import _torch
 from lpk._gradients.forms.products import row_products
 from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Term
-from lpk._gradients.layers.rules import spellings
+from lpk._gradients.layers.elementwise import PRODUCTS
+from lpk._gradients.layers.registry import spellings
 from lpk._isolation.model import TrackedModel
 from lpk._weights import Weights, working_dtype
 
@@ -25,10 +26,9 @@ def _normalizing(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12
     return 1 / input.norm(p, dim, keepdim=True).clamp_min(eps)
 
 
-_PRODUCTS = spellings("mul", "__mul__", "__rmul__")
 # For each function that multiplies its first argument by something, that factor from its arguments.
 _FACTORS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(_PRODUCTS, lambda input, other: other),
+    **dict.fromkeys(PRODUCTS, lambda input, other: other),
     **dict.fromkeys(spellings("div", "true_divide", "__truediv__"), lambda input, other: 1 / other),
     _torch.weight_norm: lambda v, g, dim=0: g / torch.norm_except_dim(v, 2, dim),
     F.normalize: _normalizing,
@@ -59,7 +59,7 @@ class Scaling:
     def of(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> "Scaling | None":
         if function not in _FACTORS or result.ndim < 2 or not args or kwargs.keys() - {"p", "dim", "eps", "out"}:
             return None
-        if function in _PRODUCTS and getattr(args[0], "shape", None) != result.shape:
+        if function in PRODUCTS and getattr(args[0], "shape", None) != result.shape:
             args = args[::-1]
         if getattr(args[0], "shape", None) != result.shape or kwargs.get("out") is not None:
             return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lpk._gradients.forms.terms import Dense, Factors, Term
-from lpk._gradients.layers.rules import FEATURES_LAST
+from lpk._gradients.layers.registry import FEATURES_LAST
 from lpk._gradients.rows.layouts import Blocks
 from lpk._gradients.tracing.calls import LayerCall
 from lpk._gradients.tracing.sources import ParameterSource, closed_form, factored_form, offset_in
