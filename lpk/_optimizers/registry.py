@@ -1,19 +1,61 @@
-"""Which rule reads the step of which optimizer: lpk's own, and those that users register."""
+"""Which rule reads the step of which optimizer, and what a rule is given. lpk's own rules are in `rules/`."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lpk._errors import LPKError
-from lpk._optimizers import known_optimizers as known
-from lpk._optimizers.known_optimizers import SteppedParameter
 from lpk._optimizers.matrices import Side
 from lpk._optimizers.preconditioner import Update
+from lpk._weights import working_dtype
 
+
+@dataclass(frozen=True)
+class SteppedParameter:
+    """What a rule gets: one parameter, just after `optimizer.step()`. The rule restates that step as an `Update`.
+
+    What is not linear in the gradient, such as a second moment, goes into `lr` or `gain`. The `Update` is kept, so its
+    tensors must be new ones. Plain SGD is `p.update(lr=p.lr)`, and Adagrad is about `p.update(lr=p.lr / root_of_sum)`.
+    """
+
+    parameter: Tensor  # after the step
+    gradient: Tensor  # in the parameter's shape, as the optimizer found it: before `maximize` and weight decay
+    weight: Tensor  # the parameter before the step
+    state: dict[str, Any]  # `optimizer.state[parameter]` after the step
+    group: dict[str, Any]  # the parameter's entry of `optimizer.param_groups`
+    step: float  # `state["step"]`, which counts this step too, or 0 if there is none
+
+    @property
+    def lr(self) -> float:
+        return float(self.group["lr"])
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        return float(self.group["betas"][0]), float(self.group["betas"][1])
+
+    def moment(self, key: str) -> Tensor:
+        """Return `state[key]` in at least float32. It may be the optimizer's own tensor, so do not write to it."""
+        return self.state[key].to(working_dtype(self.state[key].dtype))
+
+    def update(self, decoupled: bool = False, **coefficients: Any) -> Update:
+        """Return `Update(**coefficients)` with the group's `maximize` and weight decay, `decoupled` as in AdamW."""
+        decay = float(self.group.get("weight_decay", 0.0))
+        decoupled = self.group.get("decoupled_weight_decay", decoupled)
+        decaying = {"shrink": self.lr * decay} if decoupled else {"weight_decay": decay}
+        return Update(maximize=bool(self.group.get("maximize")), **decaying, **coefficients)
+
+
+def inverse_root(moment: Tensor, eps: float, numerator: float) -> Tensor:
+    """Return numerator / (sqrt(moment) + eps), in one new tensor."""
+    root = moment.sqrt().add_(eps)
+    return torch.div(torch.tensor(numerator, dtype=root.dtype, device="cpu"), root, out=root)
+
+
+ParameterRule = Callable[[SteppedParameter], Update]
 UpdateRule = Callable[[Any], Mapping[Tensor, Update] | Tensor]
 # By the `id` of each parameter that was stepped: its flattened gradient and its weight before the step.
 Before = Mapping[int, tuple[Tensor, Tensor]]
@@ -21,26 +63,44 @@ Before = Mapping[int, tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Registration:
-    """`rule(optimizer, before)` gives tensors of its own.
+    """How the steps of an optimizer class are read. `rule_for` takes the options, and explains them."""
 
-    With `always_remembers`, a step writes the momentum even if it carries none over. With `only_if_needed`, a run
-    without probes or a recording does not use the rule: programs rely on its `self_influence` by the plain rates.
-    `side` gives the map that a parameter's step ends with.
-    """
-
-    optimizer_class: type
-    rule: Callable[[Any, Before], Mapping[Tensor, Update] | Tensor]
-    momentum_key: str | None
+    optimizer_class: type | str
+    rule: Callable[[Any, Before], Mapping[Tensor, Update] | Tensor]  # returns tensors of its own
+    momentum_key: str | None = None
     always_remembers: bool = False
-    is_users: bool = False
     only_if_needed: bool = False
     side: Callable[[SteppedParameter], Side] | None = None
+    is_users: bool = False  # whether it came from `register_update_rule`
 
     def sides(self, optimizer: Optimizer, before: Before) -> dict[Tensor, Side]:
-        return {} if self.side is None else {p.parameter: self.side(p) for p in _each(optimizer, before)}
+        return {} if self.side is None else {p.parameter: self.side(p) for p in _stepped(optimizer, before)}
 
 
-_REGISTRY: dict[type, Registration] = {}
+_REGISTRY: dict[type | str, Registration] = {}
+
+
+def rule_for(optimizer_class: type | str, **options: Any) -> Callable[[ParameterRule], ParameterRule]:
+    """Register a function from a `SteppedParameter` to its `Update`, for an optimizer class and its subclasses.
+
+    Use it as a decorator in a new file of `rules/`, which is imported automatically. A class that lpk should not import
+    is given as "module.Name". An optimizer without momentum needs none of the `options`:
+
+    - `momentum_key` is the key in `optimizer.state[parameter]` of the m in `Update`'s formula.
+    - `always_remembers=True` says that a step writes m even when its `carry` is 0, as Adam's does and SGD's does not.
+    - `only_if_needed=True` leaves the rule unused in a run without probes or a recording. Such a run's `self_influence`
+      is then weighted by the plain learning rates, which programs rely on.
+    - `side` is a function from a `SteppedParameter` to a symmetric matrix that then multiplies the step, as Muon's.
+    """
+
+    def register(rule: ParameterRule) -> ParameterRule:
+        def updates(optimizer: Optimizer, before: Before) -> dict[Tensor, Update]:
+            return {p.parameter: rule(p) for p in _stepped(optimizer, before)}
+
+        _REGISTRY[optimizer_class] = Registration(optimizer_class, updates, **options)
+        return rule
+
+    return register
 
 
 def register_update_rule(optimizer_class: type, rule: UpdateRule, *, momentum_key: str | None = None) -> None:
@@ -54,12 +114,12 @@ def register_update_rule(optimizer_class: type, rule: UpdateRule, *, momentum_ke
     if not isinstance(optimizer_class, type) or not issubclass(optimizer_class, Optimizer) or not callable(rule):
         raise LPKError("register_update_rule takes a subclass of torch.optim.Optimizer and a function of an optimizer.")
     _REGISTRY[optimizer_class] = Registration(
-        optimizer_class, lambda optimizer, _: _copied(rule(optimizer)), momentum_key, momentum_key is not None, True
+        optimizer_class, lambda own, _: _copied(rule(own)), momentum_key, momentum_key is not None, is_users=True
     )
 
 
 def _copied(found: Any) -> Mapping[Tensor, Update] | Tensor:
-    """What a user's rule returned may be the optimizer's own state."""
+    """Check and copy what a user's rule returned, which may be the optimizer's own state."""
 
     def copy(value: Any) -> Any:
         return value.detach().clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value
@@ -72,23 +132,14 @@ def _copied(found: Any) -> Mapping[Tensor, Update] | Tensor:
 
 
 def registration_for(optimizer: Optimizer, needed: bool) -> Registration | None:
-    """A rule is `needed` for probes and for a recording."""
+    """Return the registration of the optimizer's nearest class. A rule is `needed` for probes and for a recording."""
     for cls in type(optimizer).__mro__:
-        if cls not in _REGISTRY and (cls.__module__, cls.__name__) == ("transformers.optimization", "Adafactor"):
-            _add(cls, known.transformers_adafactor, "exp_avg", only_if_needed=True)  # lpk does not import it
-        if (found := _REGISTRY.get(cls)) is not None:
-            return found if needed or not found.only_if_needed else None
+        if found := _REGISTRY.get(cls) or _REGISTRY.get(f"{cls.__module__}.{cls.__name__}"):
+            return replace(found, optimizer_class=cls) if needed or not found.only_if_needed else None
     return None
 
 
-def _add(cls: type, rule: Callable[[SteppedParameter], Update], momentum_key: str | None, **options: Any) -> None:
-    def updates(optimizer: Optimizer, before: Before) -> dict[Tensor, Update]:
-        return {stepped.parameter: rule(stepped) for stepped in _each(optimizer, before)}
-
-    _REGISTRY[cls] = Registration(cls, updates, momentum_key, **options)
-
-
-def _each(optimizer: Optimizer, before: Before) -> Iterator[SteppedParameter]:
+def _stepped(optimizer: Optimizer, before: Before) -> Iterator[SteppedParameter]:
     found = [(p, group) for group in optimizer.param_groups for p in group["params"] if id(p) in before]
     states = [optimizer.state.get(parameter, {}) for parameter, _ in found]
     steps = [state.get("step", 0) for state in states]
@@ -104,24 +155,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def learning_rates(optimizer: Optimizer, stepped: Container[int]) -> dict[Tensor, float]:
-    """All that is assumed of an optimizer without a rule; 1 if it has no learning rate."""
+    """Return each `stepped` parameter's learning rate, or 1: all that is assumed of an optimizer without a rule."""
     return {
         parameter: 1.0 if group.get("lr") is None else float(group["lr"])
         for group in optimizer.param_groups
         for parameter in group["params"]
         if id(parameter) in stepped
     }
-
-
-_add(optim.SGD, known.sgd, "momentum_buffer")
-_add(optim.Adam, known.adam, "exp_avg", always_remembers=True)
-_add(optim.AdamW, known.adamw, "exp_avg", always_remembers=True)
-_add(optim.RMSprop, known.rmsprop, "momentum_buffer")
-_add(optim.Adagrad, known.adagrad, None)
-_add(optim.NAdam, known.nadam, "exp_avg", always_remembers=True, only_if_needed=True)
-_add(optim.RAdam, known.radam, "exp_avg", always_remembers=True, only_if_needed=True)
-_add(optim.Adamax, known.adamax, "exp_avg", always_remembers=True, only_if_needed=True)
-_add(optim.Adadelta, known.adadelta, None, only_if_needed=True)
-_add(optim.Adafactor, known.adafactor, None, only_if_needed=True)
-if hasattr(optim, "Muon"):  # from torch 2.9
-    _add(optim.Muon, known.muon, "momentum_buffer", always_remembers=True, only_if_needed=True, side=known.muons_side)
