@@ -11,12 +11,12 @@ Metric = Mapping[str, float | Tensor]
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Products are never taken in half precision."""
+    """Return `dtype`, widened to at least float32: products are never taken in half precision."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def flat_gradients(names: Iterable[str], grads: Iterable[Tensor | None], copy: bool = False) -> Weights:
-    """Autograd's gradients by name, dense and flattened, without those that are None."""
+    """Return autograd's `grads` by name, dense and flattened, without those that are None."""
     return {
         name: grad.detach().to_dense().flatten().to(working_dtype(grad.dtype), copy=copy)
         for name, grad in zip(names, grads, strict=True)
@@ -25,5 +25,5 @@ def flat_gradients(names: Iterable[str], grads: Iterable[Tensor | None], copy: b
 
 
 def rounding_tolerance(epsilon: float) -> float:
-    """The relative difference that rounding can put between two ways of computing one gradient."""
+    """Return the relative difference that rounding can put between two ways of computing one gradient."""
     return max(epsilon, min(epsilon ** (2 / 3), 1e-3))

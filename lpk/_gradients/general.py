@@ -17,7 +17,7 @@ _Key = TypeVar("_Key")
 def one_by_one(
     inputs: Mapping[_Key, Any], part: Callable[[int], tuple[Any, Tensor]], samples: int
 ) -> dict[_Key, Dense]:
-    """One backward pass for each sample: exact, and slow. Inputs that no sample reaches are left out.
+    """Return each sample's gradient at those `inputs` that any reaches, by a backward pass each: exact, and slow.
 
     `part(sample)` gives a tensor or an edge of the graph, and that sample's part of the gradient there.
     """
@@ -35,7 +35,7 @@ def one_by_one(
 
 
 def all_at_once(inputs: Mapping[_Key, Tensor], output: Tensor, grads: Tensor) -> dict[_Key, Dense]:
-    """`one_by_one` in a single batched pass. `grads` has each sample's gradient at `output`."""
+    """Return what `one_by_one` does, from a single batched pass. `grads` has each sample's gradient at `output`."""
     found = torch.autograd.grad(output, [*inputs.values()], grads, True, allow_unused=True, is_grads_batched=True)
     return {
         key: Dense(gradient.reshape(len(grads), -1).to(working_dtype(gradient.dtype), copy=True))
@@ -45,7 +45,7 @@ def all_at_once(inputs: Mapping[_Key, Tensor], output: Tensor, grads: Tensor) ->
 
 
 def by_loop(model: IsolatedModel, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
-    """Each sample's gradient from a pass of its own or, if the batch cannot be cut, from one that they share."""
+    """Return each sample's gradient from a pass of its own or, if the batch cannot be cut, from one that they share."""
     losses = None if batch.cuttable else model.losses(batch)
 
     def own_loss(sample: int) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ def by_loop(model: IsolatedModel, batch: Batch, names: Collection[str]) -> dict[
 
 
 class _Loss(nn.Module):
-    """`functional_call` takes a module."""
+    """A model's `loss_fn` as a module, since `functional_call` takes only modules."""
 
     def __init__(self, model: IsolatedModel) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class _Loss(nn.Module):
 
 
 def by_vmap(model: IsolatedModel, batch: Batch, names: Collection[str]) -> dict[str, list[Term]]:
-    """Raises for the many models that `vmap` refuses."""
+    """Return each sample's gradient from one pass under `vmap`, which raises for many models."""
     module = _Loss(model)
 
     def loss(weights: dict[str, Tensor], sample: list[Tensor]) -> Tensor:
@@ -79,7 +79,5 @@ def by_vmap(model: IsolatedModel, batch: Batch, names: Collection[str]) -> dict[
     weights = {f"model.{name}": model.parameters[name].detach() for name in names}
     with torch.no_grad():
         grads = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0))(weights, tensors(batch.data))
-    return {
-        name: [Dense(grad.reshape(batch.size, -1).to(working_dtype(grad.dtype)))]
-        for name, grad in zip(names, grads.values(), strict=True)
-    }
+    by_name = zip(names, grads.values(), strict=True)
+    return {name: [Dense(grad.reshape(batch.size, -1).to(working_dtype(grad.dtype)))] for name, grad in by_name}

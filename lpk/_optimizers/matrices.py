@@ -1,7 +1,4 @@
-"""The symmetric maps that a step may end with: one matrix over several parameters, or Muon's on a side of each.
-
-Both leave other parameters as they are.
-"""
+"""The symmetric maps that a step may end with: one matrix over several parameters, or Muon's on a side of each."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -18,7 +15,7 @@ from lpk._weights import Weights
 
 
 def _absolute(matrix: Tensor) -> Tensor:
-    """The matrix itself if it is positive semi-definite, or else one with its eigenvalues' absolute values."""
+    """Return `matrix` itself if it is positive semi-definite, or else with its eigenvalues' absolute values."""
     eigenvalues, vectors = torch.linalg.eigh(matrix)
     if eigenvalues[0] >= -len(eigenvalues) * torch.finfo(eigenvalues.dtype).eps * eigenvalues[-1]:
         return matrix
@@ -28,7 +25,7 @@ def _absolute(matrix: Tensor) -> Tensor:
 @stored_as("Matrix")
 @dataclass(frozen=True)
 class Matrix:
-    """The map of a step -M g, over the flattened parameters in the order of `sizes`."""
+    """The M of a step -M g, over the flattened parameters in the order of `sizes`. It leaves others as they are."""
 
     values: Tensor
     sizes: dict[str, int]
@@ -47,21 +44,18 @@ class Matrix:
         return Gradients(gradients.size, gradients.terms | mapped)
 
     def absolute(self) -> "Matrix":
-        """Itself if it is positive semi-definite."""
+        """Return this map with its eigenvalues' absolute values: the same object if none is negative."""
         return self if (values := _absolute(self.values)) is self.values else Matrix(values, self.sizes)
 
 
 @stored_as("Side")
 @dataclass(frozen=True)
 class Side:
-    """Takes a parameter's step S to `values` S or, if not `on_left`, to S `values`.
-
-    `rounding` is how much further the optimizer's own arithmetic moved the parameter, flattened.
-    """
+    """A symmetric matrix that takes one parameter's step S to `values` S or, if not `on_left`, to S `values`."""
 
     values: Tensor
     on_left: bool
-    rounding: Tensor
+    rounding: Tensor  # how much further the optimizer's own arithmetic moved the parameter, flattened
 
     def apply(self, term: Term) -> Term:
         if isinstance(term, Factors):
@@ -76,6 +70,8 @@ class Side:
 @stored_as("Sides")
 @dataclass(frozen=True)
 class Sides:
+    """A `Side` for each of some parameters, as one map. It leaves the others as they are."""
+
     by_name: dict[str, Side]
 
     @property
@@ -89,7 +85,7 @@ class Sides:
 
     @cached_property
     def _is_definite(self) -> bool:
-        """It is with Muon's usual coefficients."""
+        """Whether all are positive definite, as they are with Muon's usual coefficients."""
         return not torch.stack([torch.linalg.cholesky_ex(side.values).info for side in self.by_name.values()]).any()
 
     def absolute(self) -> "Sides":
@@ -102,12 +98,13 @@ SymmetricMap = Matrix | Sides
 
 
 def applied(matrix: SymmetricMap, vector: Weights) -> Weights:
+    """Return `matrix` times one vector, which is given and returned flattened, by parameter name."""
     mapped = matrix.apply(Gradients(1, {name: [Dense(values.reshape(1, -1))] for name, values in vector.items()}))
     return {name: terms[0].dense()[0] for name, terms in mapped.terms.items()}
 
 
 def side_by_side(a: SymmetricMap | None, b: SymmetricMap | None) -> SymmetricMap | None:
-    """Those of two optimizers as one."""
+    """Join the maps of two optimizers, which have different parameters, into one."""
     if a is None or b is None:
         return a or b
     if isinstance(a, Sides) and isinstance(b, Sides):

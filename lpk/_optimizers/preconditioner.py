@@ -62,10 +62,7 @@ class Preconditioner:
 
     def metric(self) -> dict[str, Diagonal]:
         """Return each parameter's learning rate, over the root of its second moment if it has one, flattened."""
-        return {
-            name: flat(update.lr * update.gain if isinstance(update.gain, Tensor) else update.lr)
-            for name, update in self.updates.items()
-        }
+        return {name: flat(u.lr * u.gain if isinstance(u.gain, Tensor) else u.lr) for name, u in self.updates.items()}
 
     def restarted(self, names: Collection[str]) -> "Preconditioner":
         """Return this step with no momentum carried into it for the parameters `names`, whose momentum was replaced."""

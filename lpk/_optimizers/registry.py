@@ -19,7 +19,7 @@ class SteppedParameter:
     """What a rule gets: one parameter, just after `optimizer.step()`. The rule restates that step as an `Update`.
 
     What is not linear in the gradient, such as a second moment, goes into `lr` or `gain`. The `Update` is kept, so its
-    tensors must be new ones. Plain SGD is `p.update(lr=p.lr)`, and Adagrad is about `p.update(lr=p.lr / root_of_sum)`.
+    tensors must be new ones. Plain SGD is `p.update(lr=p.lr)`, and `rules/rmsprop.py` has short examples.
     """
 
     parameter: Tensor  # after the step

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lpk._gradients.forms.products import gram, paired, squared_norms
-from lpk._gradients.forms.terms import Dense, Factors, Term, merge, stacked
+from lpk._gradients.forms.terms import Dense, Factors, Term, merge
 from lpk._storage.plain import stored_as
 from lpk._weights import Metric, Weights
 
@@ -17,7 +17,7 @@ from lpk._weights import Metric, Weights
 @stored_as("Gradients")
 @dataclass(frozen=True)
 class Gradients:
-    """For each parameter, the terms that add up to each sample's gradient. A parameter left out has gradient 0."""
+    """The gradients of `size` samples, as `terms` to add up for each parameter. One left out has gradient 0."""
 
     size: int
     terms: dict[str, list[Term]] = field(default_factory=dict)
@@ -27,7 +27,7 @@ class Gradients:
         return sum(term.nbytes for terms in self.terms.values() for term in terms)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
-        """One transfer in place of one for each parameter."""
+        """Move `tensor` to the gradients' device, in one transfer in place of one for each parameter."""
         for terms in self.terms.values():
             like = terms[0].like
             return tensor.to(like if tensor.is_floating_point() else like.device)
@@ -43,7 +43,7 @@ class Gradients:
         return Gradients(self.size, {name: [t.scaled(weights) for t in terms] for name, terms in self.terms.items()})
 
     def spread(self, rows: Tensor, size: int) -> "Gradients":
-        """These gradients at `rows` of a larger set whose other rows are zero."""
+        """Place these gradients at `rows` of a set of `size` samples, whose other gradients are zero."""
         rows = self._on_device(rows)
 
         def pad(tensor: Tensor) -> Tensor:
@@ -52,20 +52,20 @@ class Gradients:
         return Gradients(size, {name: [term.map(pad) for term in terms] for name, terms in self.terms.items()})
 
     def totals(self) -> Weights:
-        """The sum over samples, flattened."""
+        """Return each parameter's sum over the samples, flattened."""
         return {name: torch.stack([term.total() for term in terms]).sum(0) for name, terms in self.terms.items()}
 
     def norms(self, max_elements: int) -> Tensor:
-        """Float64 on the CPU, shape (size,)."""
+        """Return the norm of each sample's gradient: float64 on the CPU, shape (size,)."""
         squares = [squared_norms(terms, None, max_elements)[0] for terms in self.terms.values()]
         return torch.stack(squares or [torch.zeros(self.size, device="cpu")]).cpu().double().sum(0).sqrt()
 
     def dot(self, direction: Mapping[str, Tensor], max_elements: int) -> Tensor:
-        """Each sample's inner product with `direction`: float64 on the CPU, shape (size,)."""
+        """Return each sample's inner product with `direction`: float64 on the CPU, shape (size,)."""
         return dots([(self, direction)], max_elements)[0]
 
     def paired(self, other: "Gradients", metric: Metric, max_elements: int) -> Tensor:
-        """The diagonal of `gram`."""
+        """Return each sample's inner product with the same sample of `other`, which is the diagonal of `gram`."""
         found = [torch.zeros(self.size, dtype=torch.float64, device="cpu")]
         for name, weight in metric.items():
             diagonal, scalar = (weight.flatten(), 1.0) if isinstance(weight, Tensor) else (None, weight)
@@ -74,17 +74,17 @@ class Gradients:
         return sum(found[1:], found[0])
 
     def gram(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
-        """Inner products of all pairs: float64 on the CPU, shape (size, other.size)."""
+        """Return the inner products of all pairs under `metric`: float64 on the CPU, shape (size, other.size)."""
         return self.products(other, metric, max_elements).double()
 
     def grams(self, other: "Gradients", metrics: Sequence[Metric], max_elements: int) -> Tensor:
-        """`gram` under each of the `metrics`, in one transfer."""
+        """Return `gram` under each of the `metrics`, stacked, in one transfer."""
         found = [self._products(other, metric, max_elements) for metric in metrics]
         like = next((block for block in found if block is not None), torch.zeros(self.size, other.size, device="cpu"))
         return torch.stack([torch.zeros_like(like) if block is None else block for block in found]).cpu().double()
 
     def products(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
-        """`gram`, still in the dtype of the gradients."""
+        """Return `gram`, but still in the dtype of the gradients."""
         found = self._products(other, metric, max_elements)
         return torch.zeros(self.size, other.size, dtype=torch.float64, device="cpu") if found is None else found.cpu()
 
@@ -95,18 +95,17 @@ class Gradients:
             diagonal, scalar = (weight.flatten(), 1.0) if isinstance(weight, Tensor) else (None, weight)
             if scalar == 0:
                 continue
-            for a in terms:
-                for b in other.terms.get(name, ()):
-                    block = gram(a, b, diagonal, max_elements)
-                    if result is None:
-                        result = block if scalar == 1 else block.mul_(scalar)
-                    else:
-                        result.add_(block, alpha=scalar)
+            for a, b in itertools.product(terms, other.terms.get(name, ())):
+                block = gram(a, b, diagonal, max_elements)
+                if result is None:
+                    result = block if scalar == 1 else block.mul_(scalar)
+                else:
+                    result.add_(block, alpha=scalar)
         return result
 
 
 def add_gradients(summands: Sequence[Gradients]) -> Gradients:
-    """The sample-by-sample sum."""
+    """Add up several gradients of the same samples, sample by sample."""
     collected: dict[str, list[Term]] = {}
     for gradients in summands:
         for name, terms in gradients.terms.items():
@@ -115,16 +114,11 @@ def add_gradients(summands: Sequence[Gradients]) -> Gradients:
 
 
 def dots(pairs: Sequence[tuple[Gradients, Mapping[str, Tensor]]], max_elements: int) -> list[Tensor]:
-    """`dot` for each pair of gradients and direction, in one transfer."""
-    products = [
-        [
-            term.dot(direction[name].reshape(1, -1), max_elements)[:, 0]
-            for name, terms in gradients.terms.items()
-            if name in direction
-            for term in terms
-        ]
-        for gradients, direction in pairs
-    ]
+    """Return `gradients.dot(direction)` for each of the `pairs`, in one transfer."""
+    products = []
+    for gradients, direction in pairs:
+        vectors = {name: direction[name].reshape(1, -1) for name in gradients.terms if name in direction}
+        products.append([t.dot(vectors[name], max_elements)[:, 0] for name in vectors for t in gradients.terms[name]])
     columns, sizes = [*itertools.chain(*products)], [gradients.size for gradients, _ in pairs]
     found = torch.cat(columns or [torch.zeros(0, device="cpu")]).cpu().double()
     parts = found.split([len(own) * size for own, size in zip(products, sizes, strict=True)])
@@ -132,14 +126,20 @@ def dots(pairs: Sequence[tuple[Gradients, Mapping[str, Tensor]]], max_elements: 
 
 
 def dot_both(a: Gradients, b: Gradients, direction: Weights, max_elements: int) -> Sequence[Tensor]:
-    """`dot` of each. Where the gradients are small beside `direction`, they are joined so that it is read only once."""
+    """Return the `dot` of `a` and of `b`. Where they are small beside `direction`, they are joined to read it once."""
     small = a.nbytes + b.nbytes < sum(vector.nbytes for vector in direction.values())
     plain = all(isinstance(t, Dense | Factors) for side in (a, b) for terms in side.terms.values() for t in terms)
     if not small or not plain or _form(a) != _form(b):
         return dots([(a, direction), (b, direction)], max_elements)
-    joined = {name: list(map(stacked, terms, b.terms[name])) for name, terms in a.terms.items()}
+    joined = {name: list(map(_joined, terms, b.terms[name])) for name, terms in a.terms.items()}
     return Gradients(a.size + b.size, joined).dot(direction, max_elements).split([a.size, b.size])
 
 
 def _form(gradients: Gradients) -> dict[str, list[Any]]:
     return {n: [isinstance(t, Factors) and t.left.shape[1:] for t in terms] for n, terms in gradients.terms.items()}
+
+
+def _joined(a: Term, b: Term) -> Term:
+    if isinstance(a, Factors) and isinstance(b, Factors):
+        return Factors(torch.cat([a.left, b.left]), torch.cat([a.right, b.right]), a.height)
+    return Dense(torch.cat([a.dense(), b.dense()]))

@@ -12,11 +12,11 @@ from torch import Tensor
 from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, dense_sum, spans
 
 # Forming a gradient costs about as much as so many products with it.
-_FORMING = 64
+_COST_OF_FORMING = 64
 
 
 def _left_products(a: Factors, b: Factors) -> Tensor:
-    """Inner products of the left factors of sample i in `a` and in `b`, shape (samples, a's positions, b's)."""
+    """Return the inner products of each sample's left factors in `a` and in `b`: (samples, a's positions, b's)."""
     if a.one_hot and b.one_hot:
         return a.left[:, :, None] == b.left[:, None, :]
     if a.one_hot:
@@ -27,7 +27,7 @@ def _left_products(a: Factors, b: Factors) -> Tensor:
 
 
 def _position_products(a: Factors, b: Factors) -> Tensor:
-    """Uses <d a^T, d' a'^T> = <d, d'> <a, a'>, so no gradient is ever formed."""
+    """Return the inner products of each sample's positions, by <d a^T, d' a'^T> = <d, d'> <a, a'>, forming nothing."""
     return (a.right @ b.right.mT).mul_(_left_products(a, b))
 
 
@@ -49,12 +49,12 @@ def _factored_gram(a: Factors, b: Factors, max_elements: int) -> Tensor:
 def _suits_pairs(a: Factors, b: Factors) -> bool:
     """Whether a product for each pair of positions is cheaper, under a metric, than forming one side."""
     pairs = len(a) * a.positions * len(b) * b.positions // (2 if a is b else 1)
-    dense = len(a) * len(b) * min(a.positions, b.positions) + _FORMING * min(len(a), len(b))
+    dense = len(a) * len(b) * min(a.positions, b.positions) + _COST_OF_FORMING * min(len(a), len(b))
     return not a.one_hot and not b.one_hot and a.height == b.height and pairs < dense
 
 
 def _under_metric(lefts: Tensor, rights: Tensor, metric: Tensor) -> Tensor:
-    """Uses <d a^T, M * d' a'^T> = (d * d')^T M (a * a'). The rows of `lefts` and `rights` are those two products."""
+    """Return <d a^T, M * d' a'^T> = (d * d')^T M (a * a'). The rows of `lefts` and `rights` are those two products."""
     return (rights @ metric.view(lefts.shape[1], -1).T).mul_(lefts).sum(1)
 
 
@@ -73,11 +73,11 @@ def _pairwise_gram(a: Factors, b: Factors, metric: Tensor, max_elements: int) ->
 
 
 def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
-    """Inner products of all pairs under an optional diagonal metric, shape (len(a), len(b)), by the cheapest route."""
+    """Return the inner products of all pairs of samples, under `metric` if there is one: shape (len(a), len(b))."""
     if metric is None and isinstance(a, Dense) and isinstance(b, Dense):
         return a.dot(b.values, max_elements)
     if isinstance(b, RowScaled):
-        return row_products(a, _under(b.matrix, metric), max_elements) @ b.scales.T
+        return row_products(a, _times_metric(b.matrix, metric), max_elements) @ b.scales.T
     if isinstance(a, RowScaled):
         return gram(b, a, metric, max_elements).T
     if isinstance(a, Stack) and isinstance(b, Stack):
@@ -96,14 +96,11 @@ def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
     a_must_be_formed, b_must_be_formed = (not isinstance(term, Dense) or metric is not None for term in (a, b))
     if (b_must_be_formed, len(b)) > (a_must_be_formed, len(a)):
         return gram(b, a, metric, max_elements).T
-    blocks = []
-    for part in spans(len(b), b.elements, max_elements):
-        vectors = b.take(part).dense()
-        blocks.append(a.dot(vectors if metric is None else vectors * metric, max_elements))
-    return torch.cat(blocks, 1)
+    formed = (b.take(part).dense() for part in spans(len(b), b.elements, max_elements))
+    return torch.cat([a.dot(vectors if metric is None else vectors * metric, max_elements) for vectors in formed], 1)
 
 
-def _under(matrix: Tensor, metric: Tensor | None) -> Tensor:
+def _times_metric(matrix: Tensor, metric: Tensor | None) -> Tensor:
     return matrix if metric is None else matrix * metric.view(matrix.shape)
 
 
@@ -112,7 +109,7 @@ def _by_slice(metric: Tensor | None, stack: Stack) -> Sequence[Tensor | None]:
 
 
 def row_products(term: Term, matrix: Tensor, max_elements: int) -> Tensor:
-    """The inner product of each row of `matrix` with that row of each sample's gradient: shape (samples, rows)."""
+    """Return the inner product of each row of `matrix` with that row of each gradient: shape (samples, rows)."""
     if (height := len(matrix)) == 1:
         return term.dot(matrix, max_elements)
     if isinstance(term, RowScaled) and len(term.matrix) in (1, height):
@@ -127,26 +124,20 @@ def row_products(term: Term, matrix: Tensor, max_elements: int) -> Tensor:
 
 
 def paired(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
-    """The diagonal of `gram`: each sample's gradient in `a` with its own in `b`."""
+    """Return the inner product of each sample's gradient in `a` with its own in `b`: the diagonal of `gram`."""
     max_elements = min(max_elements, CACHE_ELEMENTS)
     if isinstance(b, RowScaled):
-        return torch.linalg.vecdot(row_products(a, _under(b.matrix, metric), max_elements), b.scales)
+        return torch.linalg.vecdot(row_products(a, _times_metric(b.matrix, metric), max_elements), b.scales)
     if isinstance(a, RowScaled):
         return paired(b, a, metric, max_elements)
-    if metric is None and isinstance(a, Factors) and isinstance(b, Factors) and _few_positions([a, b]):
-        parts = spans(len(a), a.positions * b.positions, max_elements)
-        return torch.cat([_position_products(a.take(rows), b.take(rows)).sum((1, 2)) for rows in parts])
-    if (
-        metric is not None
-        and isinstance(a, Factors)
-        and isinstance(b, Factors)
-        and _suits_pairs(a.take(slice(1)), b.take(slice(1)))
-    ):
-        positions = itertools.product(range(a.positions), range(b.positions))
-        pieces = [
-            _under_metric(a.left[:, p] * b.left[:, q], a.right[:, p] * b.right[:, q], metric) for p, q in positions
-        ]
-        return torch.stack(pieces).sum(0)
+    if isinstance(a, Factors) and isinstance(b, Factors):
+        if metric is None and _few_positions([a, b]):
+            parts = spans(len(a), a.positions * b.positions, max_elements)
+            return torch.cat([_position_products(a.take(rows), b.take(rows)).sum((1, 2)) for rows in parts])
+        if metric is not None and _suits_pairs(a.take(slice(1)), b.take(slice(1))):
+            positions = itertools.product(range(a.positions), range(b.positions))
+            factors = ((a.left[:, p] * b.left[:, q], a.right[:, p] * b.right[:, q]) for p, q in positions)
+            return torch.stack([_under_metric(lefts, rights, metric) for lefts, rights in factors]).sum(0)
     found = []
     for rows in spans(len(a), a.elements, max_elements):
         products = a.take(rows).dense() * b.take(rows).dense()
@@ -155,13 +146,13 @@ def paired(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor
 
 
 def _few_positions(terms: Sequence[Factors]) -> bool:
-    """Whether products between their positions cost less than forming the gradients."""
+    """Whether products between the positions of `terms` cost less than forming the gradients."""
     return max(term.positions for term in terms) * max(term.width for term in terms) < terms[0].elements
 
 
 def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
-    """Squared norms of the sum of `terms`, each of shape (samples,): plain, and under `metric` if there is one."""
-    if (weighted := _without_forming(terms, metric, max_elements)) is not None:
+    """Return the squared norms of the sum of `terms`, plain and under `metric`, each of shape (samples,)."""
+    if (weighted := _squared_norms_unformed(terms, metric, max_elements)) is not None:
         return weighted if metric is None else squared_norms(terms, None, max_elements)[0], weighted
     plains, weighteds = [], []
     for rows in spans(len(terms[0]), terms[0].elements, min(max_elements, CACHE_ELEMENTS)):
@@ -171,8 +162,8 @@ def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: in
     return torch.cat(plains), torch.cat(weighteds)
 
 
-def _without_forming(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> Tensor | None:
-    """The squared norms under `metric`, or None where it is cheaper to form the gradients."""
+def _squared_norms_unformed(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> Tensor | None:
+    """Return the squared norms under `metric`, or None where it is cheaper to form the gradients."""
     first, factors = terms[0], [term for term in terms if isinstance(term, Factors)]
     if len(terms) == 1 and isinstance(first, Dense) and metric is None:
         return torch.linalg.vector_norm(first.values, dim=1).square_()
@@ -183,7 +174,10 @@ def _without_forming(terms: Sequence[Term], metric: Tensor | None, max_elements:
         if first.one_hot:
             return _one_hot_norms(first, metric)
         if first.positions == 1:
-            return _rank_one_norms(first.left[:, 0], first.right[:, 0], metric)
+            left, right = first.left[:, 0], first.right[:, 0]
+            if metric is None:
+                return (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square_()
+            return _under_metric(left.square(), right.square(), metric)
     if len(factors) == len(terms):
         is_cheap = _few_positions(factors) if metric is None else sum(term.positions for term in factors) <= 4
         return _sum_of_pairs(terms, metric, max_elements) if is_cheap else None
@@ -199,14 +193,8 @@ def _sum_of_pairs(terms: Sequence[Term], metric: Tensor | None, max_elements: in
     return torch.stack([paired(a, b, metric, max_elements) for a in terms for b in terms]).sum(0).clamp_(min=0)
 
 
-def _rank_one_norms(left: Tensor, right: Tensor, metric: Tensor | None) -> Tensor:
-    if metric is None:
-        return (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square_()
-    return _under_metric(left.square(), right.square(), metric)
-
-
 def _one_hot_norms(term: Factors, metric: Tensor | None) -> Tensor:
-    """The positions of a sample that name the same row are added up first, in the place of one of them."""
+    """Return the squared norms, after adding up those positions of a sample that name the same row."""
     names, order = term.left.sort(1)
     places = torch.empty_like(order).scatter_(1, order, torch.searchsorted(names, names))
     summed = Factors(places, term.right, term.positions).dense().view(term.right.shape)

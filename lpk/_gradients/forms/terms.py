@@ -1,7 +1,7 @@
-"""The forms that one parameter's per-sample gradients take, and their sums.
+"""Terms: the forms that one parameter's per-sample gradients take, and their sums.
 
-A parameter is taken as a matrix of its first axis by all the others. `max_elements` is the number of elements
-that a temporary may have.
+A parameter is taken as a matrix of its first axis by all the others, with `elements` entries. All terms have the
+methods of `Dense`, which documents them. `max_elements` is the number of elements that a temporary may have.
 """
 
 import itertools
@@ -19,7 +19,7 @@ CACHE_ELEMENTS = 2**21
 
 
 def spans(count: int, each: int, max_elements: int) -> Iterator[slice]:
-    """Slices of `count` items, as long as fit in `max_elements` at `each` elements an item."""
+    """Cut `count` items into slices that are as long as fit in `max_elements`, at `each` elements an item."""
     length = max(1, max_elements // max(1, each))
     return (slice(start, min(count, start + length)) for start in range(0, count, length))
 
@@ -27,7 +27,7 @@ def spans(count: int, each: int, max_elements: int) -> Iterator[slice]:
 @stored_as("Dense")
 @dataclass(frozen=True)
 class Dense:
-    """The gradients themselves: `values` has shape (samples, elements)."""
+    """A term that holds the gradients themselves: `values` has shape (samples, elements)."""
 
     values: Tensor
 
@@ -51,38 +51,39 @@ class Dense:
         return Dense(self.values[rows])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Dense":
+        """Apply `function` to each tensor whose first axis runs over the samples."""
         return Dense(function(self.values))
 
     def scaled(self, weights: Tensor) -> "Dense":
+        """Multiply each sample's gradient by its entry of `weights`."""
         return Dense(self.values * weights.to(self.values)[:, None])
 
     def dense(self) -> Tensor:
         return self.values
 
     def add_to(self, values: Tensor, weight: float) -> None:
+        """Add `weight` times the gradients to `values`, of shape (samples, elements)."""
         values.add_(self.values, alpha=weight)
 
     def total(self) -> Tensor:
         return self.values.sum(0)
 
     def sketch(self, signs: Tensor) -> Tensor:
+        """Return the sum of the gradients, as a matrix, times the vector `signs`: shape (height,)."""
         return self.total().view(-1, signs.shape[0]) @ signs
 
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
+        """Return the inner products with `vectors` of shape (count, elements): shape (samples, count)."""
         return self.values @ vectors.T
 
 
 @stored_as("Factors")
 @dataclass(frozen=True)
 class Factors:
-    """Sample i's gradient is the sum over positions p of left[i, p] right[i, p]^T.
+    """A term in which sample i's gradient is the sum over positions p of left[i, p] right[i, p]^T."""
 
-    `right` has shape (samples, positions, columns). `left` has shape (samples, positions, height), or holds
-    integers of shape (samples, positions) that stand for one-hot rows, as in an embedding.
-    """
-
-    left: Tensor
-    right: Tensor
+    left: Tensor  # (samples, positions, height), or integers (samples, positions) for one-hot rows, as in an embedding
+    right: Tensor  # (samples, positions, columns)
     height: int
 
     def __len__(self) -> int:
@@ -106,7 +107,7 @@ class Factors:
 
     @property
     def width(self) -> int:
-        """The numbers kept for one position."""
+        """How many numbers are kept for one position."""
         return self.columns + (1 if self.one_hot else self.height)
 
     @property
@@ -130,7 +131,7 @@ class Factors:
         return Factors(self.left * weights, self.right, self.height)
 
     def dense(self) -> Tensor:
-        """Shape (samples, elements), always in memory of its own."""
+        """Form the gradients, always in memory of their own."""
         if not self.one_hot:
             return torch.bmm(self.left.mT, self.right).flatten(1)
         values = self.right.new_zeros(len(self), self.elements)
@@ -138,7 +139,6 @@ class Factors:
         return values
 
     def add_to(self, values: Tensor, weight: float) -> None:
-        """Add `weight` times the gradients to `values`, of shape (samples, elements)."""
         if self.one_hot:
             offsets = torch.arange(len(self), device=self.left.device)[:, None] * self.height
             rows = (self.left + offsets).flatten()
@@ -147,7 +147,7 @@ class Factors:
             values.view(len(self), self.height, -1).baddbmm_(self.left.mT, self.right, alpha=weight)
 
     def transposed(self) -> "Factors":
-        """Not for one-hot rows."""
+        """Return the gradients of the transposed matrix. `left` must not be one-hot."""
         return Factors(self.right, self.left, self.columns)
 
     def as_one_sample(self) -> "Factors":
@@ -158,27 +158,25 @@ class Factors:
         return self.as_one_sample().dense()[0]
 
     def sketch(self, signs: Tensor) -> Tensor:
-        """The sum of the gradients times a vector, shape (height,), without forming the sum."""
         projected = self.right.flatten(0, 1) @ signs
         if self.one_hot:
             return projected.new_zeros(self.height).index_add_(0, self.left.flatten(), projected)
         return projected @ self.left.flatten(0, 1)
 
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
-        """Inner products with `vectors` of shape (count, elements): shape (samples, count)."""
-        count = vectors.shape[0]
+        count, in_cache = vectors.shape[0], min(max_elements, CACHE_ELEMENTS)
         work = self.positions * (self.columns if self.one_hot else self.elements)
         if (count - 1) * work > (count + 8) * self.elements:  # forming the gradients once is then the cheaper way
-            parts = spans(len(self), self.elements, min(max_elements, CACHE_ELEMENTS))
+            parts = spans(len(self), self.elements, in_cache)
             return torch.cat([self.take(part).dense() @ vectors.T for part in parts])
         matrices = vectors.view(count, self.height, self.columns)
         each = self.positions * (self.columns if self.one_hot else self.height)
-        if len(self) * each * count <= min(max_elements, CACHE_ELEMENTS):
+        if len(self) * each * count <= in_cache:
             return self._contract(matrices)
         result = vectors.new_empty(len(self), count)
         for rows in spans(len(self), each, max_elements):
             part = self.take(rows)
-            for chunk in spans(count, each * len(part), min(max_elements, CACHE_ELEMENTS)):
+            for chunk in spans(count, each * len(part), in_cache):
                 result[rows, chunk] = part._contract(matrices[chunk])
         return result
 
@@ -195,13 +193,10 @@ class Factors:
 @stored_as("RowScaled")
 @dataclass(frozen=True)
 class RowScaled:
-    """Sample i's gradient is `matrix`, with row r times scales[i, r]. It is what a weight's norm adds.
-
-    `matrix` has the parameter's rows, or all of its elements in one row.
-    """
+    """A term in which sample i's gradient is `matrix` with row r times scales[i, r], as a weight's norm adds."""
 
     scales: Tensor
-    matrix: Tensor
+    matrix: Tensor  # has the parameter's rows, or all of its elements in one row
 
     def __len__(self) -> int:
         return self.scales.shape[0]
@@ -249,7 +244,7 @@ class RowScaled:
 @stored_as("Stack")
 @dataclass(frozen=True)
 class Stack:
-    """For a stack of matrices, such as fused experts: the terms of each matrix. At least one has some."""
+    """A term for a stack of matrices, such as fused experts. `slices` has each one's terms; at least one has some."""
 
     slices: "list[list[Term]]"
 
@@ -285,7 +280,7 @@ class Stack:
         return self.each(lambda term: term.scaled(weights))
 
     def _beside(self, tensor: Tensor) -> "Iterator[tuple[Term, Tensor]]":
-        """Each term with its part of `tensor`, whose last axis runs over the elements."""
+        """Pair each term with its part of `tensor`, whose last axis runs over the elements."""
         parts = tensor.chunk(len(self.slices), -1)
         return ((term, part) for terms, part in zip(self.slices, parts, strict=True) for term in terms)
 
@@ -312,13 +307,6 @@ class Stack:
 Term = Dense | Factors | RowScaled | Stack
 
 
-def stacked(a: Term, b: Term) -> Term:
-    """The samples of both, which have the same form."""
-    if isinstance(a, Factors) and isinstance(b, Factors):
-        return Factors(torch.cat([a.left, b.left]), torch.cat([a.right, b.right]), a.height)
-    return Dense(torch.cat([a.dense(), b.dense()]))
-
-
 def dense_sum(terms: Sequence[Term]) -> Tensor:
     if len(terms) == 1:
         return terms[0].dense()
@@ -329,20 +317,18 @@ def dense_sum(terms: Sequence[Term]) -> Tensor:
 
 
 def with_term(terms: Sequence[Term], term: Term) -> list[Term]:
-    """Many terms of one parameter, as from a loop over the samples, are merged as they come."""
+    """Return `terms` with `term` added. Many of them, as from a loop over the samples, are merged as they come."""
     return merge([*terms, term]) if len(terms) >= (1 if isinstance(term, Dense) else 15) else [*terms, term]
 
 
 def is_better_factored(samples: int, kept: int, elements: int) -> bool:
-    """`kept` numbers for each sample against `elements`.
-
-    For a few samples Dense may be twice the size: it saves forming them for each product.
-    """
+    """Whether factors of `kept` numbers for each sample are better than a Dense of `elements`."""
+    # For a few samples Dense may be twice the size: it saves forming them for each product.
     return kept * (2 if samples * elements <= CACHE_ELEMENTS // 4 else 1) <= elements
 
 
 def merge(terms: Sequence[Term]) -> list[Term]:
-    """The sum of `terms` in as few as can hold it, and as one Dense where that is better."""
+    """Return the sum of `terms` in as few as can hold it, and as one Dense where that is better."""
     if len(terms) == 1 and isinstance(terms[0], Dense):
         return list(terms)
     if len(stacks := [term for term in terms if isinstance(term, Stack)]) == len(terms):

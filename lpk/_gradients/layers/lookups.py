@@ -55,10 +55,8 @@ def _bag_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
 
 def _bags(arguments: Arguments, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the words end to end, the place where each of the `count` bags starts, and each word's bag."""
-    words, offsets = arguments["input"].long(), arguments.get("offsets")
-    if words.ndim == 2:
-        offsets = torch.arange(count, device=words.device) * words.shape[1]
-    assert offsets is not None
+    words = arguments["input"].long()
+    offsets = torch.arange(count, device=words.device) * words.shape[1] if words.ndim == 2 else arguments["offsets"]
     words, starts = words.flatten()[: int(offsets[count]) if len(offsets) > count else None], offsets[:count].long()
     return words, starts, torch.searchsorted(starts, torch.arange(len(words), device=words.device), right=True) - 1
 

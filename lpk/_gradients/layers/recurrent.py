@@ -16,7 +16,7 @@ from lpk._gradients.forms.terms import Dense, Factors, Term
 from lpk._gradients.rows.layouts import NO_OWNER, Rows, by_sample
 from lpk._weights import working_dtype
 
-# From the gates' parts due to the input and to the hidden state, and the state: the next state. It is [h] or [h, c].
+# A cell takes the gates' parts due to the input and to h, and the state, [h] or [h, c]. It returns the next state.
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 
 
@@ -44,10 +44,10 @@ RECURRENT = frozenset(_LAYERS | _CELLS)
 
 @dataclass(frozen=True)
 class _Layers:
-    """The arguments of one call. `present` has shape (time, sequences), and says which steps a packed input has."""
+    """The arguments of one call of a whole recurrent module, in torch's order."""
 
     data: Tensor
-    present: Tensor | None
+    present: Tensor | None  # which steps a packed input has: shape (time, sequences)
     state: Any
     weights: Sequence[Tensor]
     has_biases: bool
@@ -59,27 +59,27 @@ class _Layers:
 
     @staticmethod
     def of(args: Sequence[Any]) -> "_Layers":
-        """They are (data, state, weights, ..., batch_first) or, if packed, (data, batch sizes, state, weights, ...)."""
+        """Read (data, state, weights, ..., batch_first) or, if packed, (data, batch sizes, state, weights, ...)."""
         if not isinstance(args[3], list | tuple):
             return _Layers(args[0], None, *args[1:])
         present = torch.arange(int(args[1][0]), device="cpu") < args[1][:, None]
         return _Layers(args[0], present.to(args[0].device), *args[2:])
 
     def by_sequence(self, tensor: Tensor, fill: int = 0) -> Tensor:
-        """From the layout of the input and the output to (sequences, time, ...)."""
+        """Bring `tensor` from the layout of the input and the output to (sequences, time, ...)."""
         if self.present is None:
             return tensor if self.batch_first else tensor.transpose(0, 1)
         padded = tensor.new_full((*self.present.shape, *tensor.shape[1:]), fill)
         return padded.index_put((self.present.to(tensor.device),), tensor).transpose(0, 1)
 
     def as_given(self, tensor: Tensor) -> Tensor:
-        """The inverse of `by_sequence`."""
+        """Bring `tensor` from (sequences, time, ...) back to the layout of the input and the output."""
         if self.present is None:
             return tensor if self.batch_first else tensor.transpose(0, 1)
         return tensor.transpose(0, 1)[self.present]
 
     def dropped(self, tensor: Tensor) -> Tensor:
-        """In the layout in which torch draws the mask."""
+        """Apply the dropout between layers, in the layout in which torch draws its mask."""
         if not self.training or not self.dropout:
             return tensor
         if self.present is None:
@@ -88,7 +88,7 @@ class _Layers:
 
 
 def draws_in_cudnn(function: Any, args: Sequence[Any]) -> bool:
-    """cuDNN keeps the state of its dropout to itself, so such a call cannot be run again."""
+    """Whether a call's dropout is drawn by cuDNN, which keeps its state to itself, so that it cannot be run again."""
     if function not in _LAYERS or not torch.backends.cudnn.is_acceptable(args[0]):
         return False
     layers = _Layers.of(args)
@@ -96,7 +96,7 @@ def draws_in_cudnn(function: Any, args: Sequence[Any]) -> bool:
 
 
 class _LinearMap:
-    """Keeps what went in and what came out, at each use."""
+    """A weight and a bias as a linear map, which keeps what went in and what came out at each use."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.weight, self.bias = weight, bias
@@ -111,7 +111,7 @@ class _LinearMap:
 
 
 class _Unrolled:
-    """`results` are those of the call, and `maps` are all the linear maps that led to them."""
+    """A recurrent call, run step by step. `results` are the call's, and `maps` the linear maps that led to them."""
 
     def __init__(self, function: Any, args: Sequence[Any], dtype: torch.dtype) -> None:
         self._dtype, self.maps = dtype, list[_LinearMap]()
@@ -147,15 +147,9 @@ class _Unrolled:
         return [layers.as_given(sequences), *map(torch.stack, zip(*last_states, strict=True))]
 
     def _direction(
-        self,
-        cell: Cell,
-        layers: _Layers,
-        weights: Sequence[Tensor],
-        inputs: Tensor,
-        state: list[Tensor],
-        reverse: bool,
+        self, cell: Cell, layers: _Layers, weights: Sequence[Tensor], inputs: Tensor, state: list[Tensor], reverse: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """`weights` are those for the input and the hidden state, their biases if any, and a projection if any."""
+        """Run one layer one way. `weights` are the input's and the state's, then any biases, then any projection."""
         end = 4 if layers.has_biases else 2
         of_inputs, of_hidden = self._map(*weights[0:end:2])(inputs).unbind(1), self._map(*weights[1:end:2])
         projection, hidden = self._map(weights[end]) if len(weights) > end else None, {}
@@ -170,10 +164,7 @@ class _Unrolled:
 
 
 def recurrent_weights(function: Any, args: Sequence[Any], place: int, grad: Tensor, rows: Rows) -> dict[int, Term]:
-    """By the `id` of each weight and bias, for `grad` at the result in `place`.
-
-    It is empty if a sequence has several owners.
-    """
+    """Return terms by `id` of weight and bias, for `grad` at result `place`; none if a sequence has several owners."""
     if not rows.before(grad.ndim - 1):
         return {}
     steps = rows.places(grad.shape[:-1])
@@ -186,16 +177,15 @@ def recurrent_weights(function: Any, args: Sequence[Any], place: int, grad: Tens
         return {}
     with torch.enable_grad():
         unrolled = _Unrolled(function, args, dtype := working_dtype(grad.dtype))
-    results, grads = [unrolled.results[place]], [grad.to(dtype)]
     if function is torch.lstm_cell and place == 0 and grad.is_cpu:
         # There h is made from the c that is returned, so what h sends on to c is counted when it arrives at c.
         unrolled.results[1].register_hook(torch.zeros_like)
     outputs = [output for linear in unrolled.maps for output in linear.outputs]
-    found = iter(torch.autograd.grad(results, outputs, grads, materialize_grads=True))
+    found = iter(torch.autograd.grad(unrolled.results[place], outputs, grad.to(dtype), materialize_grads=True))
     terms: dict[int, Term] = {}
     for linear in unrolled.maps:
-        left, right = _over_time([next(found) for _ in linear.outputs]), _over_time(linear.inputs)
-        left, right = by_sample(places, rows.size, left, right)
+        grads = [next(found) for _ in linear.outputs]
+        left, right = by_sample(places, rows.size, _over_time(grads), _over_time(linear.inputs))
         terms[id(linear.weight)] = Factors(left, right, left.shape[2])
         if linear.bias is not None:
             terms[id(linear.bias)] = Dense(left.sum(1))

@@ -5,7 +5,7 @@ A rule runs when its argument is a parameter, or was computed from parameters al
 
 - `arguments` has the call's arguments by name. Those left to their defaults are missing for a function written in C++,
   such as `F.linear`, and present for one written in Python, such as `F.layer_norm`. So read options with `get`.
-- `grad` is the loss's gradient at the call's one output, and has its shape. Like the arguments, it is at least float32.
+- `grad` is the loss's gradient at the call's one output, and has its shape. All floats are float32 or wider.
 - `rows` says which parts of the output belong to each of `rows.size` samples, which need not be along the first axis.
   `rows.before(axis)` checks that earlier axes tell them apart. Then `rows.positions(tensor, width)` regroups a tensor
   with the same leading axes as (samples, positions, width), and `rows.split(tensor)` as (samples, *its axes).
@@ -53,8 +53,8 @@ _SETS_OF_KIND = {
 def register(functions: list[Any], positional: str, kind: str | None = None, **by_argument: Rule) -> None:
     """Give `functions` a rule for each argument that a keyword names. Their other arguments are left to autograd.
 
-    `positional` names the arguments in order, as torch does: "input weight bias". A `kind` puts the functions in the
-    sets above. Most layers need none; "by_token" lets `tokens=True` divide their shares among the tokens.
+    `positional` names the arguments in order, as torch does: "input weight bias". A `kind` of `_SETS_OF_KIND` puts
+    the functions in those sets. Most need none; "by_token" lets `tokens=True` divide their shares among tokens.
     """
     if by_argument:
         RULES.update(dict.fromkeys(functions, FunctionRules(positional.split(), by_argument)))

@@ -21,34 +21,26 @@ from lpk._gradients.layers.registry import spellings
 from lpk._isolation.model import TrackedModel
 from lpk._weights import Weights, working_dtype
 
-
-def _normalizing(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None) -> Tensor:
-    return 1 / input.norm(p, dim, keepdim=True).clamp_min(eps)
-
-
 # For each function that multiplies its first argument by something, that factor from its arguments.
 _FACTORS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(PRODUCTS, lambda input, other: other),
     **dict.fromkeys(spellings("div", "true_divide", "__truediv__"), lambda input, other: 1 / other),
     _torch.weight_norm: lambda v, g, dim=0: g / torch.norm_except_dim(v, 2, dim),
-    F.normalize: _normalizing,
+    F.normalize: lambda input, p=2.0, dim=1, eps=1e-12: 1 / input.norm(p, dim, keepdim=True).clamp_min(eps),
 }
 
 
 @dataclass(frozen=True)
 class _Linearized:
-    """`factor` has an entry for each row, or one for all. `derivatives` has as many rows, for each parameter.
+    """A factor for the rows of a weight, and its derivative with respect to each parameter."""
 
-    In its place, `outer` has the two vectors whose outer product it is, where that is so.
-    """
-
-    factor: Tensor
-    derivatives: Weights
-    outer: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    factor: Tensor  # an entry for each row, or one for all
+    derivatives: Weights  # with as many rows as `factor` has entries
+    outer: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # derivatives that are outer products
 
 
 class Scaling:
-    """A call that gave `scaled` times a factor."""
+    """A call that returned the tensor `scaled` times a factor, which `factor()` computes again."""
 
     def __init__(self, scaled: Tensor, factor: Callable[[], Any]) -> None:
         self.scaled, self._factor = scaled, factor
@@ -57,6 +49,7 @@ class Scaling:
 
     @staticmethod
     def of(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> "Scaling | None":
+        """Return the scaling that a call of `function` was, or None if it was none."""
         if function not in _FACTORS or result.ndim < 2 or not args or kwargs.keys() - {"p", "dim", "eps", "out"}:
             return None
         if function in PRODUCTS and getattr(args[0], "shape", None) != result.shape:
@@ -67,9 +60,9 @@ class Scaling:
         return Scaling(args[0], functools.partial(_FACTORS[function], *args, **kwargs))
 
     def split(self, term: Term, names: Sequence[str], model: TrackedModel) -> tuple[Term, dict[str, Term]] | None:
-        """`term` as it reaches `scaled`, and as it reaches the parameters `names` through the factor.
+        """Return `term` as it reaches `scaled`, and as it reaches the parameters `names` through the factor.
 
-        None unless each row's factor depends on that row of the parameters alone.
+        Return None unless each row's factor depends on that row of the parameters alone.
         """
         if not self._was_tried:
             parameters, self._was_tried = {name: model.parameters[name] for name in names}, True
@@ -119,7 +112,7 @@ def _is_product(tensor: Tensor, a: Tensor, b: Tensor) -> bool:
 
 
 def _as_outer_product(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The derivative of a largest singular value is one."""
+    """Return two vectors whose outer product is `tensor`, if any: a largest singular value has such a derivative."""
     if tensor.ndim < 2:
         return None
     matrix = tensor.reshape(len(tensor), -1).to(working_dtype(tensor.dtype))

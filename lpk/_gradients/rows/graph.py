@@ -15,8 +15,7 @@ import torch
 from lpk import _torch
 from lpk._gradients.rows.layouts import Blocks
 
-# A node, and the number of one of its outputs.
-Edge = tuple[Any, int]
+Edge = tuple[Any, int]  # a node, and the number of one of its outputs
 Shape = Sequence[int]
 # From a node, the samples' axis in its output, that output's shape, and an input's shape and number: the samples' axis
 # in that input, or None.
@@ -29,7 +28,7 @@ _RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsquee
 
 
 class Graph:
-    """`inputs` has each node that the `roots` lead to, with its inputs. A node comes before its inputs' nodes."""
+    """The autograd nodes that `roots` lead to. `inputs` has each with its input edges, before those edges' nodes."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         seen, finished = set(), []
@@ -45,7 +44,7 @@ class Graph:
         self.inputs: dict[Any, tuple[Edge, ...]] = dict(reversed(finished))
 
     def strides(self, known: Mapping[Edge, int | None], size: int) -> dict[Edge, int | None]:
-        """Of each edge that the `known` ones lead to. None stands for one that is not proved."""
+        """Return the stride of each edge that the `known` ones lead to, or None where it is not proved."""
         found: dict[Any, dict[int, int | None]] = {}
         for (node, output), stride in known.items():
             found.setdefault(node, {})[output] = stride
@@ -62,11 +61,11 @@ class Graph:
         return {dtype for node in self.inputs for dtype in _torch.output_dtypes(node)}
 
     def gates(self) -> list[Any]:
-        """The nodes that move nothing, and may set an element's gradient to zero or make two of them cancel."""
+        """Return the nodes that move nothing, and may set an element's gradient to zero or make two of them cancel."""
         return [node for node in self.inputs if re.fullmatch(_GATES, _kind(node.__class__))]
 
     def layers(self) -> list[Any]:
-        """The matrix products and convolutions."""
+        """Return the nodes of matrix products and convolutions."""
         return [node for node in self.inputs if re.fullmatch(_LAYERS, _kind(node.__class__))]
 
     def batch_norms(self) -> list[Any]:
@@ -100,7 +99,7 @@ def _transposed(node: Any, axis: int, shape: Shape, input_shape: Shape, number: 
 
 
 def _along_axes(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
-    """A function of some axes, which it may drop, as `sum` does, or add, as `stack` does."""
+    """Follow the axis through a function of other axes, which it may drop, as `sum` does, or add, as `stack` does."""
     most = max(len(shape), len(input_shape))
     if not (worked_on := _torch.saved_axes(node, "dim", most) or _torch.saved_axes(node, "dims", most)):
         return None
@@ -110,10 +109,6 @@ def _along_axes(node: Any, axis: int, shape: Shape, input_shape: Shape, number: 
     if axis in worked_on:
         return None
     return axis if len(input_shape) == len(shape) else others.index(axis)
-
-
-def _sliced(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
-    return axis  # a slice that leaves the axis as long as it was leaves it alone
 
 
 def _padded(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
@@ -139,11 +134,12 @@ def _recurrent(node: Any, axis: int, shape: Shape, input_shape: Shape, number: i
 
 
 def _image_wise(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
-    return _first_axis(node, axis, shape, input_shape, number) if len(shape) > _image_axes(node.__class__) else None
+    image_axes = int(re.findall(r"(\d)D", _kind(node.__class__))[0])
+    return _first_axis(node, axis, shape, input_shape, number) if len(shape) > image_axes else None
 
 
 def _product(left: int) -> AxisRule:
-    """For a matrix product whose left factor is input number `left`; an earlier input is added to it."""
+    """Return the rule for a matrix product whose left factor is input number `left`; an earlier input is added."""
 
     def rule(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
         if number < left:
@@ -154,6 +150,7 @@ def _product(left: int) -> AxisRule:
     return rule
 
 
+# By the pattern of a node's `_kind`. Nodes that torch tags as pointwise need no entry.
 _RULES: dict[str, AxisRule] = {
     # BatchNorm's statistics count as constant: a sample's share is that of its rows.
     "Expand|ToCopy|Clone|.*Dropout|MaskedFill|PreluKernel|.*BatchNorm.*|LogSigmoid|Hardswish|Rrelu.*": _broadcast,
@@ -162,7 +159,7 @@ _RULES: dict[str, AxisRule] = {
     "Transpose": _transposed,
     "T": lambda node, axis, shape, *_: len(shape) - 1 - axis,
     "Permute": lambda node, axis, shape, *_: _torch.saved_axes(node, "dims", len(shape))[axis],
-    "Slice": _sliced,
+    "Slice": lambda node, axis, *_: axis,  # a slice that leaves the axis as long as it was leaves it alone
     "(Log|Safe)?Softmax|Cum(sum|prod)|(Unsafe)?Split.*|Cat|Stack|Select|Unbind|Flip|Roll|Glu|Sort|Topk": _along_axes,
     "Gather|IndexSelect|Sum|Mean|Prod|Amax|Amin|Max|Min|Logsumexp|Var|Std|Norm|LinalgVectorNorm": _along_axes,
     "ConstantPadNd": _padded,
@@ -178,16 +175,11 @@ _RULES: dict[str, AxisRule] = {
 
 @functools.cache
 def _kind(node_type: type) -> str:
-    """Such as "Mul" for `MulBackward0`. A function written in Python may do anything, whatever it is called."""
+    """Return "Mul" for `MulBackward0`, and "" for a function written in Python, which may do anything."""
     name = node_type.__name__
     if issubclass(node_type, torch.autograd.function.BackwardCFunction) and name != "SyncBatchNormBackward":
         return ""
     return re.sub(r"Backward\d*$", "", name)
-
-
-@functools.cache
-def _image_axes(node_type: type) -> int:
-    return int(re.findall(r"(\d)D", _kind(node_type))[0])
 
 
 @functools.cache

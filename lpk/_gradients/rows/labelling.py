@@ -17,9 +17,9 @@ from lpk._weights import rounding_tolerance, working_dtype
 def labelled_rows(
     plain: Sequence[Tensor], weighted: Callable[[Tensor], Sequence[Tensor]], size: int, narrow_range: bool
 ) -> list[Rows | None]:
-    """For each tensor its rows, or None if one of them has several owners.
+    """Return the `Rows` of each of some tensors, or None for a tensor in which a row has several owners.
 
-    `plain` are their gradients, and `weighted(weights)` gives those under weights for the `size` losses.
+    `plain` are the tensors' gradients, and `weighted(weights)` gives those under weights for the `size` losses.
     `narrow_range` says that float16 is on the way, where large weights would overflow.
     """
     base = 4 if narrow_range else 32
@@ -30,23 +30,27 @@ def labelled_rows(
         for number, (grad, scaled) in enumerate(zip(plain, grads, strict=True)):
             if number in mixed or (digits := _digits(grad, scaled, base)) is None:
                 mixed.add(number)
+            elif (lower := owners[number]) is None:
+                owners[number] = digits
             else:
-                owners[number] = _with_digit(owners[number], digits, place_value)
+                unowned = (lower == NO_OWNER) | (digits == NO_OWNER)
+                owners[number] = (lower + place_value * digits).masked_fill(unowned, NO_OWNER)
         place_value *= base
     return [
-        None if number in mixed or found is None else _rows(found, grad.shape, size)
+        None if number in mixed or found is None else _simplest_rows(found, grad.shape, size)
         for number, (found, grad) in enumerate(zip(owners, plain, strict=True))
     ]
 
 
 def _digits(plain: Tensor, weighted: Tensor, base: int) -> Tensor | None:
-    """The exponent by which each row was scaled, or NO_OWNER where it has no gradient; broadcastable to `plain`.
+    """Return the exponent that scaled each row, or NO_OWNER where it has no gradient; broadcastable to `plain`.
 
-    A row is a line along the last axis or, where samples share those, a single element.
+    A row is a line along the last axis or, where samples share those, one element. If neither fits, return None.
     """
     limits = torch.finfo(plain.dtype)
     tolerance, underflow = 4 * rounding_tolerance(limits.eps), limits.tiny * limits.eps
-    plain, weighted = (_finite(grad.to(working_dtype(grad.dtype))) for grad in (plain, weighted))
+    widened = (grad.to(working_dtype(grad.dtype)) for grad in (plain, weighted))
+    plain, weighted = (grad if grad.sum().isfinite() else grad.nan_to_num(0, 0, 0) for grad in widened)
     for largest in (_largest_in_row, Tensor.abs):
         plain_size, weighted_size = largest(plain), largest(weighted)
         owned = plain_size > 16 * underflow
@@ -60,23 +64,13 @@ def _digits(plain: Tensor, weighted: Tensor, base: int) -> Tensor | None:
     return None
 
 
-def _finite(grad: Tensor) -> Tensor:
-    return grad if grad.sum().isfinite() else grad.nan_to_num(0, 0, 0)
-
-
 def _largest_in_row(grad: Tensor) -> Tensor:
-    """Without a temporary of the gradient's size."""
+    """Return the largest absolute value along the last axis, without a temporary of the gradient's size."""
     return torch.maximum(grad.amax(-1, keepdim=True), -grad.amin(-1, keepdim=True))
 
 
-def _with_digit(owners: Tensor | None, digits: Tensor, place_value: int) -> Tensor:
-    if owners is None:
-        return digits
-    return (owners + place_value * digits).masked_fill((owners == NO_OWNER) | (digits == NO_OWNER), NO_OWNER)
-
-
-def _rows(owners: Tensor, shape: torch.Size, size: int) -> Rows | None:
-    """With as few axes as tell the samples apart, and as blocks if that is what they are."""
+def _simplest_rows(owners: Tensor, shape: torch.Size, size: int) -> Rows | None:
+    """Return `owners` as `Rows`, with as few axes as tell the samples apart, and as blocks if that is what they are."""
     if owners.max() >= size:
         return None
     while owners.ndim:

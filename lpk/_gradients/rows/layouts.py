@@ -15,13 +15,13 @@ NO_OWNER = -1
 
 
 def places_within(groups: Tensor) -> Tensor:
-    """For each entry of `groups`, how many before it are of the same group."""
+    """Count, for each entry of `groups`, how many before it are of the same group."""
     counts = groups.bincount()
     return groups.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[groups]
 
 
 class Rows(ABC):
-    """The parts of a tensor that belong to each of `size` samples."""
+    """Says which parts of a tensor, and of any with the same leading axes, belong to each of `size` samples."""
 
     size: int
 
@@ -31,22 +31,22 @@ class Rows(ABC):
 
     @abstractmethod
     def split(self, tensor: Tensor) -> Tensor:
-        """With a new first axis: entry i is sample i's part of `tensor`, with all of its axes."""
+        """Return `tensor` with a new first axis, whose entry i is sample i's part, with all of its axes."""
 
     @abstractmethod
     def only(self, tensor: Tensor, sample: int) -> Tensor:
-        """`tensor` with every other sample's part set to zero."""
+        """Return `tensor` with the parts of all but `sample` set to zero."""
 
     @abstractmethod
     def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term | None:
-        """Each sample's part summed to `shape`, which has as many axes."""
+        """Sum each sample's part to `shape`, which has as many axes. Return None if that has no closed form."""
 
     @abstractmethod
     def owners(self, shape: Sequence[int]) -> Tensor:
-        """Each entry's sample in the batch, or NO_OWNER, for leading axes of `shape` that tell the samples apart."""
+        """Return each entry's sample in the batch, or NO_OWNER, for leading axes `shape` that tell samples apart."""
 
     def places(self, shape: Sequence[int]) -> Tensor:
-        """`owners`, counted among these `size` samples."""
+        """Return `owners`, but numbered among these `size` samples, which may be fewer than the batch has."""
         return self.owners(shape)
 
     def leaves_out(self, tensor: Tensor) -> bool:
@@ -54,17 +54,17 @@ class Rows(ABC):
         return False
 
     def spread(self, tensor: Tensor) -> Tensor:
-        """From an entry for each of these samples to one for each of the batch's, with zeros for those absent."""
+        """Widen the first axis from these samples to all of the batch's, with zeros for those absent."""
         return tensor
 
     def positions(self, tensor: Tensor, width: int) -> Tensor:
-        """Shape (size, positions, width), for a tensor whose last axes hold `width` features."""
+        """Regroup a tensor whose last axes hold `width` features, into shape (size, positions, width)."""
         return self.split(tensor).reshape(self.size, -1, width)
 
 
 @dataclass(frozen=True)
 class Blocks(Rows):
-    """Along `axis`, the samples take turns with `run` entries each. With no axis, all belongs to the one sample."""
+    """Rows where samples take turns along `axis`, with `run` entries each. With no axis, one sample has all."""
 
     size: int
     axis: int | None = None
@@ -72,7 +72,7 @@ class Blocks(Rows):
 
     @staticmethod
     def at(shape: Sequence[int], stride: int, size: int) -> "Blocks | None":
-        """For a tensor whose element number e belongs to sample (e // stride) % size, if one axis shows that."""
+        """Return the blocks where element number e is sample (e // stride) % size's, or None if no axis shows that."""
         below = 1
         for axis in reversed(range(len(shape))):
             if stride % below == 0 and shape[axis] * below % (stride * size) == 0:
@@ -120,7 +120,7 @@ class Blocks(Rows):
 
 
 class Labelled(Rows):
-    """`owners` covers a tensor's first axes, and names each row's sample among `batch_size`, or NO_OWNER.
+    """Rows given by `owners`, which covers a tensor's first axes and has each row's sample in the batch, or NO_OWNER.
 
     Only samples that own a row count towards `size`. Their parts are padded with zeros to the longest.
     """
@@ -139,9 +139,8 @@ class Labelled(Rows):
         counts = places.bincount(minlength=self.size)[: self.size]
         steps = torch.arange(int(counts.max()), device=places.device)
         padding, starts = steps >= counts[:, None], counts.cumsum(0) - counts
-        return places.argsort(stable=True)[
-            (starts[:, None] + steps).masked_fill(padding, 0)
-        ], padding.flatten().nonzero()[:, 0]
+        rows = places.argsort(stable=True)[(starts[:, None] + steps).masked_fill(padding, 0)]
+        return rows, padding.flatten().nonzero()[:, 0]
 
     def before(self, axis: int) -> bool:
         return self._axes <= axis
@@ -185,7 +184,7 @@ class Labelled(Rows):
 
 
 def by_sample(places: Tensor, size: int, *tensors: Tensor) -> list[Tensor]:
-    """Each of `tensors` in the shape (size, positions, width). `places` has the samples along their first axis."""
+    """Regroup `tensors` into shape (size, positions, width). `places` names the samples along their first axis."""
     if torch.equal(places, torch.arange(size, device=places.device)):
         return [tensor.reshape(size, -1, tensor.shape[-1]) for tensor in tensors]
     if not (rows := Labelled(places.to(tensors[0].device), size)).size:

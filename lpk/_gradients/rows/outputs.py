@@ -12,14 +12,11 @@ from lpk import _torch
 
 
 class OutputKey(NamedTuple):
-    """What stays the same about an output from pass to pass.
+    """What stays the same about an output from pass to pass."""
 
-    `maker` is a torch function or a module's name, and `place` says which of its outputs this is.
-    """
-
-    maker: Any
+    maker: Any  # a torch function, or a module's name
     parameters: tuple[str, ...]
-    place: Any
+    place: Any  # which of the maker's outputs this is
     ndim: int
 
 
@@ -33,8 +30,7 @@ class TracedOutput:
 
     @staticmethod
     def of(tensor: Tensor, key: OutputKey, sources: Collection[int]) -> "TracedOutput":
-        node = tensor.grad_fn
-        if type(node).__name__ == "ToCopyBackward0" and node is not None:
+        if (node := tensor.grad_fn) is not None and type(node).__name__ == "ToCopyBackward0":
             # Mixed precision hands back a cast of the output, while the loss may have been taken from the original.
             original, position = node.next_functions[0]
             if original is not None and original.next_functions:

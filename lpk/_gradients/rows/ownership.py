@@ -14,7 +14,7 @@ from lpk._gradients.rows.outputs import TracedOutput
 
 
 class RowOwners:
-    """For some `outputs` on the way to `losses`. Those that the losses do not depend on are left out of everything.
+    """Finds the `Rows` and the gradients of `outputs`, leaving out those that `losses` do not depend on.
 
     With `for_other_losses`, the rows are to serve another loss too, which may have a gradient where these have none, as
     beyond a hinge. They are then labelled with such gates made to leak.
@@ -27,23 +27,24 @@ class RowOwners:
         self.outputs = [output for output in outputs if output.edge.node in self.graph.inputs and output.shape.numel()]
 
     def hold_statistics(self) -> None:
-        """In training mode BatchNorm mixes the samples' gradients. From now on they pass through it unchanged."""
+        """Let gradients pass BatchNorm unchanged from now on, since in training mode it mixes the samples' ones."""
         for node in self.graph.batch_norms():
             node.register_hook(_unmixed)
 
     def _gradients(self, outputs: list[TracedOutput], weights: Tensor) -> dict[TracedOutput, Tensor]:
-        """At the outputs alone: autograd skips those of the weights, a third of its work."""
+        """Return the weighted losses' gradients at `outputs` alone. That spares autograd a third of its work."""
         edges, weights = [output.edge for output in outputs], weights.to(self.losses)
         grads = torch.autograd.grad(self.losses, edges, weights, retain_graph=True, allow_unused=True) if edges else ()
         return {o: grad.to_dense().reshape(o.shape) for o, grad in zip(outputs, grads, strict=True) if grad is not None}
 
     @cached_property
     def gradients(self) -> dict[TracedOutput, Tensor]:
-        """Of the sum of the losses."""
+        """The gradient of the sum of the losses at each output."""
         return self._gradients(self.outputs, torch.ones_like(self.losses))
 
     @cached_property
     def proved(self) -> dict[TracedOutput, Blocks]:
+        """The rows of those outputs for which the graph alone proves them."""
         if (size := len(self.losses)) == 1:
             return dict.fromkeys(self.outputs, Blocks(1))
         strides = self.graph.strides({self._root[:2]: 1}, size)
@@ -52,7 +53,7 @@ class RowOwners:
 
     @cached_property
     def rows(self) -> dict[TracedOutput, Rows | None]:
-        """None for an output in which a row has several owners."""
+        """The rows of each output, or None for one in which a row has several owners."""
         if len(self.proved) == len(self.outputs):
             return dict(self.proved)
         handles = [node.register_hook(_leaking) for node in self.graph.gates()] if self._for_other_losses else []
@@ -75,7 +76,7 @@ def _unmixed(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) 
 
 
 def _leaking(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    """A hook that lets some gradient past a node. All of it, and no more, might cancel where the true one does not."""
+    """Let some gradient past a node, as a hook. All of it, and no more, might cancel where the true one does not."""
     arrived = outputs[0]
 
     def leaked(grad: Tensor | None, share: float) -> Tensor | None:

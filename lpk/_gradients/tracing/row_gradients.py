@@ -16,7 +16,7 @@ from lpk._isolation.model import TrackedModel
 
 @dataclass(frozen=True)
 class _EachRow(Blocks):
-    """Has the rules take each line along the last axis for a sample. `axis` is the last but one."""
+    """Rows that make the rules take each line along the last axis for a sample. `axis` is the last but one."""
 
     def before(self, axis: int) -> bool:
         return self.axis == axis - 1
@@ -25,7 +25,7 @@ class _EachRow(Blocks):
         return tensor.reshape(self.size, 1, width)
 
     def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term:
-        """A tensor that differs from row to row, such as a table of positions, gets a gradient in one of its own."""
+        """Sum each row to `shape`. A tensor with a row for each position gets the gradient in that row alone."""
         rows = tensor.sum_to_size(*tensor.shape[:-1], shape[-1]).reshape(self.size, -1)
         if (height := torch.Size(shape[:-1]).numel()) == 1:
             return Dense(rows)
@@ -36,18 +36,17 @@ class _EachRow(Blocks):
 def row_gradients(
     call: LayerCall, grad: Tensor, model: TrackedModel, names: Collection[str]
 ) -> Iterator[tuple[str, Term]]:
-    """For those of the parameters `names` that have a closed form. `grad` arrived at the call's output."""
+    """Yield each of the parameters `names` that has a closed form, with its term. `grad` is at the call's output."""
     if call.function not in FEATURES_LAST or grad.ndim < 2:
         return
     keys = [key for key, source in call.sources.items() if len(source.names) == 1 and source.names[0] in names]
     for key, term in call.by_rules(keys, grad, _EachRow(grad.shape[:-1].numel(), grad.ndim - 2)).items():
-        source = call.sources[key]
-        if (own := _of_parameter(source, term, model)) is not None:
-            yield source.names[0], own
+        if (own := _of_parameter(call.sources[key], term, model)) is not None:
+            yield call.sources[key].names[0], own
 
 
 def _of_parameter(source: ParameterSource, term: Term, model: TrackedModel) -> Term | None:
-    """`closed_form`, except that a matrix stays factored: there are too many rows to form one for each."""
+    """Return `closed_form`, except that a matrix stays factored: there are too many rows to form one for each."""
     if source.is_parameter or not isinstance(term, Factors):
         return closed_form(source, term, model)
     if not term.one_hot:

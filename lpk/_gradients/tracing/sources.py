@@ -16,22 +16,18 @@ from lpk._isolation.model import TrackedModel
 
 @dataclass(frozen=True)
 class ParameterSource:
-    """A parameter, or a tensor computed from the parameters `names` alone: a transpose, a position table, a norm.
-
-    `is_parameter` also holds for a cast or a copy. `index` is set for rows looked up in an embedding.
-    `scaling` is set for another tensor times a factor, and `scaled` if that tensor is a source too.
-    """
+    """A parameter, or a tensor computed from the parameters `names` alone: a transpose, a position table, a norm."""
 
     tensor: Tensor
     names: tuple[str, ...]
-    is_parameter: bool = False
-    index: Tensor | None = None
-    scaling: Scaling | None = None
-    scaled: "ParameterSource | None" = None
+    is_parameter: bool = False  # it also holds for a cast or a copy
+    index: Tensor | None = None  # set if the tensor is these rows, looked up in an embedding
+    scaling: Scaling | None = None  # set if the tensor is another one times a factor
+    scaled: "ParameterSource | None" = None  # set if that other tensor is a source too
 
 
 def parameter_terms(source: ParameterSource, term: Term, model: TrackedModel) -> Iterator[tuple[str, Term, bool]]:
-    """From a source's per-sample gradients to each parameter's name, its own, and whether a closed form gave them."""
+    """Take a source's `term` to its parameters. Yield each one's name, its term, and whether a closed form gave it."""
     if (direct := closed_form(source, term, model)) is not None:
         yield source.names[0], direct, True
     elif source.scaling and (parts := source.scaling.split(term, source.names, model)):
@@ -43,7 +39,7 @@ def parameter_terms(source: ParameterSource, term: Term, model: TrackedModel) ->
 
 
 def closed_form(source: ParameterSource, term: Term, model: TrackedModel) -> Term | None:
-    """Per-sample gradients of a source as those of its one parameter, where that needs no autograd."""
+    """Return a source's `term` as a term of its one parameter, or None where that needs autograd."""
     if source.is_parameter:
         return term
     tensor, parameter = source.tensor, model.parameters[source.names[0]]
@@ -62,7 +58,7 @@ def closed_form(source: ParameterSource, term: Term, model: TrackedModel) -> Ter
 
 
 def factored_form(source: ParameterSource, term: Factors, model: TrackedModel) -> Term | None:
-    """The same for what can stay factored: a matrix's transpose, some of its rows, or one matrix of a stack."""
+    """Return `closed_form` for what can stay factored: a matrix's transpose, some of its rows, or one of a stack."""
     tensor, parameter, offset = source.tensor, model.parameters[source.names[0]], offset_in(source, model)
     if offset is None or term.one_hot or tensor.ndim != 2:
         return None
@@ -82,7 +78,7 @@ def factored_form(source: ParameterSource, term: Factors, model: TrackedModel) -
 
 
 def offset_in(source: ParameterSource, model: TrackedModel) -> int | None:
-    """Where the source begins in its parameter, if it is a view of it."""
+    """Return the element of its parameter at which a source begins, or None if it is no view of it."""
     parameter = model.parameters[source.names[0]]
     if _torch.view_base(source.tensor) is not parameter or not parameter.is_contiguous():
         return None
@@ -90,7 +86,7 @@ def offset_in(source: ParameterSource, model: TrackedModel) -> int | None:
 
 
 def _pull_back(source: ParameterSource, term: Term, model: TrackedModel) -> dict[str, Term]:
-    """The same by autograd: for many samples at once, or else a sample at a time."""
+    """Take a source's `term` to its parameters by autograd: for many samples at once, or else a sample at a time."""
     tensor, parameters = source.tensor, {name: model.parameters[name] for name in source.names}
 
     def grads(rows: slice) -> Tensor:
