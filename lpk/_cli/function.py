@@ -20,9 +20,9 @@ from lpk._data.batches import Batch
 from lpk._data.loaders import FetchedBatch, LoaderListener
 from lpk._errors import LossFailed, LPKError
 from lpk._gradients.engine import Engine
-from lpk._isolation.sandbox import PRESENT
+from lpk._interrupts import interruptible
 from lpk._run.figures import Source
-from lpk._samples.cutting import sized
+from lpk._samples.cutting import Cutter
 from lpk.bounds._drawing import ids_drawn_on, places_drawn
 
 SAMPLES, STEPS = 128, 30
@@ -112,7 +112,7 @@ def _subsample(engine: Engine, data: Any, what: str, samples: int) -> tuple[Subs
     if isinstance(data, Dataset):
         data = DataLoader(data, samples)
     if not isinstance(data, DataLoader):
-        batch = sized(engine.sandbox, data, what, PRESENT)
+        batch = Cutter(engine, what).sized(data)
         rows = places_drawn(batch.size, samples if batch.cuttable else batch.size)
         drawn, total = Subsample([batch.take(rows) if batch.cuttable else batch], rows), batch.size
     elif ids := ids_drawn_on(data):
@@ -132,7 +132,8 @@ def _fetched(engine: Engine, loader: DataLoader[Any], rows: np.ndarray, what: st
     lists = [own.tolist() for own in np.array_split(rows, max(1, len(rows) // size))]  # never a last batch of one
     order: dict[str, Any] = {"batch_sampler": lists} if loader.batch_sampler else {"batch_size": None, "sampler": lists}
     listener = LoaderListener(DataLoader(loader.dataset, collate_fn=loader.collate_fn, **order))
-    found = listener.listening(lambda: [listener.identify(data, lambda: 0) for data in listener.loader])
+    with listener.listening(), interruptible():
+        found = [listener.identify(data, lambda: 0) for data in listener.loader]
     pieces = [_in_order(engine, fetched, what) for fetched in found if fetched is not None]
     return Subsample([batch for batch, _ in pieces], np.concatenate([own for _, own in pieces] or [rows[:0]]))
 
@@ -140,7 +141,7 @@ def _fetched(engine: Engine, loader: DataLoader[Any], rows: np.ndarray, what: st
 def _in_order(engine: Engine, fetched: FetchedBatch, what: str) -> tuple[Batch, np.ndarray]:
     if fetched.mistake is not None:
         raise fetched.mistake
-    batch, rows = sized(engine.sandbox, fetched.data, what, PRESENT), fetched.ids.numpy()
+    batch, rows = Cutter(engine, what).sized(fetched.data), fetched.ids.numpy()
     if batch.size != len(rows):
         raise LPKError(f"A batch of {len(rows)} samples from {what} has {batch.size} losses; it needs one for each.")
     return (batch.take(rows.argsort()), np.sort(rows)) if batch.cuttable else (batch, rows)
@@ -149,7 +150,7 @@ def _in_order(engine: Engine, fetched: FetchedBatch, what: str) -> tuple[Batch, 
 def _first_of_stream(engine: Engine, loader: DataLoader[Any], what: str, samples: int) -> Subsample:
     batches, count = list[Batch](), 0
     for item in loader:
-        batch = sized(engine.sandbox, item, what, PRESENT)
+        batch = Cutter(engine, what).sized(item)
         size = min(batch.size, samples - count) if batch.cuttable else batch.size
         if size == 1 and batches and batches[0].size > 1:  # BatchNorm refuses a last batch of one
             break

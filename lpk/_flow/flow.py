@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from lpk._data.batches import LossFn
 from lpk._errors import LPKError, NotFinite, require_choice, require_count, require_fraction
 from lpk._flow.field import FlowField
-from lpk._flow.integrals import Integrals
+from lpk._flow.integrals import FlowIntegrals
 from lpk._flow.kinked import KinkedSolver
-from lpk._flow.smooth import Kinked, SmoothSolver
+from lpk._flow.smooth import KinkFound, SmoothSolver
 from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.own_work import own_work
@@ -62,7 +62,7 @@ def gradient_flow(
         if batch_size is not None and batch_size > training.size:
             raise LPKError(f"batch_size is {batch_size}, and train has only {training.size} samples.")
         field = FlowField(training, training if isinstance(probes, str) else SampleSet(engine, probes, "probes"))
-        integrals = Integrals(field, PartSplit.chosen(patterns, field.probes, PRESENT), kernel, len(grid))
+        integrals = FlowIntegrals(field, PartSplit.chosen(patterns, field.probes, PRESENT), kernel, len(grid))
         with progress_bar(progress, "gradient flow", total=grid[-1], unit="t", unit_scale=True) as bar:
             notes, stopped = _solve(field, integrals, grid, _batches(training.size, batch_size, seed), rtol, bar)
         run = integrals.result("flow" if batch_size is None else "stochastic flow", rtol, notes, stopped, fingerprint)
@@ -73,7 +73,7 @@ def gradient_flow(
 
 
 def _solve(
-    field: FlowField, integrals: Integrals, times: list[float], batches: Iterator[np.ndarray], rtol: float, bar: Any
+    field: FlowField, integrals: FlowIntegrals, times: list[float], batches: Iterator[np.ndarray], rtol: float, bar: Any
 ) -> tuple[dict[str, int], str | None]:
     """Follow the flow through `times`, into `integrals`. Returns what was noticed, and why it stopped early."""
     start, notes = integrals.last, {}
@@ -84,7 +84,7 @@ def _solve(
         while integrals.last.time < stop:
             try:
                 integrals.book(solver.advance(integrals.last, stop))
-            except Kinked:
+            except KinkFound:
                 solver, notes = KinkedSolver(field, start, smooth.time_scale, rtol), {"kinks": interval}
             except NotFinite:
                 integrals.close_row()

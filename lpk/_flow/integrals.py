@@ -18,7 +18,7 @@ from lpk._path.result import ProbeFigures, RunOrigin, build_run
 from lpk._run.run import Run
 
 
-class Integrals:
+class FlowIntegrals:
     """Sums contributions, the kernel and the history over a flow's panels. `last` is the latest panel booked."""
 
     def __init__(self, field: FlowField, split: PartSplit, kernel: str, times: int) -> None:

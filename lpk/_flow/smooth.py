@@ -22,7 +22,7 @@ _MOST_NARROW_ERRORS = 100  # beyond these, narrowing is not working: the gradien
 _ZOOMS = 5  # a bend that is still sharp at 4**-5 of a narrow panel is a kink
 
 
-class Kinked(Exception):
+class KinkFound(Exception):
     """The velocity jumps along the path, or for another reason no panel will be exact."""
 
 
@@ -47,12 +47,12 @@ class SmoothSolver:
             if (panel := self._try_panel(last, stop, velocity)) is not None:
                 return panel
             if self._narrow_errors > _MOST_NARROW_ERRORS:
-                raise Kinked
+                raise KinkFound
             if self._width < _NARROW * elapsed:
                 if self._jumps(last.weights, _NARROW * elapsed * velocity):
-                    raise Kinked
+                    raise KinkFound
                 self._rounding = self._measured_rounding(last)
-        raise Kinked if velocity.isfinite().all() and self._narrow_errors else NotFinite
+        raise KinkFound if velocity.isfinite().all() and self._narrow_errors else NotFinite
 
     def _jumps(self, weights: Tensor, step: Tensor) -> bool:
         """Whether the velocity jumps on a short straight line.

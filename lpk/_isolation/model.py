@@ -52,12 +52,6 @@ class TrackedModel:
     def buffers(self) -> dict[str, Tensor]:
         return {name: slots[key] for name, slots, key in self.buffer_slots()}
 
-    def undoing(self, work: Any) -> Any:
-        from lpk._isolation.borrowing import borrowed
-
-        with borrowed(self):
-            return work()
-
 
 class IsolatedModel(TrackedModel):
     """The model as a sandbox hands it out, with the `loss_fn` to call on it. Nothing done to it reaches training."""

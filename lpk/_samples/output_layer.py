@@ -7,7 +7,7 @@ from torch import nn
 
 from lpk._data.batches import Batch
 from lpk._errors import is_out_of_memory
-from lpk._gradients.layers.rules import ELEMENTWISE, MATRIX_PRODUCTS
+from lpk._gradients.layers.registry import ELEMENTWISE, MATRIX_PRODUCTS
 from lpk._gradients.rows.graph import Graph
 from lpk._gradients.tracing.calls import LayerCall
 from lpk._gradients.tracing.interception import listening

@@ -22,7 +22,7 @@ from lpk._run.bound import Bound, confidence_term, outside_unit_interval
 from lpk._samples.cutting import Cutter
 from lpk.bounds._drawing import drawn
 from lpk.bounds._line import FIRST_NODES, MOST_NODES, Line
-from lpk.bounds._spread import Spread, standard_error
+from lpk.bounds._spread import GradientSpread, standard_error
 from lpk.bounds._start import has_changed_buffers, moved_parameters, without_wrapper
 
 _UNMOVED = "start equals the present weights; if the model was trained, start was copied too late"
@@ -116,7 +116,7 @@ class _Measured:
     """What the line gives for some samples of a set of `size`: losses at both ends, and what the identity misses."""
 
     size: int
-    spread: Spread
+    spread: GradientSpread
     initial: Tensor
     final: Tensor
     residual: Tensor
@@ -127,7 +127,7 @@ class _Measured:
 
 
 def _measured(engine: Engine, line: Line, train: Any, samples: int, progress: bool) -> _Measured:
-    cutter, spread, figures = Cutter(engine, "train"), Spread(line.delta, engine.max_elements), []
+    cutter, spread, figures = Cutter(engine, "train"), GradientSpread(line.delta, engine.max_elements), []
     size, batches = drawn(engine, cutter, train, samples)
     pieces = (piece for batch in batches for _, piece in cutter.pieces(batch, cutter.length(batch, FIRST_NODES)))
     with progress_bar(progress, "chord", total=min(size, samples), unit="sample") as bar:

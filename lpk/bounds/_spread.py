@@ -9,7 +9,7 @@ from lpk._gradients.forms.gradients import Gradients
 from lpk._weights import Weights
 
 
-class Spread:
+class GradientSpread:
     """The sum over parameters l of |delta_l| sqrt(tr Cov phi_l), for the gradients phi that are added."""
 
     def __init__(self, delta: Weights, max_elements: int) -> None:

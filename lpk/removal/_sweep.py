@@ -16,7 +16,7 @@ from lpk._errors import LPKError
 from lpk._gradients.forms.terms import spans
 from lpk._interrupts import uninterrupted
 from lpk._memory import Budget
-from lpk._optimizers.known_optimizers import SteppedParameter
+from lpk._optimizers.registry import SteppedParameter
 from lpk._recording.batch_recording import BatchRecording, checking
 from lpk._recording.batch_step import BatchStep, RecordedPass
 from lpk._torch import patches

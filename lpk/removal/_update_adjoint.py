@@ -16,13 +16,14 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from lpk._errors import LPKError
-from lpk._optimizers import known_optimizers as known
-from lpk._optimizers.known_optimizers import SteppedParameter
 from lpk._optimizers.preconditioner import Update
+from lpk._optimizers.registry import SteppedParameter
+from lpk._optimizers.rules.adam import adam, adamw
+from lpk._optimizers.rules.sgd import sgd
 from lpk._recording.batch_step import Clip
 from lpk._weights import Weights
 
-_RULES = {optim.SGD: known.sgd, optim.Adam: known.adam, optim.AdamW: known.adamw}
+_RULES = {optim.SGD: sgd, optim.Adam: adam, optim.AdamW: adamw}
 
 
 def require_differentiable(kinds: list[str]) -> None:

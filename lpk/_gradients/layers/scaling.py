@@ -18,6 +18,7 @@ from lpk._gradients.forms.products import row_products
 from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Term
 from lpk._gradients.layers.elementwise import PRODUCTS
 from lpk._gradients.layers.registry import spellings
+from lpk._isolation.borrowing import borrowed
 from lpk._isolation.model import TrackedModel
 from lpk._weights import Weights, working_dtype
 
@@ -66,7 +67,8 @@ class Scaling:
         """
         if not self._was_tried:
             parameters, self._was_tried = {name: model.parameters[name] for name in names}, True
-            self._linearized = model.undoing(lambda: self._linearize(parameters))
+            with borrowed(model):
+                self._linearized = self._linearize(parameters)
         if (found := self._linearized) is None:
             return None
         factor, through = found.factor.to(term.like), dict[str, Term]()

@@ -12,7 +12,7 @@ from lpk._data.batches import map_tensors, tensor_arguments, tensors
 from lpk._gradients.forms.terms import Term
 from lpk._gradients.general import one_by_one
 from lpk._gradients.layers.recurrent import RECURRENT, draws_in_cudnn, recurrent_weights
-from lpk._gradients.layers.rules import RULES
+from lpk._gradients.layers.registry import RULES
 from lpk._gradients.rows.layouts import Rows
 from lpk._gradients.tracing.sources import ParameterSource, parameter_terms
 from lpk._interrupts import interruptible

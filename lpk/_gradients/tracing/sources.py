@@ -11,6 +11,8 @@ from lpk import _torch
 from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, Stack, Term
 from lpk._gradients.general import all_at_once, one_by_one
 from lpk._gradients.layers.scaling import Scaling
+from lpk._interrupts import interruptible
+from lpk._isolation.borrowing import borrowed
 from lpk._isolation.model import TrackedModel
 
 
@@ -92,10 +94,8 @@ def _pull_back(source: ParameterSource, term: Term, model: TrackedModel) -> dict
     def grads(rows: slice) -> Tensor:
         return term.take(rows).dense().view(-1, *tensor.shape).to(tensor.dtype)
 
-    def work() -> dict[str, Dense]:
+    with borrowed(model), interruptible():
         with suppress(RuntimeError):  # not every operation can be batched; a real fault comes up again
             if len(term) * max(t.numel() for t in (tensor, *parameters.values())) <= CACHE_ELEMENTS:
-                return all_at_once(parameters, tensor, grads(slice(None)))
-        return one_by_one(parameters, lambda sample: (tensor, grads(slice(sample, sample + 1))[0]), len(term))
-
-    return dict(model.undoing(work))
+                return dict(all_at_once(parameters, tensor, grads(slice(None))))
+        return dict(one_by_one(parameters, lambda sample: (tensor, grads(slice(sample, sample + 1))[0]), len(term)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lpk import _torch
 from lpk._data.batches import leaves, map_tensors, tensor_arguments, tensors
-from lpk._gradients.layers.rules import BROADCASTS, RULES
+from lpk._gradients.layers.registry import BROADCASTS, RULES
 from lpk._gradients.layers.scaling import Scaling
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
 from lpk._gradients.tracing.calls import LayerCall

@@ -13,7 +13,8 @@ from torch import Tensor
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.terms import spans
 from lpk._memory import require_disk
-from lpk._optimizers.preconditioner import Adjoint, Diagonal, Preconditioner
+from lpk._optimizers.adjoint import Adjoint
+from lpk._optimizers.preconditioner import Diagonal, Preconditioner
 from lpk._path.ledger.credits import Credits
 from lpk._path.spill import SpillList, size_of
 from lpk._path.step_record import Shares
