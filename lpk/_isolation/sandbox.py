@@ -75,7 +75,7 @@ class Sandbox:
             autocast(model.device, None),
             patches.direct_checkpoints,
             patches.uncompiled(),
-            patches.without_cudnn if uses_cudnn else nullcontext(),
+            patches.unfused_recurrence if uses_cudnn else nullcontext(),
         ):
             if not self._must_borrow:
                 twin = self._twin or Twin(model.module, largest)

@@ -122,28 +122,14 @@ def uncompiled() -> AbstractContextManager[None]:
 
 
 @SharedPatch
-def without_cudnn() -> Iterator[None]:
-    """cuDNN's recurrent layers refuse a backward pass in eval mode, and have no second derivative."""
-    with _switched_off(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled):
-        yield
-
-
-@SharedPatch
-def without_mkldnn() -> Iterator[None]:
-    """MKL-DNN's recurrent layers have no second derivative."""
-    with _switched_off(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled):
-        yield
-
-
-@contextmanager
-def _switched_off(read: Callable[[], bool], write: Callable[[bool], None]) -> Iterator[None]:
-    """torch's public `flags` blocks would reset all the other switches of a backend too."""
-    was_on = read()
-    write(False)
-    try:
-        yield
-    finally:
-        write(was_on)
+def unfused_recurrence() -> Iterator[None]:
+    """The fused kernels of recurrent layers have no second derivative, and cuDNN's no backward pass in eval mode."""
+    cudnn, mkldnn = torch.backends.cudnn.enabled, torch._C._get_mkldnn_enabled()
+    torch._C._set_cudnn_enabled(False)  # torch's public `flags` blocks would reset a backend's other switches too
+    torch._C._set_mkldnn_enabled(False)
+    yield
+    torch._C._set_cudnn_enabled(cudnn)
+    torch._C._set_mkldnn_enabled(mkldnn)
 
 
 @SharedPatch

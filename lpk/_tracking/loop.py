@@ -64,8 +64,8 @@ class TrackedLoop:
         batches: Accumulation,
         ranks: Ranks,
     ) -> None:
-        self._engine, self._model, self._reader, self._watcher = engine, engine.model, reader, watcher
-        self._accountant, self._recorder, self._ranks = accountant, recorder, ranks
+        self.engine, self._model, self.reader, self.watcher = engine, engine.model, reader, watcher
+        self.accountant, self.recorder, self._ranks = accountant, recorder, ranks
         self._builder = StepBuilder(engine, reader.optimizers, ranks)
         self.capture = Capture(engine.sandbox, wrapper, weakref.proxy(self))
         self.phase, self._batches, self._updates = Phase.GATHERING, batches, list[OptimizerUpdate]()
@@ -81,7 +81,7 @@ class TrackedLoop:
 
     @property
     def is_tracking(self) -> bool:
-        return not self.closed and self._accountant.totals.stopped is None
+        return not self.closed and self.accountant.totals.stopped is None
 
     def superseded(self) -> list["TrackedLoop"]:
         """The loops that were left open on this one's model, and that a newer one has followed."""
@@ -109,7 +109,7 @@ class TrackedLoop:
         with self.guarded():
             if self._batches.was_cleared(self._model):
                 self._batches = self._batches.emptied()
-            backward.audited = is_audited(self._accountant.totals.steps + 1)
+            backward.audited = is_audited(self.accountant.totals.steps + 1)
             backward.by_token = self._batches.by_token is not None
             self.capture.clips = None if self._batches.passes is None else []
             self._backward = backward
@@ -138,7 +138,7 @@ class TrackedLoop:
         for found in backward.batches.values():
             self.paths |= {name: path for name, path in found.paths.items() if self.paths.get(name) != "general"}
         self._why_no_shares = backward.why_no_shares(self.capture.matcher.current)
-        self._batches = self._batches.plus(backward, self._engine, keep_unclipped=self._reader.has_penalty)
+        self._batches = self._batches.plus(backward, self.engine, keep_unclipped=self.reader.has_penalty)
 
     @uninterrupted()
     def step_begins(self, optimizer: Optimizer) -> None:
@@ -158,10 +158,10 @@ class TrackedLoop:
             return
         self.capture.interceptor.pause(frame)
         with self.guarded():
-            update = self._reader.before_update(optimizer, self._updates)
+            update = self.reader.before_update(optimizer, self._updates)
             if self._batches.batches or not update.gradient:
-                if self._recorder is not None:
-                    self._recorder.before_update(optimizer)
+                if self.recorder is not None:
+                    self.recorder.before_update(optimizer)
                 self._update = update
                 self._advance(Event.GRADIENT_COPIED)
                 return
@@ -172,7 +172,7 @@ class TrackedLoop:
 
     def _step_without_shares(self) -> LPKError:
         reason = self._why_no_shares or (faults.NO_BACKWARD if self.capture.matcher.expects_a_pass else faults.NO_BATCH)
-        is_one = len(self._reader.optimizers) == 1
+        is_one = len(self.reader.optimizers) == 1
         return LPKError(reason if is_one else f"{faults.SEVERAL_OPTIMIZERS} If that was so: {reason}")
 
     @uninterrupted()
@@ -182,7 +182,7 @@ class TrackedLoop:
             return
         try:
             with self.guarded():
-                if self._reader.read(self._update, self._accountant.snapshot.weights, was_interrupted):
+                if self.reader.read(self._update, self.accountant.snapshot.weights, was_interrupted):
                     self._advance(Event.UPDATE_READ)
         except LPKError as mistake:
             self.fail(mistake)  # the weights have moved, and the step cannot be booked
@@ -203,7 +203,7 @@ class TrackedLoop:
                 self._weights = copies(self._model.parameters)
                 self._updates.append(self._update)
                 self._advance(Event.OPTIMIZER_DONE)
-        if self.phase is Phase.STEPPED and len(self._updates) == len(self._reader.optimizers):
+        if self.phase is Phase.STEPPED and len(self._updates) == len(self.reader.optimizers):
             self._finish_step()
 
     def _finish_step(self) -> None:
@@ -219,35 +219,35 @@ class TrackedLoop:
             self._end_step()
             return
         with self.guarded(raises_mistakes=False):
-            snapshot, batches = self._accountant.snapshot, self._batches
-            changes, edited = self._watcher.changes(snapshot, self._weights)
+            snapshot, batches = self.accountant.snapshot, self._batches
+            changes, edited = self.watcher.changes(snapshot, self._weights)
             batches = batches.noting(*["update"] * edited, *["after_mean"] * self.capture.scales_the_mean)
-            samples = self._accountant.totals.samples
+            samples = self.accountant.totals.samples
             self._record, outcome = self._builder.build(batches, updates, changes, snapshot.weights, samples)
-            if self._recorder is not None:
-                self._recorder.prepare(self._record, self._builder.delta, batches, self.capture.clips, updates, outcome)
+            if self.recorder is not None:
+                self.recorder.prepare(self._record, self._builder.delta, batches, self.capture.clips, updates, outcome)
             self._advance(Event.RECORD_BUILT)
 
     def _book(self) -> None:
-        before = self._accountant.totals
+        before = self.accountant.totals
         self._advance(Event.BOOKING_BEGAN)
         try:
             with self.guarded(raises_mistakes=False):
-                self._accountant.book(self._record, self._builder.delta)
+                self.accountant.book(self._record, self._builder.delta)
                 self._end_step()
         finally:
             if self.phase is Phase.BOOKING:
                 self._advance(Event.BOOKING_INTERRUPTED)
-        if (totals := self._accountant.totals).steps == before.steps:
+        if (totals := self.accountant.totals).steps == before.steps:
             return
-        if self._recorder is not None:
+        if self.recorder is not None:
             with own_work(self._model.device):
-                self._recorder.write()
+                self.recorder.write()
         if "other_loss" in totals.notes.keys() - before.notes.keys():
             warnings.warn(faults.OTHER_LOSS, stacklevel=2)
         if not self._knows_footprint and self.is_tracking:
             self._knows_footprint = True
-            uses = self._accountant.uses() + ([self._recorder.writer.use()] if self._recorder else [])
+            uses = self.accountant.uses() + ([self.recorder.writer.use()] if self.recorder else [])
             if self._ranks.rank == 0 and (warning := footprint_warning(uses)):
                 warnings.warn(warning, stacklevel=2)
 
@@ -298,22 +298,22 @@ class TrackedLoop:
         if not self.has_successor:
             raise mistake
         self._end_step()
-        self._accountant.note("superseded")
+        self.accountant.note("superseded")
         self.close()
         warnings.warn("lpk closed a tracker that was left open, since a newer one follows its model.", stacklevel=2)
 
     @uninterrupted()
     def fail(self, error: Exception) -> None:
         """Stop tracking because of `error`, with one warning. The steps that are booked stay."""
-        if (totals := self._accountant.totals).stopped is not None:
+        if (totals := self.accountant.totals).stopped is not None:
             return
         stopped = f"At step {totals.steps + 1}, {faults.reason_for(error)}"
-        self._accountant.stop(stopped)
+        self.accountant.stop(stopped)
         self._owes_ranks_a_report = not isinstance(error, AnotherRankFailed)
         self.capture.interceptor.detach()
         self._release()
-        if self._recorder is not None:
-            self._recorder.close(stopped)
+        if self.recorder is not None:
+            self.recorder.close(stopped)
         warnings.warn(f"lpk stopped tracking. {stopped}", stacklevel=2)
 
     # Results and states.
@@ -325,25 +325,25 @@ class TrackedLoop:
         with own_work(self._model.device):
             try:
                 with interruptible():
-                    self._accountant.settle()
+                    self.accountant.settle()
             except Exception as error:
-                self._accountant.drop_kernel()
+                self.accountant.drop_kernel()
                 self.fail(error)
-            if self.closed and self._recorder is not None:
-                self._recorder.close()
+            if self.closed and self.recorder is not None:
+                self.recorder.close()
 
     def model_has_changed(self) -> bool:
         """Whether the model differs from how the last step left it. False once tracking has stopped."""
-        if not self._accountant.totals.steps or self._accountant.totals.stopped is not None:
+        if not self.accountant.totals.steps or self.accountant.totals.stopped is not None:
             return False
         with own_work(self._model.device):
-            return self._watcher.has_changed(self._accountant.snapshot)
+            return self.watcher.has_changed(self.accountant.snapshot)
 
     def restart(self) -> None:
         """Forget the step under way: the accounts are about to be replaced, and the model before or after that."""
         self._end_step()
-        self._reader.forget_momenta()
-        self._watcher.forget()
+        self.reader.forget_momenta()
+        self.watcher.forget()
 
     @uninterrupted()
     def close(self) -> None:
@@ -354,7 +354,7 @@ class TrackedLoop:
         self.settle()
         if self.phase is not Phase.BOOKING:  # as when the user's own SIGINT handler closes the tracker
             self._release()
-        if was_open and self._recorder is not None and self._recorder.keeps_final_model and self.model_has_changed():
+        if was_open and self.recorder is not None and self.recorder.keeps_final_model and self.model_has_changed():
             warnings.warn(faults.CHANGED_AFTER_RECORDING, stacklevel=2)
 
     def _release(self) -> None:
@@ -363,7 +363,7 @@ class TrackedLoop:
         self._builder.delta = {}
         with suppress(OSError):
             self._batches.trim()
-            self._accountant.trim()
+            self.accountant.trim()
 
 
 def _let_go(interceptor: Interceptor, hooks: list[StepHooks]) -> None:

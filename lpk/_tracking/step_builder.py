@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import compress
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from lpk._optimizers.reader import OptimizerUpdate
 from lpk._path.step_record import ModelChanges, StepRecord, StepSummary
 from lpk._ranks import Ranks
 from lpk._tracking.capture.accumulation import Accumulation
-from lpk._tracking.checks.gradient_check import GradientComparison, Reconciliation, reconcile
+from lpk._tracking.checks.gradient_check import GradientComparison, Reconciliation, piece_norms, reconcile
 from lpk._tracking.checks.loss_weights import LossWeights
 from lpk._tracking.checks.share_norms import ShareNorms, Sketcher, scalars_of, to_host
 from lpk._weights import Metric, Weights
@@ -81,8 +82,8 @@ class StepBuilder:
             updates[0].penalty,
             batches.unclipped,
         )
-        if scaled_up := [name for name, diagonal in metric.items() if isinstance(diagonal, Tensor)]:
-            outcome.set_aside(comparison.cancelled(expected_sketch, lengths).intersection(scaled_up))
+        cancelled = compress(metric, comparison.cancel(piece_norms(expected_sketch, lengths), surely=True))
+        outcome.set_aside([name for name in cancelled if isinstance(metric[name], Tensor)])
         factors = {name: product(factor, 1 / world) for name, factor in outcome.factors.items()}
 
         loss_scale = abs(outcome.common * total_weight)  # the optimizer's gradient over that of the mean loss

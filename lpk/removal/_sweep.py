@@ -150,8 +150,7 @@ class Sweep:
         rerun.set_buffers(buffers)
         with uninterrupted(), patches.unfused_attention, ExitStack() as stack:
             if any(isinstance(module, nn.RNNBase) for module in rerun.module.modules()):
-                stack.enter_context(patches.without_cudnn)
-                stack.enter_context(patches.without_mkldnn)
+                stack.enter_context(patches.unfused_recurrence)
             if self._at_statistics:
                 stack.enter_context(observing(rerun.module, observed))
             losses = rerun.losses(one)

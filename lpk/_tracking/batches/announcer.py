@@ -1,44 +1,30 @@
 """Getting ready for a batch that the loop may train on, when `watch` yields it or `observe` names it."""
 
 import functools
-from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lpk import _torch
 from lpk._data.batches import Batch, map_tensors, possible_sizes
 from lpk._data.loaders import FetchedBatch
 from lpk._errors import LPKError, NotFinite, WrongCount, is_out_of_memory
-from lpk._gradients.engine import Engine
 from lpk._gradients.self_check import RuleChoices
 from lpk._interrupts import uninterrupted
 from lpk._isolation.randomness import random_state
 from lpk._optimizers.registry import parameters_of
-from lpk._path.accountant import Accountant
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.faults import rows_do_not_fit
 from lpk._tracking.loop import TrackedLoop
-from lpk._tracking.model_changes import ModelWatcher, copies
-from lpk._tracking.recording.recorder import Recorder
+from lpk._tracking.model_changes import copies
 from lpk._tracking.unwrapping import optimized_parameters
 
 
 class Announcer:
     """Turns each batch and its ids into a `TrainingBatch`, and has the loop's capture listen for its pass."""
 
-    def __init__(
-        self,
-        loop: TrackedLoop,
-        engine: Engine,
-        optimizers: Sequence[Optimizer],
-        watcher: ModelWatcher,
-        accountant: Accountant,
-        recorder: Recorder | None,
-    ) -> None:
+    def __init__(self, loop: TrackedLoop) -> None:
         self._loop, self._capture, self._matcher = loop, loop.capture, loop.capture.matcher
-        self._engine, self._model, self._optimizers = engine, engine.model, optimizers
-        self._watcher, self._accountant, self._recorder = watcher, accountant, recorder
+        self._engine, self._model, self._accountant = loop.engine, loop.engine.model, loop.accountant
 
     def fetching(self, first: bool) -> None:
         """A watched loader is about to load a batch, the `first` of a pass or not. Capture would only slow that."""
@@ -103,8 +89,8 @@ class Announcer:
             batch = self._checked(fetched)
             self._accountant.require_room_for(batch.batch)
             self._capture.expect(batch)
-            if self._recorder is not None and batch.mistake is None:
-                self._recorder.begin(batch.batch)
+            if self._loop.recorder is not None and batch.mistake is None:
+                self._loop.recorder.begin(batch.batch)
             return batch
         return None
 
@@ -113,10 +99,10 @@ class Announcer:
         tracked = self._model.parameters
         if (device := next(iter(tracked.values())).device) != self._model.device:
             raise LPKError(f"The model moved from {self._model.device} to {device}; move it before making the Tracker.")
-        self._watcher.resume()
-        known = set(map(id, tracked.values()))
-        if any(p.requires_grad and id(p) not in known for own in self._optimizers for p in parameters_of(own)):
-            found = optimized_parameters(self._model.module, self._optimizers)
+        self._loop.watcher.resume()
+        known, optimizers = set(map(id, tracked.values())), self._loop.reader.optimizers
+        if any(p.requires_grad and id(p) not in known for own in optimizers for p in parameters_of(own)):
+            found = optimized_parameters(self._model.module, optimizers)
             joining = {name: parameter for name, parameter in found.items() if id(parameter) not in known}
             self._accountant.join(joining, copies(joining))
         self._capture.follow_parameters()

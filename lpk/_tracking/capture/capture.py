@@ -1,15 +1,14 @@
 """Tagging the user's own forward pass and hooking their backward pass, so that it leaves each sample's share.
 
-| State | How it shows | Leaves it |
-| --- | --- | --- |
-| Detached | The interceptor is not attached | `attach`, when a batch is announced: listening |
-| Listening | Nothing else below holds | A module of the model is called: forward. `backward()`: backward |
-| Forward | `_modules` is not empty | The outermost module ends: its calls are matched to a batch and tagged |
-| Backward | `running` is set; the tags have become hooks | The pass ends, however: listening |
-| Paused | The interceptor is: under `no_grad`, and in the optimizer | That call ends: listening |
+| While | Capture does this |
+| --- | --- |
+| The model runs forward (`_modules` is not empty) | It collects the calls in which parameters meet samples |
+| The outermost module ends | It matches those calls to a batch, and tags their nodes of the autograd graph |
+| `backward()` runs (`running` is set) | It has made each tag a hook, which turns the gradient there into shares |
+| A module runs under `no_grad`, or the optimizer steps | Nothing: the interceptor is paused |
 
 A call outside any module is tagged at once, and a checkpoint goes forward again inside a backward pass. Ctrl-C ends a
-module without a word from torch, so the state "forward" is checked against the call stack before it is relied on.
+module without a word from torch, so `_modules` is checked against the call stack before it is relied on.
 """
 
 import functools
@@ -21,7 +20,6 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
@@ -29,6 +27,7 @@ from torch.utils.hooks import RemovableHandle
 from lpk import _torch
 from lpk._data.batches import map_tensors, tensor_arguments, tensors
 from lpk._errors import LPKError
+from lpk._gradients.layers.registry import spellings
 from lpk._gradients.rows.graph import Graph
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
 from lpk._gradients.tracing.interception import Interceptor
@@ -43,11 +42,8 @@ from lpk._tracking.capture.clips import SeenClip, note_clip
 from lpk._tracking.capture.tags import ModuleCall, Tagger
 from lpk._tracking.faults import is_mistake
 
-_SCALING = frozenset(
-    getattr(owner, name)
-    for name in ("mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__", "dot", "matmul", "__matmul__")
-    for owner in (torch, Tensor)
-    if hasattr(owner, name)
+_SCALING = set(
+    spellings("mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__", "dot", "matmul", "__matmul__")
 )
 
 

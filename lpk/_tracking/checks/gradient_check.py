@@ -16,15 +16,15 @@ from lpk._tracking.checks.share_norms import to_host
 from lpk._weights import Weights, rounding_tolerance
 
 ShareFactors = dict[str, float | Tensor]
-# Shares that add up to less than this part of their size show no factor of their own.
+# Shares whose sum is below this part of their size may be only rounding, if each of them is itself a long sum.
 _CANCELS = 1e-3
 
 
 @dataclass(frozen=True)
 class Reconciliation:
-    """`gradients` splits the optimizer's gradient by cause. `common` is the typical factor.
+    """How the shares became the optimizer's gradient: times `factors`, of which `common` is the typical one.
 
-    `penalty_weight` is that of the declared penalty in the loss.
+    `gradients` splits that gradient by cause, and `penalty_weight` is the weight of the declared penalty in the loss.
     """
 
     factors: ShareFactors
@@ -46,13 +46,13 @@ def _sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.add.reduceat(values, lengths.cumsum() - lengths)
 
 
-def _norms(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def piece_norms(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.sqrt(_sums(values * values, lengths))
 
 
 @dataclass(frozen=True)
 class GradientComparison:
-    """Judges vectors made of a piece of some `lengths` for each parameter.
+    """Compares two gradients, each a vector with a piece of some `lengths` for each of the parameters `names`.
 
     `magnitudes` are the root sums of squares of the shares, which set the size of rounding errors.
     """
@@ -61,26 +61,27 @@ class GradientComparison:
     magnitudes: np.ndarray
     epsilon: float
 
-    def _allowed(self, norms: np.ndarray) -> np.ndarray:
-        """Some gradients, such as a key bias's, are nothing but rounding; they are judged against the others.
+    def cancel(self, norms: np.ndarray, surely: bool = False) -> np.ndarray:
+        """Whether each parameter's shares, whose sums have these `norms`, may cancel exactly, or `surely` do."""
+        return norms < (rounding_tolerance(self.epsilon) if surely else _CANCELS) * self.magnitudes
 
-        A convolution's bias in front of BatchNorm has the rounding of one long sum over all samples and pixels.
+    def _allowed(self, norms: np.ndarray) -> np.ndarray:
+        """How far rounding may put each gradient from a sum of shares that has this norm.
+
+        A gradient whose shares cancel, such as that of a key bias or a bias in front of BatchNorm, is nothing but
+        rounding, and is judged against the others.
         """
         whole = np.sqrt(norms @ norms)
-        long_sum = np.where(norms < _CANCELS * self.magnitudes, min(self.epsilon**0.5, _CANCELS) * whole, 0)
+        long_sum = self.cancel(norms) * min(self.epsilon**0.5, _CANCELS) * whole
         return rounding_tolerance(self.epsilon) * (norms + self.magnitudes + 0.1 * whole) + long_sum
-
-    def cancelled(self, sums: np.ndarray, lengths: np.ndarray) -> set[str]:
-        small = _norms(sums, lengths) < rounding_tolerance(self.epsilon) * self.magnitudes
-        return {name for name, is_small in zip(self.names, small, strict=True) if is_small}
 
     def scalar_factors(self, expected: np.ndarray, found: np.ndarray, lengths: np.ndarray) -> list[float] | None:
         """A factor for each piece that takes `expected` to `found`, if there are such."""
         squares, products = _sums(expected * expected, lengths), _sums(expected * found, lengths)
-        allowed = self._allowed(np.sqrt(squares))
+        allowed = self._allowed(norms := np.sqrt(squares))
 
         def fits(factors: np.ndarray) -> np.ndarray:
-            return _norms(found - factors.repeat(lengths) * expected, lengths) <= np.abs(factors) * allowed
+            return piece_norms(found - factors.repeat(lengths) * expected, lengths) <= np.abs(factors) * allowed
 
         common = products.sum() / squares.sum() if squares.any() else 1.0
         # Rounding blurs the fit, and loss scales and "no factor" are powers of two.
@@ -89,7 +90,7 @@ class GradientComparison:
         factors = np.full(len(lengths), power if is_power else common)
         if (fitted := fits(factors)).all():
             return factors.tolist()
-        own = np.divide(products, squares, out=np.ones_like(squares), where=squares > (_CANCELS * self.magnitudes) ** 2)
+        own = np.divide(products, squares, out=np.ones_like(squares), where=(squares > 0) & ~self.cancel(norms))
         factors = np.where(fits(np.ones_like(own)), 1.0, np.where(fitted, factors, own))
         return factors.tolist() if fits(factors).all() else None
 
@@ -100,11 +101,14 @@ class GradientComparison:
         if (scalars := self.scalar_factors(x, y, lengths)) is not None:
             return dict(zip(self.names, scalars, strict=True)), statistics.median(scalars), []
         # A clamp leaves each parameter's largest value as its limit, and the elements below that as they were.
-        allowed, limits = self._allowed(_norms(x, lengths)), np.maximum.reduceat(np.abs(y), lengths.cumsum() - lengths)
+        allowed, limits = (
+            self._allowed(piece_norms(x, lengths)),
+            np.maximum.reduceat(np.abs(y), lengths.cumsum() - lengths),
+        )
         limit = limits.repeat(lengths)
         unclamped = x * (np.abs(y) < limit)
         common = float(unclamped @ y / (unclamped @ unclamped)) if unclamped.any() else 1.0
-        misfit = _norms(np.clip(common * x, -limit, limit) - y, lengths)
+        misfit = piece_norms(np.clip(common * x, -limit, limit) - y, lengths)
         if (misfit <= abs(common) * allowed).all():
             factors: ShareFactors = {}
             for name, most in zip(self.names, limits.tolist(), strict=True):
@@ -114,7 +118,7 @@ class GradientComparison:
         # Nothing tells a factor from the rest of the edit. It is taken as 1, unless the loss was clearly scaled.
         ratio = float(np.linalg.norm(y) / (np.linalg.norm(x) or 1.0))
         factor = ratio if ratio < 1 / 64 else 1.0
-        beyond = _norms(factor * x - y, lengths) > factor * allowed
+        beyond = piece_norms(factor * x - y, lengths) > factor * allowed
         return dict.fromkeys(self.names, factor), factor, [n for n, far in zip(self.names, beyond, strict=True) if far]
 
 
@@ -128,7 +132,7 @@ def reconcile(
     penalty: Weights,
     raw: Weights,
 ) -> Reconciliation:
-    """The sketches of the summed shares and of `gradient` settle the usual case; otherwise `totals` forms the sums.
+    """Relate the shares to `gradient`. Their two sketches settle the usual case; otherwise `totals` sums the shares.
 
     `penalty` is the gradient of a declared penalty, whose weight in the loss is read from `raw`, the gradient before
     any clipping.
