@@ -93,59 +93,42 @@ def chord(
     engine = Engine(Sandbox(tracked, loss_fn, fixed=True), Budget.of(memory_budget))
     line = Line(engine, initial)
     with own_work(tracked.device), without_drawing(tracked.device), interruptible():
-        found = _measured(engine, line, train, samples, progress)
-    total, error_of_total = found.spread.estimate(found.size)
+        size, spread, (first, last, residual) = _measured(engine, line, train, samples, progress)
+    relative_error = float(residual.norm() / (last - first).norm()) if residual.any() else 0.0
+    losses = torch.cat([first, last])
+    broken = outside_unit_interval(float(losses.min()), float(losses.max()))
+    if residual.norm() > line.allowed_error(first, last):
+        broken.append(
+            f"the gradients miss the change in loss by {relative_error:.0%}, even with {MOST_NODES} nodes: the "
+            "loss jumps along the line, or its gradient is not its derivative, as after detach or rounding"
+        )
+    total, error_of_total = spread.estimate(size)
     return ChordBound(
         method="chord",
-        complexity=total / math.sqrt(found.size),
-        confidence=confidence_term(delta, found.size),
+        complexity=total / math.sqrt(size),
+        confidence=confidence_term(delta, size),
         delta=delta,
-        assumptions_not_met=(*_broken_assumptions(found, line), *([] if moved else [_UNMOVED])),
-        training_loss=float(found.final.mean()),
-        samples=len(found.final),
-        sampling_error=2 * error_of_total / math.sqrt(found.size),
-        relative_error=found.relative_error,
-        _size=found.size,
-        _loss_error=standard_error(found.final, found.size),
+        assumptions_not_met=(*broken, *([] if moved else [_UNMOVED])),
+        training_loss=float(last.mean()),
+        samples=len(last),
+        sampling_error=2 * error_of_total / math.sqrt(size),
+        relative_error=relative_error,
+        _size=size,
+        _loss_error=standard_error(last, size),
         _has_changed_buffers=has_changed_buffers(model, start),
     )
 
 
-@dataclass(frozen=True)
-class _Measured:
-    """What the line gives for some samples of a set of `size`: losses at both ends, and what the identity misses."""
-
-    size: int
-    spread: GradientSpread
-    initial: Tensor
-    final: Tensor
-    residual: Tensor
-
-    @property
-    def relative_error(self) -> float:
-        return float(self.residual.norm() / (self.final - self.initial).norm()) if self.residual.any() else 0.0
-
-
-def _measured(engine: Engine, line: Line, train: Any, samples: int, progress: bool) -> _Measured:
-    cutter, spread, figures = Cutter(engine, "train"), GradientSpread(line.delta, engine.max_elements), []
-    size, batches = drawn(engine, cutter, train, samples)
+def _measured(engine: Engine, line: Line, train: Any, count: int, progress: bool) -> tuple[int, GradientSpread, Tensor]:
+    """The size of `train` and, for up to `count` of its samples, the spread and the table of `Line.integrated`."""
+    cutter, spread, tables = Cutter(engine, "train"), GradientSpread(line.delta, engine.max_elements), []
+    size, batches = drawn(engine, cutter, train, count)
     pieces = (piece for batch in batches for _, piece in cutter.pieces(batch, cutter.length(batch, FIRST_NODES)))
-    with progress_bar(progress, "chord", total=min(size, samples), unit="sample") as bar:
+    with progress_bar(progress, "chord", total=min(size, count), unit="sample") as bar:
         for piece in pieces:
-            for found in line.integrated(piece):
-                spread.add(found.mean)
-                figures.append(torch.stack([found.initial, found.final, found.residual]))
+            for mean, table in line.integrated(piece):
+                spread.add(mean)
+                tables.append(table)
             bar.update(piece.size)
-    initial, final, residual = torch.cat(figures, 1)
-    return _Measured(len(final) if samples >= size else size, spread, initial, final, residual)
-
-
-def _broken_assumptions(found: _Measured, line: Line) -> list[str]:
-    losses = torch.cat([found.initial, found.final])
-    broken = outside_unit_interval(float(losses.min()), float(losses.max()))
-    if found.residual.norm() > line.allowed_error(found.initial, found.final):
-        broken.append(
-            f"the gradients miss the change in loss by {found.relative_error:.0%}, even with {MOST_NODES} nodes: the "
-            "loss jumps along the line, or its gradient is not its derivative, as after detach or rounding"
-        )
-    return broken
+    table = torch.cat(tables, 1)
+    return table.shape[1] if count >= size else size, spread, table

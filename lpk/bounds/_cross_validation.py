@@ -54,18 +54,15 @@ def cross_validated_gap(
     if (count := len(trained := losses())) != recording.samples:
         raise LPKError(f"train has {count} samples, and the recording {recording.samples}; pass the training set.")
     first = recording.reader.step(1).passes[0]
-    _require_in_order(
-        measured_losses(rerun.module, measure, restored(first.batch, rerun.device), "a batch"), first.ids, trained
-    )
+    of_first = measured_losses(rerun.module, measure, restored(first.batch, rerun.device), "a batch")
+    _require_in_order(of_first, first.ids, trained)
     if not 2 <= (size := round(fraction * count)) < count - 1 or folds * size > count:
         raise LPKError(
             f"{folds} folds of {size} samples cannot be left out of {count}: each needs two or more, and they must not "
             "overlap. Change fraction or folds."
         )
-    rises = []
-    for fold in torch.randperm(count, generator=torch.Generator("cpu").manual_seed(0), device="cpu").split(size)[
-        :folds
-    ]:
+    order, rises = torch.randperm(count, generator=torch.Generator("cpu").manual_seed(0), device="cpu"), []
+    for fold in order.split(size)[:folds]:
         kept = trained.new_ones(count).index_fill_(0, fold, 0)
         recording.retrain(kept, 0)
         rise = losses() - trained

@@ -1,7 +1,6 @@
 """Each sample's mean gradient along a straight line in weight space, by Gauss's rule with as many nodes as it needs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,19 +18,6 @@ FIRST_NODES, MOST_NODES = 8, 128
 RTOL = 0.05
 
 
-@dataclass(frozen=True)
-class LineIntegrals:
-    """Samples' `mean` gradients on the line, their losses at its ends, and the change that those do not explain."""
-
-    mean: Gradients
-    initial: Tensor
-    final: Tensor
-    residual: Tensor
-
-    def take(self, rows: Tensor) -> "LineIntegrals":
-        return LineIntegrals(self.mean.take(rows), self.initial[rows], self.final[rows], self.residual[rows])
-
-
 class Line:
     """The line from the weights `start` to the present ones, which are `start` + `delta`. Buffers stay as they are."""
 
@@ -40,20 +26,30 @@ class Line:
         parameters = engine.model.parameters
         self.delta = {n: parameters[n].detach().to(working_dtype(w.dtype)) - w for n, w in start.items()}
 
-    def integrated(self, batch: Batch) -> Iterator[LineIntegrals]:
-        """Yield integrals for all of `batch`, in any order. Samples with the largest residuals get twice the nodes."""
+    def integrated(self, batch: Batch) -> Iterator[tuple[Gradients, Tensor]]:
+        """Yield all of `batch` in parts, in any order. Samples with the largest residuals get twice the nodes.
+
+        A part is its mean gradients, and a table of shape (3, samples): the initial losses, the final losses, and the
+        residuals, which are the change in loss that those gradients do not explain.
+        """
         initial, final = self._engine.losses(batch, ModelValues(self._start)), self._engine.losses(batch, PRESENT)
         allowed, nodes = self.allowed_error(initial, final) ** 2, FIRST_NODES
         while True:
-            found = self._with_nodes(batch, nodes, initial, final)
-            squares, order = found.residual.square().sort()
-            good = int((squares.cumsum(0) <= allowed).sum())
-            if good == batch.size or nodes == MOST_NODES:
-                yield found
+            mean = self._mean_gradients(batch, nodes)
+            residual = final - initial - mean.dot(self.delta, self._engine.max_elements)
+            if not residual.isfinite().all():
+                raise NotFinite(
+                    "A loss or gradient is NaN or infinite on the line from start to the present weights, so there is "
+                    "no bound. Check the weights at both ends, and the data."
+                )
+            table = torch.stack([initial, final, residual])
+            squares, order = residual.square().sort()
+            if (squares.cumsum(0) <= allowed).all() or nodes == MOST_NODES:
+                yield mean, table
                 return
             good = int((squares.cumsum(0) <= allowed / 2).sum())  # the other half is left for those that go on
             if good:
-                yield found.take(order[:good])
+                yield mean.take(order[:good]), table[:, order[:good]]
             allowed, rest = allowed - float(squares[:good].sum()), order[good:]
             batch, initial, final, nodes = batch.take(rest.numpy()), initial[rest], final[rest], 2 * nodes
 
@@ -62,19 +58,13 @@ class Line:
         rounding = min(RTOL, 10 * max(self._engine.model.epsilon(), torch.finfo(torch.float32).eps))
         return RTOL * float((final - initial).norm()) + rounding * float(final.norm())
 
-    def _with_nodes(self, batch: Batch, nodes: int, initial: Tensor, final: Tensor) -> LineIntegrals:
+    def _mean_gradients(self, batch: Batch, nodes: int) -> Gradients:
         places, weights = np.polynomial.legendre.leggauss(nodes)
         summands: list[Gradients] = []
         for place, weight in zip(((places + 1) / 2).tolist(), (weights / 2).tolist(), strict=True):
             at = ModelValues({name: start.add(self.delta[name], alpha=place) for name, start in self._start.items()})
-            summands.append(self._engine.gradients(batch, at)[1].scaled(final.new_full((batch.size,), weight)))
+            losses, gradients = self._engine.gradients(batch, at)
+            summands.append(gradients.scaled(torch.full_like(losses, weight)))
             if len(summands) >= FIRST_NODES:
                 summands = [add_gradients(summands)]
-        mean = add_gradients(summands)
-        residual = final - initial - mean.dot(self.delta, self._engine.max_elements)
-        if not residual.isfinite().all():
-            raise NotFinite(
-                "A loss or gradient is NaN or infinite on the line from start to the present weights, so there is no "
-                "bound. Check the weights at both ends, and the data."
-            )
-        return LineIntegrals(mean, initial, final, residual)
+        return add_gradients(summands)

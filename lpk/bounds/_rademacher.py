@@ -67,12 +67,20 @@ def rademacher(runs: Iterable[Run], delta: float = 0.01) -> RademacherBound:
 
 
 def combine(runs: Iterator[SampledRun], delta: float) -> RademacherBound:
+    """The bound from `runs`. It keeps their losses, which U2 compares in pairs, and no kernel."""
     require_fraction("delta", delta)
-    sampled = _FunctionClass()
+    kept, u1_after_each, extremes = list[SampledRun](), list[Tensor](), None
     for run in runs:
-        sampled.add(run)
+        if kept:
+            run.require_like(kept[0], len(kept) + 1)
+        kept.append(replace(run, kernels=None))
+        if run.kernels is None or run.energies is None or any(each.without_u1 for each in kept):
+            extremes, u1_after_each = None, []
+        else:
+            extremes = extremes or _KernelExtremes(run.kernels, run.by_interval)
+            u1_after_each.append(extremes.add(run.kernels, run.energies))
         del run  # or its kernels would live on while the next run trains
-    return sampled.bound(delta)
+    return _bound(kept, u1_after_each, delta)
 
 
 class _KernelExtremes:
@@ -101,68 +109,44 @@ class _KernelExtremes:
         return terms.cumsum(0) if self._by_interval else terms
 
 
-class _FunctionClass:
-    """The runs so far, with U1 and U2 after each. It keeps their losses, which U2 compares in pairs, and no kernel."""
-
-    def __init__(self) -> None:
-        self._runs: list[SampledRun] = []
-        self._extremes: _KernelExtremes | None = None
-        self._without_u1: str | None = None
-        self._u1: list[Tensor] = []
-        self._u2: list[Tensor] = []
-
-    def add(self, run: SampledRun) -> None:
-        if self._runs:
-            run.require_like(self._runs[0], len(self._runs) + 1)
-        u2 = self._u2[-1] if self._u2 else torch.zeros_like(run.time)
-        for earlier in self._runs:
-            u2 = u2.maximum((run.losses - earlier.losses).abs().mean(1))
-        self._u2.append(u2)
-        self._runs.append(replace(run, kernels=None))
-        self._without_u1 = self._without_u1 or run.without_u1
-        if self._without_u1 is None and run.kernels is not None and run.energies is not None:
-            self._extremes = self._extremes or _KernelExtremes(run.kernels, run.by_interval)
-            self._u1.append(self._extremes.add(run.kernels, run.energies))
-        else:
-            self._extremes, self._u1 = None, []
-
-    def bound(self, delta: float) -> RademacherBound:
-        if len(self._runs) < 2:
-            raise LPKError(
-                f"The bound needs at least two runs and got {len(self._runs)}: a class of one function has "
-                "complexity 0. Train on more sets with bounds.resample, or use run.bound()."
-            )
-        first, u2, u1 = self._runs[0], self._u2[-1], self._u1[-1] if self._u1 else None
-        if not u2.any():
-            raise LPKError("All runs have the same losses, so they are one function. Train each on a different set.")
-        growth = torch.stack([found[-1] for found in self._u2])
-        if u1 is not None:
-            growth = growth.minimum(torch.stack([found[-1] for found in self._u1]))
-        along = u1 if u1 is not None and len(u1) == len(u2) else None
-        complexity = u2 if along is None else u2.minimum(along)
-        confidence = confidence_term(delta, first.losses.shape[1])
-        return RademacherBound(
-            method="rademacher",
-            complexity=float(growth[-1]),
-            confidence=confidence,
-            delta=delta,
-            assumptions_not_met=self._broken_assumptions(),
-            u1=None if u1 is None else float(u1[-1]),
-            u2=float(u2[-1]),
-            history=BoundHistory(first.time, along, u2, complexity, 2 * complexity + confidence),
-            growth=growth,
-            _without_u1=self._without_u1,
+def _bound(runs: list[SampledRun], u1_after_each: list[Tensor], delta: float) -> RademacherBound:
+    if len(runs) < 2:
+        raise LPKError(
+            f"The bound needs at least two runs and got {len(runs)}: a class of one function has "
+            "complexity 0. Train on more sets with bounds.resample, or use run.bound()."
         )
+    time, u1 = runs[0].time, u1_after_each[-1] if u1_after_each else None
+    u2, growth = torch.zeros_like(time), time.new_zeros(len(runs))
+    for place, run in enumerate(runs):
+        for earlier in runs[:place]:
+            u2 = u2.maximum((run.losses - earlier.losses).abs().mean(1))
+        growth[place] = u2[-1] if u1 is None else u2[-1].minimum(u1_after_each[place][-1])
+    if not u2.any():
+        raise LPKError("All runs have the same losses, so they are one function. Train each on a different set.")
+    along = u1 if u1 is not None and len(u1) == len(u2) else None
+    complexity = u2 if along is None else u2.minimum(along)
+    confidence = confidence_term(delta, runs[0].losses.shape[1])
+    return RademacherBound(
+        method="rademacher",
+        complexity=float(growth[-1]),
+        confidence=confidence,
+        delta=delta,
+        assumptions_not_met=_broken_assumptions(runs, has_u1=u1 is not None),
+        u1=None if u1 is None else float(u1[-1]),
+        u2=float(u2[-1]),
+        history=BoundHistory(time, along, u2, complexity, 2 * complexity + confidence),
+        growth=growth,
+        _without_u1=next((run.without_u1 for run in runs if run.without_u1), None),
+    )
 
-    def _broken_assumptions(self) -> tuple[str, ...]:
-        runs, broken = self._runs, []
-        low, high = min(run.loss_range[0] for run in runs), max(run.loss_range[1] for run in runs)
-        if low < 0 or high > 1:
-            broken.append(f"the loss must lie in [0, 1], and ranged from {low:.3g} to {high:.3g}")
-        probes = runs[0].losses.shape[1]
-        if sizes := {run.samples for run in runs} - {probes}:
-            need = f"each training set must be as large as the {probes} probes"
-            broken.append(f"{need}, and one had {min(sizes)} samples")
-        if self._u1:  # U2 asks nothing of how training went
-            broken += [f"for U1, {text}" for run in runs for text in run.approximations]
-        return tuple(dict.fromkeys(broken))
+
+def _broken_assumptions(runs: list[SampledRun], has_u1: bool) -> tuple[str, ...]:
+    broken, probes = [], runs[0].losses.shape[1]
+    low, high = min(run.loss_range[0] for run in runs), max(run.loss_range[1] for run in runs)
+    if low < 0 or high > 1:
+        broken.append(f"the loss must lie in [0, 1], and ranged from {low:.3g} to {high:.3g}")
+    if sizes := {run.samples for run in runs} - {probes}:
+        broken.append(f"each training set must be as large as the {probes} probes, and one had {min(sizes)} samples")
+    if has_u1:  # U2 asks nothing of how training went
+        broken += [f"for U1, {text}" for run in runs for text in run.approximations]
+    return tuple(dict.fromkeys(broken))
