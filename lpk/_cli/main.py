@@ -15,7 +15,8 @@ from lpk._cli.captions import Captions
 from lpk._errors import LPKError, require_count, require_fraction, require_positive
 
 PASSED, FAILED, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 0, 1, 2, 130, 141
-_TABLE_FLAGS = ("target", "id", "ignore", "separator", "decimal", "skip_rows", "encoding", "missing")
+_DEFAULTED_FLAGS = ("ignore", "separator", "decimal", "skip_rows", "encoding", "missing")
+_TABLE_FLAGS = ("target", "id", *_DEFAULTED_FLAGS)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -152,20 +153,12 @@ def _data(options: argparse.Namespace) -> network.Data:
         return arrays.read(path)
     if options.target is None:
         raise LPKError(f"{path} is a table, so it needs --target COLUMN: the name of the column to predict.")
-    separator = "\t" if options.separator in ("tab", "\\t") else options.separator
-    if (options.skip_rows or 0) < 0 or separator is not None and len(separator) != 1:
+    if options.separator in ("tab", "\\t"):
+        options.separator = "\t"
+    if (options.skip_rows or 0) < 0 or options.separator is not None and len(options.separator) != 1:
         raise LPKError('--skip-rows must be at least 0, and --separator one character or "tab".')
-    layout = tables.Layout(
-        target=options.target,
-        id=options.id,
-        ignore=options.ignore or [],
-        separator=separator,
-        decimal=options.decimal or ".",
-        skip_rows=options.skip_rows or 0,
-        encoding=options.encoding or "utf-8",
-        missing=options.missing or [],
-    )
-    return tables.read(path, layout)
+    given = {name: value for name in _DEFAULTED_FLAGS if (value := getattr(options, name))}
+    return tables.read(path, tables.Layout(options.target, options.id, **given))
 
 
 def _report(options: argparse.Namespace) -> int:

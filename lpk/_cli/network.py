@@ -49,7 +49,7 @@ def problem(data: Data, samples: int | None, held_out: float | None, task: str |
     inputs = _scaled(data.features(rows), count)
     if task == "classes":
         targets, outputs = _classes(data.targets[rows], data.source)
-        labels = list(map(_label_text, data.targets[train].tolist()))
+        labels = [str(int(y) if isinstance(y, float) and y.is_integer() else y) for y in data.targets[train].tolist()]
     else:
         targets, outputs, labels = _standardized(data.targets[rows], count, data.source), 1, None
     names = None if data.names is None else data.names[train].tolist()
@@ -71,10 +71,6 @@ def problem(data: Data, samples: int | None, held_out: float | None, task: str |
         steps=STEPS,
         largest_rate=0.5,
     )
-
-
-def _label_text(label: object) -> str:
-    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
 def _task(targets: np.ndarray, asked: str | None, source: str) -> tuple[str, str]:

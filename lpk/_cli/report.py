@@ -114,7 +114,7 @@ def _explanation(run: Run, probe: int | None, count: int, captions: Captions) ->
     explanation, tables = influence.explain(run, probe, labels=captions.labels), []
     for title, table in (("Against the label", explanation.against), ("Towards the label", explanation.towards)):
         scores = [f"{score:+.4g}" for score in table.scores[:count]]
-        tables.append(_sample_table(title, table.keys[:count].tolist(), "score", scores, captions))
+        tables.append(_sample_table(title, table.keys[:count].tolist(), scores, captions))
     causes = ", ".join(f"{cause} {amount:+.4g}" for cause, amount in explanation.causes.items())
     before = [f"By cause: {causes}.", *explanation.warnings, f"Ranked by {explanation.ranked_by}."]
     after = explanation.next_steps[:1] if probe is not None else []
@@ -125,14 +125,14 @@ def _label_errors(run: Run, captions: Captions) -> list[str]:
     scores = influence.label_errors(run)
     ids = scores.argsort(descending=True, stable=True)[:10].tolist()
     about = "The labels that training resisted most. A high score marks a wrong label, or a sample that is only hard."
-    table = _sample_table("Highest scores", ids, "score", [f"{scores[sample]:.4g}" for sample in ids], captions)
+    table = _sample_table("Highest scores", ids, [f"{scores[sample]:.4g}" for sample in ids], captions)
     return [_tag("h2", "Labels to check"), _tag("p", about), _row(table)]
 
 
-def _sample_table(title: str, ids: list[int], quantity: str, values: list[str], captions: Captions) -> str:
+def _sample_table(title: str, ids: list[int], scores: list[str], captions: Captions) -> str:
     known = {name: texts for name, texts in (("name", captions.names), ("label", captions.labels)) if texts}
     columns = [[column[sample] for sample in ids] for column in (captions.rows, *known.values())]
-    return _table(title, ("sample", *known, quantity), zip(*columns, values, strict=True))
+    return _table(title, ("sample", *known, "score"), zip(*columns, scores, strict=True))
 
 
 def _tag(tag: str, text: object) -> str:

@@ -7,16 +7,19 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from lpk import plot
 from lpk._cli.checks import Check
 from lpk._run.bound import Bound
 from lpk._run.figures import details_of
 from lpk._run.verification import reason_for_verdict
 from lpk._storage.files import write_atomically
-from lpk.bounds import ChordBound
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_CHORD_FIELDS = ("value", "loss_bound", "sampling_error", "assumptions_not_met")
 
 
 def as_text(subject: str, checks: list[Check], written: list[Path]) -> str:
@@ -35,15 +38,15 @@ def as_text(subject: str, checks: list[Check], written: list[Path]) -> str:
 
 
 def as_json(subject: str, checks: list[Check], written: list[Path]) -> str:
-    errors = [_finite(check.verification.relative_error) for check in checks]
     result = {
         "passed": all(check.verification for check in checks),
-        "relative_error": None if None in errors else max(error or 0.0 for error in errors),
+        "relative_error": np.max([check.verification.relative_error for check in checks]),
         "subject": subject,
         "checks": {check.name: _json_fields(check) for check in checks},
         "files": [str(path) for path in written],
     }
-    return json.dumps(result, allow_nan=False)
+    finite = json.loads(json.dumps(result), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+    return json.dumps(finite)
 
 
 def write(checks: list[Check], folder: Path) -> list[Path]:
@@ -83,22 +86,12 @@ def _json_fields(check: Check) -> dict[str, Any]:
     verification, bound = check.verification, _bound(check)
     return {
         "passed": verification.passed,
-        "relative_error": _finite(verification.relative_error),
-        "rtol": _finite(verification.rtol),
+        "relative_error": verification.relative_error,
+        "rtol": verification.rtol,
         "cause": verification.cause,
         "note": check.note,
-        "bound": bound and _finite(bound.value),
+        "bound": bound and bound.value,
         "assumptions_not_met": list(bound.assumptions_not_met) if bound else [],
-        "chord": check.chord and _chord_fields(check.chord),
-        "gap": None if check.gap is None else _finite(float(check.gap[-1])),
+        "chord": check.chord and {name: getattr(check.chord, name) for name in _CHORD_FIELDS},
+        "gap": None if check.gap is None else float(check.gap[-1]),
     }
-
-
-def _chord_fields(bound: ChordBound) -> dict[str, Any]:
-    numbers = {name: _finite(getattr(bound, name)) for name in ("value", "loss_bound", "sampling_error")}
-    return numbers | {"assumptions_not_met": list(bound.assumptions_not_met)}
-
-
-def _finite(value: float) -> float | None:
-    """`value`, or None for NaN and infinity, which JSON does not have."""
-    return value if math.isfinite(value) else None

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,12 @@ class Layout:
 
     target: str
     id: str | None
-    ignore: list[str]
-    separator: str | None
-    decimal: str
-    skip_rows: int
-    encoding: str
-    missing: list[str]
+    ignore: Sequence[str] = ()
+    separator: str | None = None
+    decimal: str = "."
+    skip_rows: int = 0
+    encoding: str = "utf-8"
+    missing: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
