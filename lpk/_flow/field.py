@@ -64,21 +64,18 @@ class FlowField:
 
     def descent(self, weights: Tensor) -> tuple[float, Tensor]:
         """The batch's mean loss, and the velocity."""
-        loss, gradient = self.batch.mean(self._values(weights))
+        loss, gradient = self.batch.mean(ModelValues(self.unflatten(weights)))
         pieces = [gradient[n] if n in gradient else p.new_zeros(p.numel()) for n, p in self._parameters.items()]
         return loss, -_in_float64(torch.cat(pieces))
 
     def velocity(self, weights: Tensor) -> Tensor:
         return self.descent(weights)[1]
 
-    def _values(self, weights: Tensor) -> ModelValues:
-        return ModelValues(self.unflatten(weights))
-
     def probes_at(self, weights: Tensor) -> GradientsAtWeights:
-        return GradientsAtWeights(self.probes, self._values(weights), self._keep_bytes)
+        return GradientsAtWeights(self.probes, ModelValues(self.unflatten(weights)), self._keep_bytes)
 
     def losses_at(self, weights: Tensor) -> Tensor:
-        return self.probes.losses(self._values(weights))
+        return self.probes.losses(ModelValues(self.unflatten(weights)))
 
     def batch_at(self, probes: GradientsAtWeights) -> GradientsAtWeights:
         return probes if self.batch is self.probes else GradientsAtWeights(self.batch, probes.values, self._keep_bytes)

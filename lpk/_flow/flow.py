@@ -64,7 +64,8 @@ def gradient_flow(
         field = FlowField(training, training if isinstance(probes, str) else SampleSet(engine, probes, "probes"))
         integrals = FlowIntegrals(field, PartSplit.chosen(patterns, field.probes, PRESENT), kernel, len(grid))
         with progress_bar(progress, "gradient flow", total=grid[-1], unit="t", unit_scale=True) as bar:
-            notes, stopped = _solve(field, integrals, grid, _batches(training.size, batch_size, seed), rtol, bar)
+            batches = _batches(training.size, batch_size or training.size, seed)
+            notes, stopped = _solve(field, integrals, grid, batches, rtol, bar)
         run = integrals.result("flow" if batch_size is None else "stochastic flow", rtol, notes, stopped, fingerprint)
         with uninterrupted():
             for name, weight in field.unflatten(integrals.last.weights).items():
@@ -104,9 +105,7 @@ def _checked_times(times: Any) -> list[float]:
     return grid.tolist()
 
 
-def _batches(samples: int, size: int | None, seed: int) -> Iterator[np.ndarray]:
+def _batches(samples: int, size: int, seed: int) -> Iterator[np.ndarray]:
     generator = np.random.default_rng(seed)
     while True:
-        order = np.arange(samples) if size is None else generator.permutation(samples)
-        for start in range(0, samples - (size or samples) + 1, size or samples):
-            yield np.sort(order[start : start + (size or samples)])
+        yield from np.sort(generator.permutation(samples)[: samples - samples % size].reshape(-1, size))

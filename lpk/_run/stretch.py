@@ -17,7 +17,7 @@ _Run = TypeVar("_Run", bound=Figures)
 def since(run: _Run, earlier: Any) -> _Run:
     _require_earlier(run, earlier)
     steps, details, before = len(earlier.history.time), details_of(run), details_of(earlier)
-    parts, earlier_parts = details.parts or {}, before.parts or {}
+    parts = {name: _difference(part, (before.parts or {}).get(name)) for name, part in (details.parts or {}).items()}
     same_split = before.part_of and before.part_of.items() <= (details.part_of or {}).items()
     tokens = details.tokens and before.tokens and joined([details.tokens, before.tokens.negated()], len(run.times_seen))
     details = replace(
@@ -26,9 +26,7 @@ def since(run: _Run, earlier: Any) -> _Run:
         quadrature_error=details.quadrature_error - before.quadrature_error,
         output_influence=_difference_if_known(details.output_influence, before.output_influence),
         audits=replace(details.audits, steps=details.audits.steps - before.audits.steps),
-        parts={name: _difference(part, earlier_parts.get(name)) for name, part in parts.items()}
-        if same_split
-        else None,
+        parts=parts if same_split else None,
         part_of=details.part_of if same_split else None,
         tokens=tokens,
         whole_change=details.whole_change or float((run.final_loss - run.initial_loss).norm()),

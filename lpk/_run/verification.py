@@ -68,11 +68,6 @@ def _objection(run: Figures) -> str | None:
     return None if len(run.history.time) else "the run has no steps"
 
 
-def rounding_floor(losses: Tensor, epsilon: float) -> float:
-    """The residual that the rounding of measured losses can cause. Half precision gets no more than float32."""
-    return 8 * min(epsilon, torch.finfo(torch.float32).eps) * float(losses.norm())
-
-
 def leeway(run: Figures) -> str:
     """The sentence that says why a run passed although its relative error is above its rtol."""
     if details_of(run).whole_change is not None:
@@ -89,13 +84,13 @@ def verify(run: Figures, rtol: float | None) -> Verification:
     change = run.final_loss - run.initial_loss
     residual = change - run.contributions.sum(1) - sum(run.other.values())
     error, scale = float(residual.norm()), float(change.norm())
-    allowed = max(rtol * scale, rtol * (details.whole_change or 0), rounding_floor(run.initial_loss, details.epsilon))
+    # The residual that the rounding of measured losses can cause. Half precision gets no more than float32.
+    rounding = 8 * min(details.epsilon, torch.finfo(torch.float32).eps) * float(run.initial_loss.norm())
+    allowed = max(rtol * scale, rtol * (details.whole_change or 0), rounding)
     passed = error <= allowed < math.inf and _objection(run) is None
     relative_error = error / scale if scale else (math.inf if error else 0.0)
-    cause, steps = (
-        None if passed else _cause_of_failure(run, residual, rtol),
-        len(run.history.time) * ("steps" in details.notes),
-    )
+    cause = None if passed else _cause_of_failure(run, residual, rtol)
+    steps = len(run.history.time) if "steps" in details.notes else 0
     audited, words = details.audits.steps, (leeway(run), _objection(run))
     return Verification(passed, relative_error, residual, rtol, cause, change, audited, steps, *words)
 

@@ -47,19 +47,28 @@ def alignment(
         probes = LoaderListener(train).collating(probes)
     with own_work(engine.model.device), without_drawing(engine.model.device), interruptible():
         of_probes = GradientsAtWeights(SampleSet(engine, probes, "probes"), PRESENT, engine.budget.point(points=1))
-        return _cosines(of_probes, _TrainingSet(engine, train), progress)
+        return _cosines(of_probes, train, progress)
 
 
-def _cosines(probes: GradientsAtWeights, train: "_TrainingSet", progress: bool) -> Tensor:
+def _cosines(probes: GradientsAtWeights, train: Any, progress: bool) -> Tensor:
     engine, rows = probes.samples.engine, probes.samples.size
-    what = f"The alignment of {rows} probes with {train.size} samples"
-    require_memory(16 * rows * train.size, what, "Pass fewer probes at a time.")
+    if isinstance(train, DataLoader):
+        size = len(train.dataset) if isinstance(train.dataset, Sized) else 0  # a stream must first be read
+    else:
+        size = guessed(train, "train").size
+    what = f"The alignment of {rows} probes with {size} samples"
+    require_memory(16 * rows * size, what, "Pass fewer probes at a time.")
     probe_norms = torch.cat([_norms(gradients, engine) for gradients in probes.gradients()])
     if probe_norms.isnan().any():
         raise NotFinite(f"The gradient of probe {int(probe_norms.isnan().nonzero()[0])} is NaN or infinite.")
-    table, count = zeros(train.size, rows), 0
-    with progress_bar(progress, "alignment", total=train.size or None, unit="sample") as bar:
-        for ids, batch in train.pieces():
+    table, count, cutter = zeros(size, rows), 0, Cutter(engine, "train")
+    pieces = (
+        (ids[own], piece)
+        for ids, batch in _batches(cutter, train)
+        for own, piece in cutter.pieces(batch, cutter.length(batch))  # so few that their gradients fit the budget
+    )
+    with progress_bar(progress, "alignment", total=size or None, unit="sample") as bar:
+        for ids, batch in pieces:
             gradients = engine.gradients(batch)[1]
             if (norms := _norms(gradients, engine)).isnan().any():
                 raise NotFinite(f"The gradient of training sample {int(ids[norms.isnan()][0])} is NaN or infinite.")
@@ -80,37 +89,21 @@ def _norms(gradients: Gradients, engine: Engine) -> Tensor:
     return norms.masked_fill(norms.isinf(), torch.nan).masked_fill(norms < smallest, torch.inf)
 
 
-class _TrainingSet:
-    """A batch or a DataLoader. Its `size` is 0 if that is not known before it has been read."""
-
-    def __init__(self, engine: Engine, train: Any) -> None:
-        self._cutter, self._train = Cutter(engine, "train"), train
-        if isinstance(train, DataLoader):
-            self.size = len(train.dataset) if isinstance(train.dataset, Sized) else 0
-        else:
-            self.size = guessed(train, "train").size
-
-    def pieces(self) -> Iterator[tuple[Tensor, Batch]]:
-        """Ids and their samples, on the model's device, and so few that their gradients fit the budget."""
-        for ids, batch in self._batches():
-            for rows, piece in self._cutter.pieces(batch, self._cutter.length(batch)):
-                yield ids[rows], piece
-
-    def _batches(self) -> Iterator[tuple[Tensor, Batch]]:
-        if not isinstance(self._train, DataLoader):
-            batch = self._cutter.sized(self._train)
-            yield torch.arange(batch.size, device="cpu"), batch
-            return
-        listener = LoaderListener(LoaderListener(self._train).in_order())
-        with listener.listening():
-            batches = iter(listener.loader)
-        for data in batches:
-            batch = self._cutter.sized(data)
-            if (fetched := listener.identify(data, lambda: batch.size)) is None:  # noqa: B023  (it is called at once)
-                continue
-            if fetched.mistake is not None or len(fetched.ids) != batch.size:
-                raise LPKError(
-                    "collate_fn reorders, drops or adds samples, and lpk cannot tell which is which. Pass a DataLoader "
-                    "whose batches have one row for each sample, in the order given."
-                )
-            yield fetched.ids, batch
+def _batches(cutter: Cutter, train: Any) -> Iterator[tuple[Tensor, Batch]]:
+    if not isinstance(train, DataLoader):
+        batch = cutter.sized(train)
+        yield torch.arange(batch.size, device="cpu"), batch
+        return
+    listener = LoaderListener(LoaderListener(train).in_order())
+    with listener.listening():
+        batches = iter(listener.loader)
+    for data in batches:
+        batch = cutter.sized(data)
+        if (fetched := listener.identify(data, lambda: batch.size)) is None:  # noqa: B023  (it is called at once)
+            continue
+        if fetched.mistake is not None or len(fetched.ids) != batch.size:
+            raise LPKError(
+                "collate_fn reorders, drops or adds samples, and lpk cannot tell which is which. Pass a DataLoader "
+                "whose batches have one row for each sample, in the order given."
+            )
+        yield fetched.ids, batch

@@ -115,11 +115,8 @@ class LPKCallback(_Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._fit.end(completed=True)
-        if (
-            os.getpid() != self._owner
-            and trainer.is_global_zero
-            and _SPAWNING in _class_names(trainer.strategy.launcher)
-        ):
+        is_spawned = os.getpid() != self._owner and _SPAWNING in _class_names(trainer.strategy.launcher)
+        if is_spawned and trainer.is_global_zero:
             try:
                 self._fit.result().save(self._handover)
             except LPKError as error:

@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -60,7 +60,9 @@ def gene(
             with warnings.catch_warnings(), Tracker(model.train(), stepper, loss_fn) as tracker:
                 warnings.filterwarnings("ignore", "lpk stopped tracking")  # the score says so
                 train(tracker.watch(loader))
-            measured = _path_complexity(tracker)
+            if (stopped := details_of(run := tracker.result()).stopped) is not None:
+                raise NotFinite(stopped)
+            measured = run.bound().complexity
         else:
             start = copy.deepcopy(model.state_dict())
             train(loader)
@@ -86,26 +88,15 @@ def _train_epoch(model: nn.Module, loss_fn: LossFn, batches: Iterable[Any], opti
         optimizer.step()
 
 
-def _path_complexity(tracker: Tracker) -> float:
-    if (stopped := details_of(run := tracker.result()).stopped) is not None:
-        raise NotFinite(stopped)
-    return run.bound().complexity
-
-
 @contextmanager
 def repeatable(loader: DataLoader[Any], seed: int, epoch: int) -> Iterator[None]:
     """Make a pass over `loader` depend on `seed` and `epoch` alone, also where it has generators of its own."""
-    owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-    found = (getattr(owner, "generator", None) for owner in owners)
-    states = [(generator, generator.get_state()) for generator in found if isinstance(generator, torch.Generator)]
-    with seeded(seed, epoch):
-        try:
-            for generator, _ in states:
+    with seeded(seed, epoch), ExitStack() as restore:
+        for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                restore.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(torch.initial_seed())
-            yield
-        finally:
-            for generator, state in states:
-                generator.set_state(state)
+        yield
 
 
 def require_training_options(loader: Any, optimizer: Any, epochs: int, seed: int, complexity: str) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lpk._errors import LPKError, require_count, require_positive
 from lpk._memory import require_memory
 from lpk.ntk._inputs import Array, as_gram, as_tensor, require_non_negative
-from lpk.ntk._losses import Loss, as_targets, mean_loss, resolve_loss
+from lpk.ntk._losses import Loss, as_targets, mean_loss, named_loss
 from lpk.ntk._machines import Machine
 
 
@@ -41,7 +41,7 @@ def kernel_descent(
             given. The machine predicts the change f − f₀.
     """
     gram = as_gram("kernel", kernel).double()
-    loss_fn = resolve_loss(loss, epsilon)
+    loss_fn = loss if callable(loss) else named_loss(loss, epsilon)
     require_non_negative("ridge", ridge)
     require_count("steps", steps)
     targets = as_targets(y, loss, len(gram), gram).clone()  # autograd refuses tensors made in inference mode
@@ -95,7 +95,7 @@ def train_network(
     """
     if not isinstance(model, nn.Module) or not any(weight.requires_grad for weight in model.parameters()):
         raise LPKError(f"model, a {type(model).__name__}, has nothing to train; pass an nn.Module with parameters.")
-    loss_fn = resolve_loss(loss, epsilon)
+    loss_fn = loss if callable(loss) else named_loss(loss, epsilon)
     require_non_negative("ridge", ridge)
     require_count("steps", steps)
     rates = _learning_rates(learning_rate, steps, decay)

@@ -28,10 +28,6 @@ def named_loss(name: str, epsilon: float) -> Loss:
     return partial(_FORMULAS[name], epsilon)
 
 
-def resolve_loss(loss: str | Loss, epsilon: float) -> Loss:
-    return loss if callable(loss) else named_loss(loss, epsilon)
-
-
 def as_targets(y: Array, loss: str | Loss, samples: int, like: Tensor) -> Tensor:
     """Targets, shape (samples,) or (samples, outputs), on the device and in the dtype of `like`.
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError, require_count
-from lpk._run.bound import confidence_term
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import UNIT, causes, grouped, of_probe, probe_row, shortened
@@ -81,10 +80,10 @@ def bound(
 
     `gap` is a `Gap` or a number for the end of the run, a dict from times to those, or one for each row of the history.
     """
-    run.bound(delta)  # it refuses a run that has none
+    confidence = run.bound(delta).confidence  # it refuses a run that has none
     time, complexity = run.history.time, run.history.complexity
     gaps = None if gap is None else _gaps(gap, time)
-    values = 2 * complexity + confidence_term(delta, len(run.times_seen))
+    values = 2 * complexity + confidence
     lines = Overlay(ax := axes_or_new(ax), label, style)
     lines.draw(time, values, f"bound at δ = {delta:g}", color=RAISED)
     lines.draw(time, 2 * complexity, "2 × complexity", color=RAISED, linestyle="--", linewidth=1)
