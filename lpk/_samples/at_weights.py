@@ -88,7 +88,7 @@ class GradientsAtWeights:
             for j, columns in enumerate(other.samples.blocks[:i] if other is self else other.samples.blocks):
                 right = other.evaluate(j).gradients
                 for result, metric in zip(results, metrics, strict=True):
-                    result[rows, columns] = left.products(right, metric, max_elements)
+                    result[rows, columns] = left.products(right, metric, max_elements).cpu()
                     if other is self:
                         result[columns, rows] = result[rows, columns].T
             if other is self:
@@ -104,9 +104,8 @@ def _fill_symmetric(
     for rows in spans(left.size, 1, _STRIP):
         whole = left.size <= _STRIP
         above, own = (right, left) if whole else (right.take(slice(rows.stop)), left.take(rows))
-        strip = own.products(above, metric, max_elements)
+        strip = own.products(above, metric, max_elements).cpu()
         corner = strip[:, rows]
         result[rows, rows] = (corner + corner.T).mul_(0.5)
-        if rows.start:
-            result[rows, : rows.start] = strip[:, : rows.start]
-            result[: rows.start, rows] = strip[:, : rows.start].T
+        result[rows, : rows.start] = strip[:, : rows.start]
+        result[: rows.start, rows] = strip[:, : rows.start].T

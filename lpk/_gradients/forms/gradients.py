@@ -1,7 +1,7 @@
 """The gradients of a set of samples with respect to all parameters."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,44 +64,34 @@ class Gradients:
         """Return each sample's inner product with `direction`: float64 on the CPU, shape (size,)."""
         return dots([(self, direction)], max_elements)[0]
 
-    def paired(self, other: "Gradients", metric: Metric, max_elements: int) -> Tensor:
-        """Return each sample's inner product with the same sample of `other`, which is the diagonal of `gram`."""
-        found = [torch.zeros(self.size, dtype=torch.float64, device="cpu")]
-        for name, weight in metric.items():
-            diagonal, scalar = (weight.flatten(), 1.0) if isinstance(weight, Tensor) else (None, weight)
-            pairs = itertools.product(self.terms.get(name, ()), other.terms.get(name, ()))
-            found += [scalar * paired(a, b, diagonal, max_elements).cpu() for a, b in pairs]
-        return sum(found[1:], found[0])
-
-    def gram(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
-        """Return the inner products of all pairs under `metric`: float64 on the CPU, shape (size, other.size)."""
-        return self.products(other, metric, max_elements).double()
-
-    def grams(self, other: "Gradients", metrics: Sequence[Metric], max_elements: int) -> Tensor:
-        """Return `gram` under each of the `metrics`, stacked, in one transfer."""
-        found = [self._products(other, metric, max_elements) for metric in metrics]
-        like = next((block for block in found if block is not None), torch.zeros(self.size, other.size, device="cpu"))
-        return torch.stack([torch.zeros_like(like) if block is None else block for block in found]).cpu().double()
-
-    def products(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
-        """Return `gram`, but still in the dtype of the gradients."""
-        found = self._products(other, metric, max_elements)
-        return torch.zeros(self.size, other.size, dtype=torch.float64, device="cpu") if found is None else found.cpu()
-
-    def _products(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor | None:
-        result = None
+    def _pairs(self, other: "Gradients", metric: Metric | None) -> Iterator[tuple[Term, Term, Tensor | None, float]]:
+        """Yield each term with each of `other`'s for that parameter, and their weight as a diagonal times a number."""
         for name, terms in self.terms.items():
             weight = 1.0 if metric is None else metric.get(name, 0.0)
             diagonal, scalar = (weight.flatten(), 1.0) if isinstance(weight, Tensor) else (None, weight)
-            if scalar == 0:
-                continue
-            for a, b in itertools.product(terms, other.terms.get(name, ())):
-                block = gram(a, b, diagonal, max_elements)
-                if result is None:
-                    result = block if scalar == 1 else block.mul_(scalar)
-                else:
-                    result.add_(block, alpha=scalar)
-        return result
+            if scalar != 0:
+                yield from ((a, b, diagonal, scalar) for a in terms for b in other.terms.get(name, ()))
+
+    def paired(self, other: "Gradients", metric: Metric, max_elements: int) -> Tensor:
+        """Return each sample's inner product with the same sample of `other`, which is the diagonal of `gram`."""
+        found = [scalar * paired(a, b, own, max_elements).cpu() for a, b, own, scalar in self._pairs(other, metric)]
+        return sum(found, torch.zeros(self.size, dtype=torch.float64, device="cpu"))
+
+    def gram(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
+        """Return the inner products of all pairs under `metric`: float64 on the CPU, shape (size, other.size)."""
+        return self.products(other, metric, max_elements).cpu().double()
+
+    def grams(self, other: "Gradients", metrics: Sequence[Metric], max_elements: int) -> Tensor:
+        """Return `gram` under each of the `metrics`, stacked, in one transfer."""
+        return torch.stack([self.products(other, metric, max_elements) for metric in metrics]).cpu().double()
+
+    def products(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
+        """Return `gram`, but still in the dtype of the gradients and on their device."""
+        result = None
+        for a, b, diagonal, scalar in self._pairs(other, metric):
+            block = gram(a, b, diagonal, max_elements)
+            result = block.mul_(scalar) if result is None else result.add_(block, alpha=scalar)
+        return self._on_device(torch.zeros(self.size, other.size, device="cpu")) if result is None else result
 
 
 def add_gradients(summands: Sequence[Gradients]) -> Gradients:

@@ -1,7 +1,7 @@
 """Terms: the forms that one parameter's per-sample gradients take, and their sums.
 
 A parameter is taken as a matrix of its first axis by all the others, with `elements` entries. All terms have the
-methods of `Dense`, which documents them. `max_elements` is the number of elements that a temporary may have.
+methods of `Dense` and its base, which document them. `max_elements` is the most elements that a temporary may have.
 """
 
 import itertools
@@ -24,15 +24,31 @@ def spans(count: int, each: int, max_elements: int) -> Iterator[slice]:
     return (slice(start, min(count, start + length)) for start in range(0, count, length))
 
 
+class _TermBase:
+    """The methods that follow from a term's own `like`, `map`, `add_to` and `total`."""
+
+    def __len__(self: Any) -> int:
+        return self.like.shape[0]
+
+    def take(self: Any, rows: slice | Tensor) -> Any:
+        return self.map(lambda tensor: tensor[rows])
+
+    def dense(self: Any) -> Tensor:
+        """Return the gradients, shape (samples, elements): in memory of their own, except for a `Dense`."""
+        self.add_to(values := self.like.new_zeros(len(self), self.elements), 1.0)
+        return values
+
+    def sketch(self: Any, signs: Tensor) -> Tensor:
+        """Return the sum of the gradients, as a matrix, times the vector `signs`: shape (height,)."""
+        return self.total().view(-1, len(signs)) @ signs
+
+
 @stored_as("Dense")
 @dataclass(frozen=True)
-class Dense:
+class Dense(_TermBase):
     """A term that holds the gradients themselves: `values` has shape (samples, elements)."""
 
     values: Tensor
-
-    def __len__(self) -> int:
-        return self.values.shape[0]
 
     @property
     def elements(self) -> int:
@@ -44,11 +60,8 @@ class Dense:
 
     @property
     def like(self) -> Tensor:
-        """A tensor of the gradients' dtype, on their device."""
+        """A tensor of the gradients' dtype, on their device, whose first axis runs over the samples."""
         return self.values
-
-    def take(self, rows: slice | Tensor) -> "Dense":
-        return Dense(self.values[rows])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Dense":
         """Apply `function` to each tensor whose first axis runs over the samples."""
@@ -68,10 +81,6 @@ class Dense:
     def total(self) -> Tensor:
         return self.values.sum(0)
 
-    def sketch(self, signs: Tensor) -> Tensor:
-        """Return the sum of the gradients, as a matrix, times the vector `signs`: shape (height,)."""
-        return self.total().view(-1, signs.shape[0]) @ signs
-
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         """Return the inner products with `vectors` of shape (count, elements): shape (samples, count)."""
         return self.values @ vectors.T
@@ -79,15 +88,12 @@ class Dense:
 
 @stored_as("Factors")
 @dataclass(frozen=True)
-class Factors:
+class Factors(_TermBase):
     """A term in which sample i's gradient is the sum over positions p of left[i, p] right[i, p]^T."""
 
     left: Tensor  # (samples, positions, height), or integers (samples, positions) for one-hot rows, as in an embedding
     right: Tensor  # (samples, positions, columns)
     height: int
-
-    def __len__(self) -> int:
-        return self.right.shape[0]
 
     @property
     def one_hot(self) -> bool:
@@ -118,9 +124,6 @@ class Factors:
     def like(self) -> Tensor:
         return self.right
 
-    def take(self, rows: slice | Tensor) -> "Factors":
-        return Factors(self.left[rows], self.right[rows], self.height)
-
     def map(self, function: Callable[[Tensor], Tensor]) -> "Factors":
         return Factors(function(self.left), function(self.right), self.height)
 
@@ -131,12 +134,7 @@ class Factors:
         return Factors(self.left * weights, self.right, self.height)
 
     def dense(self) -> Tensor:
-        """Form the gradients, always in memory of their own."""
-        if not self.one_hot:
-            return torch.bmm(self.left.mT, self.right).flatten(1)
-        values = self.right.new_zeros(len(self), self.elements)
-        self.add_to(values, 1.0)
-        return values
+        return super().dense() if self.one_hot else torch.bmm(self.left.mT, self.right).flatten(1)
 
     def add_to(self, values: Tensor, weight: float) -> None:
         if self.one_hot:
@@ -151,8 +149,7 @@ class Factors:
         return Factors(self.right, self.left, self.columns)
 
     def as_one_sample(self) -> "Factors":
-        left = self.left.reshape(1, -1) if self.one_hot else self.left.reshape(1, -1, self.height)
-        return Factors(left, self.right.reshape(1, -1, self.columns), self.height)
+        return self.map(lambda tensor: tensor.reshape(1, -1, *tensor.shape[2:]))
 
     def total(self) -> Tensor:
         return self.as_one_sample().dense()[0]
@@ -192,14 +189,11 @@ class Factors:
 
 @stored_as("RowScaled")
 @dataclass(frozen=True)
-class RowScaled:
+class RowScaled(_TermBase):
     """A term in which sample i's gradient is `matrix` with row r times scales[i, r], as a weight's norm adds."""
 
     scales: Tensor
     matrix: Tensor  # has the parameter's rows, or all of its elements in one row
-
-    def __len__(self) -> int:
-        return self.scales.shape[0]
 
     @property
     def elements(self) -> int:
@@ -213,17 +207,11 @@ class RowScaled:
     def like(self) -> Tensor:
         return self.scales
 
-    def take(self, rows: slice | Tensor) -> "RowScaled":
-        return RowScaled(self.scales[rows], self.matrix)
-
     def map(self, function: Callable[[Tensor], Tensor]) -> "RowScaled":
         return RowScaled(function(self.scales), self.matrix)
 
     def scaled(self, weights: Tensor) -> "RowScaled":
         return RowScaled(self.scales * weights.to(self.scales)[:, None], self.matrix)
-
-    def dense(self) -> Tensor:
-        return (self.scales[:, :, None] * self.matrix).flatten(1)
 
     def add_to(self, values: Tensor, weight: float) -> None:
         values.view(len(self), *self.matrix.shape).addcmul_(self.scales[:, :, None], self.matrix, value=weight)
@@ -231,19 +219,13 @@ class RowScaled:
     def total(self) -> Tensor:
         return (self.scales.sum(0)[:, None] * self.matrix).flatten()
 
-    def sketch(self, signs: Tensor) -> Tensor:
-        projected = (self.matrix.view(-1, len(signs)) @ signs).view(len(self.matrix), -1)
-        return (self.scales.sum(0)[:, None] * projected).flatten()
-
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
-        if len(self.matrix) == 1:
-            return self.scales @ (self.matrix @ vectors.T)
-        return self.scales @ torch.stack([torch.linalg.vecdot(v.view_as(self.matrix), self.matrix) for v in vectors], 1)
+        return self.scales @ torch.einsum("rc,vrc->rv", self.matrix, vectors.unflatten(1, self.matrix.shape))
 
 
 @stored_as("Stack")
 @dataclass(frozen=True)
-class Stack:
+class Stack(_TermBase):
     """A term for a stack of matrices, such as fused experts. `slices` has each one's terms; at least one has some."""
 
     slices: "list[list[Term]]"
@@ -251,9 +233,6 @@ class Stack:
     @property
     def _first(self) -> "Term":
         return next(terms[0] for terms in self.slices if terms)
-
-    def __len__(self) -> int:
-        return len(self._first)
 
     @property
     def elements(self) -> int:
@@ -270,9 +249,6 @@ class Stack:
     def each(self, function: Callable[[Any], "Term"]) -> "Stack":
         return Stack([list(map(function, terms)) for terms in self.slices])
 
-    def take(self, rows: slice | Tensor) -> "Stack":
-        return self.each(lambda term: term.take(rows))
-
     def map(self, function: Callable[[Tensor], Tensor]) -> "Stack":
         return self.each(lambda term: term.map(function))
 
@@ -284,10 +260,6 @@ class Stack:
         parts = tensor.chunk(len(self.slices), -1)
         return ((term, part) for terms, part in zip(self.slices, parts, strict=True) for term in terms)
 
-    def dense(self) -> Tensor:
-        self.add_to(values := self.like.new_zeros(len(self), self.elements), 1.0)
-        return values
-
     def add_to(self, values: Tensor, weight: float) -> None:
         for term, part in self._beside(values):
             part.add_(term.dense(), alpha=weight)
@@ -296,9 +268,6 @@ class Stack:
         for term, part in self._beside(total := self.like.new_zeros(self.elements)):
             part += term.total()
         return total
-
-    def sketch(self, signs: Tensor) -> Tensor:
-        return self.total().view(-1, len(signs)) @ signs
 
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         return torch.stack([term.dot(part.contiguous(), max_elements) for term, part in self._beside(vectors)]).sum(0)
