@@ -89,15 +89,11 @@ class Engine:
         if not keys <= choices.examined:
             return keys
         unruled = {o.key for o, call in traced.calls.items() if not call.has_rules} & keys
-        general = (
-            choices.general | choices.rerun | {name for key in traced.mixed() | unruled for name in key.parameters}
-        )
+        general = choices.general.union(choices.rerun, *(key.parameters for key in traced.mixed() | unruled))
         with torch.no_grad():
             terms = choices.shares(traced.arrived(), batch.size, model, general).terms
-        if general:
-            terms |= self._general(
-                model, batch, [name for name in model.parameters if name in general], choices, losses
-            )
+        if names := [name for name in model.parameters if name in general]:
+            terms |= self._general(model, batch, names, choices, losses)
         return _measured(losses), Gradients(batch.size, terms)
 
     def _general(

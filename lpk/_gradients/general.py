@@ -1,7 +1,7 @@
 """The general path: per-sample gradients by autograd, for whatever no rule covers."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,32 +9,26 @@ from torch import Tensor, nn
 from lpk._data.batches import Batch, map_tensors, tensors
 from lpk._gradients.forms.terms import Dense, Term
 from lpk._isolation.model import IsolatedModel
-from lpk._weights import working_dtype
-
-_Key = TypeVar("_Key")
+from lpk._weights import flat_gradients, working_dtype
 
 
-def one_by_one(
-    inputs: Mapping[_Key, Any], part: Callable[[int], tuple[Any, Tensor]], samples: int
-) -> dict[_Key, Dense]:
+def one_by_one(inputs: Mapping[Any, Any], part: Callable[[int], tuple[Any, Tensor]], samples: int) -> dict[Any, Term]:
     """Return each sample's gradient at those `inputs` that any reaches, by a backward pass each: exact, and slow.
 
     `part(sample)` gives a tensor or an edge of the graph, and that sample's part of the gradient there.
     """
-    found: dict[_Key, Tensor] = {}
+    found: dict[Any, Tensor] = {}
     for sample in range(samples):
         output, grad = part(sample)
         grads = torch.autograd.grad([output], list(inputs.values()), [grad], retain_graph=True, allow_unused=True)
-        for key, gradient in zip(inputs, grads, strict=True):
-            if gradient is not None:
-                if key not in found:
-                    dtype = working_dtype(gradient.dtype)
-                    found[key] = torch.zeros(samples, gradient.numel(), dtype=dtype, device=gradient.device)
-                found[key][sample] = gradient.to_dense().flatten()
+        for key, gradient in flat_gradients(inputs, grads).items():
+            if key not in found:
+                found[key] = gradient.new_zeros(samples, len(gradient))
+            found[key][sample] = gradient
     return {key: Dense(found[key]) for key in inputs if key in found}
 
 
-def all_at_once(inputs: Mapping[_Key, Tensor], output: Tensor, grads: Tensor) -> dict[_Key, Dense]:
+def all_at_once(inputs: Mapping[str, Tensor], output: Tensor, grads: Tensor) -> dict[str, Term]:
     """Return what `one_by_one` does, from a single batched pass. `grads` has each sample's gradient at `output`."""
     found = torch.autograd.grad(output, [*inputs.values()], grads, True, allow_unused=True, is_grads_batched=True)
     return {

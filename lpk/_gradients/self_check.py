@@ -125,12 +125,6 @@ class TracedPass:
         return {output.key for output, rows in self.ownership.rows.items() if rows is None}
 
 
-def random_weights(losses: Tensor) -> Tensor:
-    """A different weight for each loss, since a plain sum would miss rows that are credited to the wrong sample."""
-    order = torch.randperm(len(losses), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
-    return (0.5 + order / len(losses)).to(losses)
-
-
 def _shake(model: IsolatedModel) -> None:
     """Replace all-zero tensors, behind which (LoRA's B, say) gradients vanish and any rule would pass."""
     generator = torch.Generator("cpu").manual_seed(0)
@@ -192,7 +186,8 @@ def _demote_failures(choices: RuleChoices, model: IsolatedModel, traced: TracedP
 
 def weighted_check(model: IsolatedModel, losses: Tensor, epsilon: float) -> Callable[[Gradients], set[str]]:
     """A function that names the parameters whose per-sample gradients do not add up to autograd's weighted sum."""
-    weights = random_weights(losses)
+    order = torch.randperm(len(losses), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    weights = (0.5 + order / len(losses)).to(losses)  # a plain sum would miss rows credited to the wrong sample
     grads = torch.autograd.grad(losses, list(model.parameters.values()), weights, True, allow_unused=True)
     expected = flat_gradients(model.parameters, grads)
     # Some gradients, such as a key bias's, are nothing but rounding; they are judged against the others.
@@ -200,14 +195,11 @@ def weighted_check(model: IsolatedModel, losses: Tensor, epsilon: float) -> Call
 
     def failures(gradients: Gradients) -> set[str]:
         totals = gradients.scaled(weights).totals()
-        failed = set()
-        for name in expected.keys() | totals.keys():
-            if name not in totals:
-                failed.update([name] if expected[name].any() else [])  # an expert may have had no sample
-                continue
-            wanted = expected.get(name, torch.zeros_like(totals[name]))
+        failed = {name for name in expected.keys() - totals if expected[name].any()}  # an expert may have had no sample
+        for name, total in totals.items():
+            wanted = expected.get(name, torch.zeros_like(total))
             scale = float(squared_norms(gradients.terms[name], None, 2**20)[0].sum().sqrt() + wanted.norm())
-            if (totals[name] - wanted).norm() > rounding_tolerance(epsilon) * (scale + floor):
+            if (total - wanted).norm() > rounding_tolerance(epsilon) * (scale + floor):
                 failed.add(name)
         return failed
 

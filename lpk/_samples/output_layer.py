@@ -7,12 +7,11 @@ from torch import nn
 
 from lpk._data.batches import Batch
 from lpk._errors import is_out_of_memory
-from lpk._gradients.layers.registry import ELEMENTWISE, MATRIX_PRODUCTS
+from lpk._gradients.layers.registry import KINDS
 from lpk._gradients.rows.graph import Graph
+from lpk._gradients.self_check import TracedPass
 from lpk._gradients.tracing.calls import LayerCall
-from lpk._gradients.tracing.interception import listening
 from lpk._gradients.tracing.tracer import CallTracer
-from lpk._interrupts import interruptible
 from lpk._isolation.model import IsolatedModel
 from lpk._isolation.sandbox import ModelValues, Sandbox
 from lpk._weights import Weights
@@ -48,19 +47,13 @@ def output_parameters(sandbox: Sandbox, batches: Sequence[Batch], at: ModelValue
 
 def _in_last_calls(model: IsolatedModel, batch: Batch) -> set[str]:
     """The parameters of the calls whose output no layer takes in. A bias or a temperature is no layer of its own."""
-    tracer = CallTracer(model, shared=())
-    with listening(tracer), interruptible():
-        losses = model.losses(batch)
-    graph = Graph([losses.grad_fn])
+    traced = TracedPass(CallTracer(model, shared=()), model, batch)
+    graph = traced.ownership.graph
+    calls = {output: call for output, call in traced.calls.items() if output.edge.node in graph.inputs}
     # By node of the graph: the parameters that it uses, and whether it is a layer.
-    uses = {
-        output.edge.node: (set(output.key.parameters), _is_layer(call))
-        for call, outputs in tracer.calls
-        for output in outputs
-        if output.edge.node in graph.inputs
-    }
-    traced = {name for names, _ in uses.values() for name in names}
-    untraced = {id(parameter): name for name, parameter in model.parameters.items() if name not in traced}
+    uses = {output.edge.node: (set(output.key.parameters), _is_layer(call)) for output, call in calls.items()}
+    seen = {name for names, _ in uses.values() for name in names}
+    untraced = {id(parameter): name for name, parameter in model.parameters.items() if name not in seen}
     for node, inputs in graph.inputs.items():  # such as a custom autograd function
         leaves = [getattr(earlier, "variable", None) for earlier, _ in inputs]
         if own := [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and id(leaf) in untraced]:
@@ -74,5 +67,5 @@ def _in_last_calls(model: IsolatedModel, batch: Batch) -> set[str]:
 
 
 def _is_layer(call: LayerCall) -> bool:
-    has_matrix = any(source.tensor.ndim > 1 for source in call.sources.values())
-    return call.function in MATRIX_PRODUCTS or has_matrix and call.function not in ELEMENTWISE
+    kind, has_matrix = KINDS.get(call.function), any(source.tensor.ndim > 1 for source in call.sources.values())
+    return kind == "matrix_product" or has_matrix and kind not in ("elementwise", "broadcast")

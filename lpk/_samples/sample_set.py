@@ -145,13 +145,9 @@ def _mean(model: IsolatedModel, batches: Sequence[Batch]) -> tuple[float, Weight
 
 def _own_copy(leaf: Any) -> Any:
     """A leaf of a batch, safe from the user's later edits."""
-    return (
-        leaf.detach().clone()
-        if isinstance(leaf, Tensor)
-        else copy.copy(leaf)
-        if isinstance(leaf, np.ndarray | list)
-        else leaf
-    )
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return copy.copy(leaf) if isinstance(leaf, np.ndarray | list) else leaf
 
 
 def _group_labels(groups: Any, count: int) -> np.ndarray:

@@ -15,14 +15,14 @@ from torch.autograd.graph import GradientEdge
 
 from lpk import _torch
 from lpk._errors import LPKError, is_out_of_memory
-from lpk._gradients.rows.graph import Graph
+from lpk._gradients.rows.graph import LAYERS, Graph
 from lpk._interrupts import interruptible, uninterrupted
 from lpk._torch import patches
 
 
 def _outputs(graph: Graph, parameters: Sequence[Tensor]) -> list[Any]:
     """Edges of the graph, and parameters, that together hold all that the losses depend on."""
-    network = Graph(graph.layers()).inputs
+    network = Graph(graph.nodes(LAYERS)).inputs
     entries = {
         edge
         for node, inputs in graph.inputs.items()

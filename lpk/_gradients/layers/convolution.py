@@ -75,8 +75,6 @@ def _as_groups(images: Tensor, responses: Tensor, shape: torch.Size, layout: tup
         image, response = (tensor[part].transpose(0, 1).flatten(1, 2) for tensor in (images, responses))
         count = part.stop - part.start
         found = weight_gradient(image, (count * shape[0], *shape[1:]), response, *layout, count * groups)
-        if count == len(images):
-            return Dense(found.reshape(count, -1))
         values[part] = found.reshape(count, -1)
     return Dense(values)
 

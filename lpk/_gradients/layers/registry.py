@@ -17,7 +17,7 @@ does not cover, a rule returns None, and autograd then gives the gradients, a sa
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -27,6 +27,10 @@ from lpk._gradients.rows.layouts import Rows
 
 Arguments = Mapping[str, Any]
 Rule = Callable[[Arguments, Tensor, Rows], Term | None]
+# Any kind says that a line along the output's last axis is one token's, so that `tokens=True` can divide the shares.
+# A matrix product also counts as a layer of the model, even with a vector for a weight. The last two do not, even with
+# a matrix, and a broadcast can put a parameter on every row of a batch without touching any data.
+Kind = Literal["by_token", "matrix_product", "elementwise", "broadcast"]
 
 
 @dataclass(frozen=True)
@@ -38,28 +42,18 @@ class FunctionRules:
 
 
 RULES: dict[Any, FunctionRules] = {}
-MATRIX_PRODUCTS: set[Any] = set()  # functions that count as a layer of the model, even with a vector for a weight
-ELEMENTWISE: set[Any] = set()  # functions that do not, even with a matrix
-BROADCASTS: set[Any] = set()  # functions that can put a parameter on every row of a batch without touching any data
-FEATURES_LAST: set[Any] = set()  # functions for which a line along the last axis of the output is one token's
-_SETS_OF_KIND = {
-    "by_token": [FEATURES_LAST],
-    "matrix_product": [FEATURES_LAST, MATRIX_PRODUCTS],
-    "elementwise": [FEATURES_LAST, ELEMENTWISE],
-    "broadcast": [FEATURES_LAST, ELEMENTWISE, BROADCASTS],
-}
+KINDS: dict[Any, Kind] = {}
 
 
-def register(functions: list[Any], positional: str, kind: str | None = None, **by_argument: Rule) -> None:
+def register(functions: list[Any], positional: str, kind: Kind | None = None, **by_argument: Rule) -> None:
     """Give `functions` a rule for each argument that a keyword names. Their other arguments are left to autograd.
 
-    `positional` names the arguments in order, as torch does: "input weight bias". A `kind` of `_SETS_OF_KIND` puts
-    the functions in those sets. Most need none; "by_token" lets `tokens=True` divide their shares among tokens.
+    `positional` names the arguments in order, as torch does: "input weight bias". Most functions need no `kind`.
     """
     if by_argument:
         RULES.update(dict.fromkeys(functions, FunctionRules(positional.split(), by_argument)))
-    for members in _SETS_OF_KIND[kind] if kind else ():
-        members.update(functions)
+    if kind:
+        KINDS.update(dict.fromkeys(functions, kind))
 
 
 def spellings(*names: str) -> list[Any]:

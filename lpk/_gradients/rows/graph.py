@@ -21,8 +21,9 @@ Shape = Sequence[int]
 # in that input, or None.
 AxisRule = Callable[[Any, int, Shape, Shape, int], int | None]
 
-_GATES = "Relu|Threshold|Clamp.*|Hardtanh|Maximum|Minimum|Abs|Pow|Softplus|(Log)?Sigmoid|Tanh|Sub|Multi.*MarginLoss"
-_LAYERS = "Mm|Addmm|Bmm|Baddbmm|Mv|Addmv|Linear|GroupedMm|Convolution"
+# Kinds of node that move nothing, and may set an element's gradient to zero or make two of them cancel.
+GATES = "Relu|Threshold|Clamp.*|Hardtanh|Maximum|Minimum|Abs|Pow|Softplus|(Log)?Sigmoid|Tanh|Sub|Multi.*MarginLoss"
+LAYERS = "Mm|Addmm|Bmm|Baddbmm|Mv|Addmv|Linear|GroupedMm|Convolution"
 # After these the elements keep their numbers, so the stride stays, even where no one axis shows it.
 _RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias"})
 
@@ -60,16 +61,9 @@ class Graph:
     def dtypes(self) -> set[torch.dtype]:
         return {dtype for node in self.inputs for dtype in _torch.output_dtypes(node)}
 
-    def gates(self) -> list[Any]:
-        """Return the nodes that move nothing, and may set an element's gradient to zero or make two of them cancel."""
-        return [node for node in self.inputs if re.fullmatch(_GATES, _kind(node.__class__))]
-
-    def layers(self) -> list[Any]:
-        """Return the nodes of matrix products and convolutions."""
-        return [node for node in self.inputs if re.fullmatch(_LAYERS, _kind(node.__class__))]
-
-    def batch_norms(self) -> list[Any]:
-        return [node for node in self.inputs if "BatchNorm" in _kind(node.__class__)]
+    def nodes(self, kinds: str) -> list[Any]:
+        """Return the nodes whose kind, such as "Mul" for `MulBackward0`, matches the pattern `kinds`."""
+        return [node for node in self.inputs if re.fullmatch(kinds, _kind(node.__class__))]
 
 
 def _input_stride(output: Edge, stride: int, size: int, source: Edge, number: int) -> int | None:
@@ -138,16 +132,12 @@ def _image_wise(node: Any, axis: int, shape: Shape, input_shape: Shape, number: 
     return _first_axis(node, axis, shape, input_shape, number) if len(shape) > image_axes else None
 
 
-def _product(left: int) -> AxisRule:
-    """Return the rule for a matrix product whose left factor is input number `left`; an earlier input is added."""
-
-    def rule(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
-        if number < left:
-            return _broadcast(node, axis, shape, input_shape, number)
-        summed_over = len(input_shape) - (1 if number == left else 2)
-        return axis if axis != summed_over and len(input_shape) > 1 else None
-
-    return rule
+def _product(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int, left: int = 0) -> int | None:
+    """Follow the axis through a matrix product whose left factor is input number `left`; an earlier input is added."""
+    if number < left:
+        return _broadcast(node, axis, shape, input_shape, number)
+    summed_over = len(input_shape) - (1 if number == left else 2)
+    return axis if axis != summed_over and len(input_shape) > 1 else None
 
 
 # By the pattern of a node's `_kind`. Nodes that torch tags as pointwise need no entry.
@@ -168,8 +158,8 @@ _RULES: dict[str, AxisRule] = {
     "NativeLayerNorm|FusedRmsNorm": _layer_norm,
     "ScaledDotProduct.*": _attention,
     "MkldnnRnnLayer": _recurrent,
-    "Mm|Bmm|Mv": _product(left=0),
-    "Addmm|Baddbmm": _product(left=1),
+    "Mm|Bmm|Mv": _product,
+    "Addmm|Baddbmm": functools.partial(_product, left=1),
 }
 
 

@@ -19,27 +19,22 @@ def labelled_rows(
 ) -> list[Rows | None]:
     """Return the `Rows` of each of some tensors, or None for a tensor in which a row has several owners.
 
-    `plain` are the tensors' gradients, and `weighted(weights)` gives those under weights for the `size` losses.
+    `plain` are the tensors' gradients, and `weighted(weights)` gives those under weights for `size` > 1 losses.
     `narrow_range` says that float16 is on the way, where large weights would overflow.
     """
     base = 4 if narrow_range else 32
-    samples, owners = torch.arange(size, device="cpu"), list[Tensor | None]([None] * len(plain))
-    mixed, place_value = set(), 1
+    samples, place_value = torch.arange(size, device="cpu"), 1
+    owners = {number: grad.new_zeros((), dtype=torch.long) for number, grad in enumerate(plain)}  # unless mixed
     while place_value < size:
         grads = weighted(2.0 ** (samples // place_value % base))
-        for number, (grad, scaled) in enumerate(zip(plain, grads, strict=True)):
-            if number in mixed or (digits := _digits(grad, scaled, base)) is None:
-                mixed.add(number)
-            elif (lower := owners[number]) is None:
-                owners[number] = digits
+        for number, lower in list(owners.items()):
+            if (digits := _digits(plain[number], grads[number], base)) is None:
+                del owners[number]
             else:
                 unowned = (lower == NO_OWNER) | (digits == NO_OWNER)
                 owners[number] = (lower + place_value * digits).masked_fill(unowned, NO_OWNER)
         place_value *= base
-    return [
-        None if number in mixed or found is None else _simplest_rows(found, grad.shape, size)
-        for number, (found, grad) in enumerate(zip(owners, plain, strict=True))
-    ]
+    return [_simplest_rows(owners[n], grad.shape, size) if n in owners else None for n, grad in enumerate(plain)]
 
 
 def _digits(plain: Tensor, weighted: Tensor, base: int) -> Tensor | None:

@@ -34,10 +34,6 @@ class Rows(ABC):
         """Return `tensor` with a new first axis, whose entry i is sample i's part, with all of its axes."""
 
     @abstractmethod
-    def only(self, tensor: Tensor, sample: int) -> Tensor:
-        """Return `tensor` with the parts of all but `sample` set to zero."""
-
-    @abstractmethod
     def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term | None:
         """Sum each sample's part to `shape`, which has as many axes. Return None if that has no closed form."""
 
@@ -48,6 +44,11 @@ class Rows(ABC):
     def places(self, shape: Sequence[int]) -> Tensor:
         """Return `owners`, but numbered among these `size` samples, which may be fewer than the batch has."""
         return self.owners(shape)
+
+    def only(self, tensor: Tensor, sample: int) -> Tensor:
+        """Return `tensor` with the parts of all but `sample` set to zero."""
+        leading = [1 if self.before(axis) else length for axis, length in enumerate(tensor.shape)]
+        return tensor.masked_fill(self.places(leading).to(tensor.device) != sample, 0)
 
     def leaves_out(self, tensor: Tensor) -> bool:
         """Whether anything but zeros lies in rows that have no owner."""
@@ -86,37 +87,21 @@ class Blocks(Rows):
     def before(self, axis: int) -> bool:
         return self.axis is None or self.axis < axis
 
-    def _by_sample(self, tensor: Tensor) -> Tensor:
+    def split(self, tensor: Tensor) -> Tensor:
         if self.axis is None:
             return tensor[None]
-        return tensor.unflatten(self.axis, (-1, self.size, self.run)).movedim(self.axis + 1, 0)
-
-    def _is_samples_first(self, tensor: Tensor) -> bool:
-        return self.axis == 0 and tensor.shape[0] == self.size * self.run
-
-    def split(self, tensor: Tensor) -> Tensor:
-        if self._is_samples_first(tensor):
+        if self.axis == 0 and tensor.shape[0] == self.size * self.run:  # the usual case, in one call
             return tensor.unflatten(0, (self.size, self.run))
-        parts = self._by_sample(tensor)
-        return parts if self.axis is None else parts.flatten(self.axis + 1, self.axis + 2)
-
-    def positions(self, tensor: Tensor, width: int) -> Tensor:
-        return (tensor if self._is_samples_first(tensor) else self.split(tensor)).reshape(self.size, -1, width)
-
-    def only(self, tensor: Tensor, sample: int) -> Tensor:
-        masked = torch.zeros_like(tensor)
-        self._by_sample(masked)[sample] = self._by_sample(tensor)[sample]
-        return masked
+        turns = tensor.unflatten(self.axis, (-1, self.size, self.run))
+        return turns.movedim(self.axis + 1, 0).flatten(self.axis + 1, self.axis + 2)
 
     def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term | None:
         if self.axis is not None and shape[self.axis] != 1:
             return None
-        if self.axis == 0 and tensor.shape == (self.size, *shape[1:]):  # nothing to sum
-            return Dense(tensor.reshape(self.size, -1))
         return Dense(self.split(tensor).sum_to_size(self.size, *shape).reshape(self.size, -1))
 
     def owners(self, shape: Sequence[int]) -> Tensor:
-        return torch.arange(math.prod(shape), device="cpu").view(*shape) // self.stride(shape) % self.size
+        return torch.arange(math.prod(shape), device="cpu").view(shape) // self.stride(shape) % self.size
 
 
 class Labelled(Rows):
@@ -153,10 +138,6 @@ class Labelled(Rows):
         parts.index_fill_(0, padding, 0)
         return parts.view(self.size, *[1] * (self._axes - 1), -1, *features)
 
-    def only(self, tensor: Tensor, sample: int) -> Tensor:
-        others = (self._places != sample).view(self._places.shape + (1,) * (tensor.ndim - self._axes))
-        return tensor.masked_fill(others, 0)
-
     def sums(self, tensor: Tensor, shape: Sequence[int]) -> Term:
         leading, features = tuple(shape[: self._axes]), shape[self._axes :]
         rows, slots = tensor.sum_to_size(*self._places.shape, *features), math.prod(leading)
@@ -172,7 +153,7 @@ class Labelled(Rows):
         return self._expanded(self._places.masked_fill(self._places == self.size, NO_OWNER), shape)
 
     def _expanded(self, labels: Tensor, shape: Sequence[int]) -> Tensor:
-        return labels.view(labels.shape + (1,) * (len(shape) - self._axes)).expand(*shape)
+        return labels.view(labels.shape + (1,) * (len(shape) - self._axes)).expand(shape)
 
     def leaves_out(self, tensor: Tensor) -> bool:
         return not self.is_complete and bool(tensor[self._places == self.size].any())

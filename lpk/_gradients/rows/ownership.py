@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from lpk._gradients.rows.graph import Graph
+from lpk._gradients.rows.graph import GATES, Graph
 from lpk._gradients.rows.labelling import labelled_rows
 from lpk._gradients.rows.layouts import Blocks, Rows
 from lpk._gradients.rows.outputs import TracedOutput
@@ -28,7 +28,7 @@ class RowOwners:
 
     def hold_statistics(self) -> None:
         """Let gradients pass BatchNorm unchanged from now on, since in training mode it mixes the samples' ones."""
-        for node in self.graph.batch_norms():
+        for node in self.graph.nodes(".*BatchNorm.*"):
             node.register_hook(_unmixed)
 
     def _gradients(self, outputs: list[TracedOutput], weights: Tensor) -> dict[TracedOutput, Tensor]:
@@ -56,7 +56,7 @@ class RowOwners:
         """The rows of each output, or None for one in which a row has several owners."""
         if len(self.proved) == len(self.outputs):
             return dict(self.proved)
-        handles = [node.register_hook(_leaking) for node in self.graph.gates()] if self._for_other_losses else []
+        handles = [node.register_hook(_leaking) for node in self.graph.nodes(GATES)] if self._for_other_losses else []
         unproved = [output for output in self.outputs if output not in self.proved]
         plain = self._gradients(unproved, torch.ones_like(self.losses)) if self._for_other_losses else self.gradients
         asked = [output for output in unproved if output in plain]

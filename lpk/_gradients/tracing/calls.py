@@ -121,7 +121,7 @@ class LayerCall:
             args, kwargs = map_tensors(copy, (self.args, self.kwargs))
             result = tensors(self.function(*args, **kwargs))[place]
         with interruptible():
-            return dict(one_by_one(inputs, lambda sample: (result, rows.only(grad, sample)), rows.size))
+            return one_by_one(inputs, lambda sample: (result, rows.only(grad, sample)), rows.size)
 
     @contextmanager
     def _as_it_was(self, device: torch.device, autocast_dtype: torch.dtype | None) -> Iterator[None]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lpk._gradients.forms.terms import Dense, Factors, Term
-from lpk._gradients.layers.registry import FEATURES_LAST
+from lpk._gradients.layers.registry import KINDS
 from lpk._gradients.rows.layouts import Blocks
 from lpk._gradients.tracing.calls import LayerCall
 from lpk._gradients.tracing.sources import ParameterSource, closed_form, factored_form, offset_in
@@ -37,7 +37,7 @@ def row_gradients(
     call: LayerCall, grad: Tensor, model: TrackedModel, names: Collection[str]
 ) -> Iterator[tuple[str, Term]]:
     """Yield each of the parameters `names` that has a closed form, with its term. `grad` is at the call's output."""
-    if call.function not in FEATURES_LAST or grad.ndim < 2:
+    if call.function not in KINDS or grad.ndim < 2:
         return
     keys = [key for key, source in call.sources.items() if len(source.names) == 1 and source.names[0] in names]
     for key, term in call.by_rules(keys, grad, _EachRow(grad.shape[:-1].numel(), grad.ndim - 2)).items():

@@ -97,5 +97,5 @@ def _pull_back(source: ParameterSource, term: Term, model: TrackedModel) -> dict
     with borrowed(model), interruptible():
         with suppress(RuntimeError):  # not every operation can be batched; a real fault comes up again
             if len(term) * max(t.numel() for t in (tensor, *parameters.values())) <= CACHE_ELEMENTS:
-                return dict(all_at_once(parameters, tensor, grads(slice(None))))
-        return dict(one_by_one(parameters, lambda sample: (tensor, grads(slice(sample, sample + 1))[0]), len(term)))
+                return all_at_once(parameters, tensor, grads(slice(None)))
+        return one_by_one(parameters, lambda sample: (tensor, grads(slice(sample, sample + 1))[0]), len(term))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lpk import _torch
 from lpk._data.batches import leaves, map_tensors, tensor_arguments, tensors
-from lpk._gradients.layers.registry import BROADCASTS, RULES
+from lpk._gradients.layers.registry import KINDS, RULES
 from lpk._gradients.layers.scaling import Scaling
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
 from lpk._gradients.tracing.calls import LayerCall
@@ -22,7 +22,6 @@ from lpk._isolation.randomness import random_state
 _COPIES = frozenset(
     getattr(Tensor, name) for name in ("to", "type_as", "float", "double", "half", "bfloat16", "clone", "contiguous")
 )
-_BROADCASTS = frozenset(BROADCASTS)
 
 
 class CallTracer(CallListener):
@@ -93,7 +92,7 @@ class CallTracer(CallListener):
             if tensor.grad_fn is None:
                 continue
             key = OutputKey(function, names, place, tensor.ndim)
-            if tensor.ndim and (with_data or function in _BROADCASTS) and key not in self.shared:
+            if tensor.ndim and (with_data or KINDS.get(function) == "broadcast") and key not in self.shared:
                 outputs.append(TracedOutput.of(tensor, key, self.sources))
             elif function in _COPIES:
                 if (copied := self.sources.get(id(args[0]))) is not None:
@@ -120,9 +119,7 @@ class CallTracer(CallListener):
             return detached
 
         def detach_argument(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return detach(value)
-            return map_tensors(detach, value) if type(value) in (list, tuple) else value
+            return map_tensors(detach, value) if isinstance(value, Tensor) or type(value) in (list, tuple) else value
 
         device = self.model.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
