@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lpk._data.batches import map_tensors
 from lpk._errors import LPKError
 from lpk._optimizers.matrices import Side
 from lpk._optimizers.preconditioner import Update
@@ -74,7 +75,7 @@ class Registration:
     is_users: bool = False  # whether it came from `register_update_rule`
 
     def sides(self, optimizer: Optimizer, before: Before) -> dict[Tensor, Side]:
-        return {} if self.side is None else {p.parameter: self.side(p) for p in _stepped(optimizer, before)}
+        return {} if self.side is None else {p.parameter: self.side(p) for p in stepped_by(optimizer, before)}
 
 
 _REGISTRY: dict[type | str, Registration] = {}
@@ -95,7 +96,7 @@ def rule_for(optimizer_class: type | str, **options: Any) -> Callable[[Parameter
 
     def register(rule: ParameterRule) -> ParameterRule:
         def updates(optimizer: Optimizer, before: Before) -> dict[Tensor, Update]:
-            return {p.parameter: rule(p) for p in _stepped(optimizer, before)}
+            return {p.parameter: rule(p) for p in stepped_by(optimizer, before)}
 
         _REGISTRY[optimizer_class] = Registration(optimizer_class, updates, **options)
         return rule
@@ -120,15 +121,11 @@ def register_update_rule(optimizer_class: type, rule: UpdateRule, *, momentum_ke
 
 def _copied(found: Any) -> Mapping[Tensor, Update] | Tensor:
     """Check and copy what a user's rule returned, which may be the optimizer's own state."""
-
-    def copy(value: Any) -> Any:
-        return value.detach().clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value
-
-    if isinstance(found, Tensor):
-        return copy(found)
-    if not isinstance(found, Mapping) or not all(isinstance(update, Update) for update in found.values()):
+    if isinstance(found, Mapping) and all(isinstance(update, Update) for update in found.values()):
+        found = dict(found)
+    elif not isinstance(found, Tensor):
         raise LPKError("An update rule must return a dict from parameters to lpk.Update, or one matrix.")
-    return {p: replace(u, **{field: copy(value) for field, value in vars(u).items()}) for p, u in found.items()}
+    return map_tensors(lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), found)
 
 
 def registration_for(optimizer: Optimizer, needed: bool) -> Registration | None:
@@ -139,7 +136,7 @@ def registration_for(optimizer: Optimizer, needed: bool) -> Registration | None:
     return None
 
 
-def _stepped(optimizer: Optimizer, before: Before) -> Iterator[SteppedParameter]:
+def stepped_by(optimizer: Optimizer, before: Before) -> Iterator[SteppedParameter]:
     found = [(p, group) for group in optimizer.param_groups for p in group["params"] if id(p) in before]
     states = [optimizer.state.get(parameter, {}) for parameter, _ in found]
     steps = [state.get("step", 0) for state in states]

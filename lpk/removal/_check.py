@@ -38,9 +38,8 @@ class EffectsCheck:
         return self.passed
 
     def __repr__(self) -> str:
-        lines = [
-            f"Prediction {'passed' if self.passed else 'FAILED'}, by retraining without {len(self.predicted)} subsets"
-        ]
+        verdict = "passed" if self.passed else "FAILED"
+        lines = [f"Prediction {verdict}, by retraining without {len(self.predicted)} subsets"]
         for name, value, (low, high) in (
             ("rank correlation", self.correlation, self.correlation_interval),
             ("slope", self.slope, self.slope_interval),
@@ -68,17 +67,9 @@ def _figures(predicted: np.ndarray, retrained: np.ndarray) -> np.ndarray:
 
 
 def checked(
-    if_removed: Tensor,
-    subsets: list[Tensor],
-    change: Callable[[Tensor], Tensor],
-    later_start: int | None,
-    progress: bool,
+    if_removed: Tensor, subsets: list[Tensor], without: Callable[..., Tensor], later_start: int | None, progress: bool
 ) -> EffectsCheck:
-    """Compare predictions for `subsets` with `change(kept)`, which retrains with a factor on each sample's loss."""
-
-    def without(ids: Tensor, share: float = 1.0) -> Tensor:
-        return change(if_removed.new_ones(if_removed.shape[1]).index_fill_(0, ids, 1 - share))
-
+    """Compare predictions for `subsets` with `without(ids, share=1)`, which retrains without that share of them."""
     predicted = torch.stack([if_removed[:, ids].sum(1) for ids in subsets])
     retrained = torch.stack([without(ids) for ids in progress_bar(progress, "retraining", subsets, unit="subset")])
     x, y = predicted.numpy(), retrained.nan_to_num(0.0, 0.0, 0.0).numpy()
@@ -87,9 +78,7 @@ def checked(
     (correlation, slope), intervals = _figures(x, y).tolist(), np.quantile(resampled, [0.025, 0.975], axis=0).T.tolist()
     diverged = not retrained.isfinite().all()
     passed, chaotic, cause = correlation >= _LEAST_CORRELATION and intervals[0][0] > 0 and not diverged, False, None
-    later = (
-        "" if later_start is None else f" Predict for the last steps alone, with a later start such as {later_start}."
-    )
+    later = f" Predict for the last steps alone, with a later start such as {later_start}." if later_start else ""
     if not passed:
         noise = float((without(subsets[0], _NUDGE).abs() / retrained.square().mean(0).sqrt()).nanmedian())
         chaotic = noise > _CHAOTIC

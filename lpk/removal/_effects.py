@@ -60,28 +60,24 @@ class Effects:
             raise LPKError(f"subsets={subsets} is too few for a rank correlation; pass at least 4.")
         recording, generator = self._recording, torch.Generator("cpu").manual_seed(0)
         steps = recording.steps(self.start, len(recording))
-        seen = torch.zeros(recording.samples, dtype=torch.bool, device="cpu")
-        for one in (one for _, step in steps for one in step.passes):
-            seen[one.ids] = True
-        ids = seen.nonzero()[:, 0]
+        seen = {sample for _, step in steps for one in step.passes for sample in one.ids.tolist()}
+        ids = torch.tensor(sorted(seen), device="cpu")
         orders = (torch.randperm(len(ids), generator=generator, device="cpu") for _ in range(subsets))
         drawn = [ids[order[: max(1, round(fraction * len(ids)))]] for order in orders]
 
-        def change(kept: Tensor) -> Tensor:
-            recording.retrain(kept, self.start)
+        def without(ids: Tensor, share: float = 1.0) -> Tensor:
+            recording.retrain(self.if_removed.new_ones(recording.samples).index_fill_(0, ids, 1 - share), self.start)
             return self._probes.losses() - self.final
 
         later = self.start + 2 * (len(recording) - self.start) // 3
-        self._checks.append(checked(self.if_removed, drawn, change, later if later > self.start else None, progress))
+        self._checks.append(checked(self.if_removed, drawn, without, later if later > self.start else None, progress))
         return self._checks[-1]
 
     def __repr__(self) -> str:
         probes, samples = self.if_removed.shape
         steps = f"steps {self.start + 1} to {len(self._recording)}"
-        heading = (
-            f"Effects of removing each of {samples} samples from {steps}, on {probes} probes\n  if_removed: {SIGN}"
-        )
-        return f"{heading}\n{UNVERIFIED if self.check is None else self.check}"
+        heading = f"Effects of removing each of {samples} samples from {steps}, on {probes} probes"
+        return f"{heading}\n  if_removed: {SIGN}\n{UNVERIFIED if self.check is None else self.check}"
 
 
 @torch.inference_mode(False)

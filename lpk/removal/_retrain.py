@@ -34,13 +34,10 @@ def retrain(
     kept = (~chosen(() if without is None else without, recording.samples, "without")).double()
     rerun, start = recording.rerun, recording.checked_start(start)
     recording.retrain(kept, start)
-    own = dict(model.named_parameters())
-    trained = {id(own[name]): _like(own[name], parameter) for name, parameter in rerun.parameters.items()}
+    own, trained = dict(model.named_parameters()), {}
+    for name, parameter in rerun.parameters.items():
+        trained[id(own[name])] = nn.Parameter(parameter.detach().clone(), own[name].requires_grad)
     result, buffers = copy.deepcopy(model, trained), rerun.buffers()  # the memo stands for the parameters' copies
     for name, slots, key in TrackedModel(result, dict(result.named_parameters())).buffer_slots():
         slots[key] = buffers[name]
     return result
-
-
-def _like(parameter: nn.Parameter, values: Any) -> nn.Parameter:
-    return nn.Parameter(values.detach().clone(), parameter.requires_grad)

@@ -16,14 +16,15 @@ from lpk._errors import LPKError
 from lpk._gradients.forms.terms import spans
 from lpk._interrupts import uninterrupted
 from lpk._memory import Budget
-from lpk._optimizers.registry import SteppedParameter
+from lpk._optimizers.preconditioner import Update
+from lpk._optimizers.registry import stepped_by
 from lpk._recording.batch_recording import BatchRecording, checking
 from lpk._recording.batch_step import BatchStep, RecordedPass
 from lpk._torch import patches
 from lpk._weights import Weights, rounding_tolerance
 from lpk.removal._curvature import Curvature
 from lpk.removal._statistics import Observed, observing
-from lpk.removal._update_adjoint import LinearUpdate, UpdateAdjoint, back_through_clip
+from lpk.removal._update_adjoint import SecondMoment, UpdateAdjoint, back_through_clip, linearized
 
 # Copies of the weights: for a step that is held, and for a probe.
 STEP_COPIES, PROBE_COPIES = 5, 6
@@ -41,7 +42,7 @@ class _HeldStep:
     weights: Weights
     buffers: Weights
     unclipped: list[Weights]
-    updates: dict[str, LinearUpdate]
+    updates: dict[str, tuple[Update, SecondMoment | None]]
 
 
 def _held(recording: BatchRecording, number: int, step: BatchStep) -> _HeldStep:
@@ -62,15 +63,11 @@ def _held(recording: BatchRecording, number: int, step: BatchStep) -> _HeldStep:
     had_state = {id(p) for own in rerun.optimizers for p, state in own.state.items() if state}
     with checking(number):
         rerun.update(step, checked=True)
-    updates = {}
-    for optimizer, groups in ((rerun.optimizers[place], step.groups[place]) for place in step.stepped):
-        for group, recorded in zip(optimizer.param_groups, groups, strict=True):
-            for name in gradient.keys() & recorded["params"]:
-                state = optimizer.state.get(parameter := trained[name], {})
-                stepped = SteppedParameter(
-                    parameter, gradient[name], weights[name], state, group, float(state.get("step", 0))
-                )
-                updates[name] = LinearUpdate.of(optimizer, stepped, id(parameter) in had_state)
+    names, updates = {id(parameter): name for name, parameter in trained.items() if name in gradient}, {}
+    before = {key: (gradient[name], weights[name]) for key, name in names.items()}
+    for optimizer in (rerun.optimizers[place] for place in step.stepped):
+        for p in stepped_by(optimizer, before):
+            updates[names[id(p.parameter)]] = linearized(optimizer, p, id(p.parameter) in had_state)
     return _HeldStep(step, weights, buffers, unclipped, updates)
 
 
@@ -89,9 +86,8 @@ def _latest_first(recording: BatchRecording, start: int, most_steps: int) -> Ite
                 checkpoints.append(rerun.checkpoint())
         for begin in reversed(starts):
             recording.restore(checkpoints.pop())
-            held = [
-                _held(recording, number, step) for number, step in recording.steps(begin, min(last, begin + length))
-            ]
+            steps = recording.steps(begin, min(last, begin + length))
+            held = [_held(recording, number, step) for number, step in steps]
             while held:
                 yield held.pop()
 
@@ -111,17 +107,15 @@ class Sweep:
 
     def run(self, start: int, after_step: Callable[[], object]) -> None:
         weight_bytes = sum(adjoint.weight[0].nbytes for adjoint in self._adjoints.values())
-        most_steps = min(
-            self._budget.work // (STEP_COPIES * weight_bytes), 4 * math.isqrt(len(self._recording) - start)
-        )
-        for held in _latest_first(self._recording, start, max(1, most_steps)):
+        fitting = self._budget.work // (STEP_COPIES * weight_bytes)
+        for held in _latest_first(self._recording, start, min(fitting, 4 * math.isqrt(len(self._recording) - start))):
             self._back_through(held)
             after_step()
 
     def _back_through(self, held: _HeldStep) -> None:
         step, rerun = held.step, self._rerun
         with torch.no_grad():
-            gammas = {name: self._adjoints[name].back_through(update) for name, update in held.updates.items()}
+            gammas = {name: self._adjoints[name].back_through(*linear) for name, linear in held.updates.items()}
             for clip, gradient in reversed(list(zip(step.clips, held.unclipped, strict=True))):
                 back_through_clip(clip, gradient, gammas)
             for name in held.weights.keys() - gammas.keys():

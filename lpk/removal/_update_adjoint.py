@@ -9,6 +9,7 @@ With y the measure's gradient at the weights after step t, and the coefficients 
 Everything has a first axis that runs over the probes.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import torch
@@ -36,7 +37,7 @@ def require_differentiable(kinds: list[str]) -> None:
 
 
 @dataclass(frozen=True)
-class _SecondMoment:
+class SecondMoment:
     """Adam's v to first order: `slope` is dmove/dv, and `growth` dv/dg. `is_largest` is where amsgrad took it."""
 
     decay: float
@@ -45,25 +46,18 @@ class _SecondMoment:
     is_largest: Tensor | None
 
 
-@dataclass(frozen=True)
-class LinearUpdate:
-    """One parameter's update in one step, to first order."""
-
-    update: Update
-    second_moment: _SecondMoment | None
-
-    @staticmethod
-    def of(optimizer: Optimizer, p: SteppedParameter, had_state: bool) -> "LinearUpdate":
-        update = _RULES[type(optimizer)](p)
-        if isinstance(optimizer, optim.SGD):  # its first momentum is the gradient, without dampening
-            return LinearUpdate(update if had_state else replace(update, gain=1.0), None)
-        beta2, amsgrad = p.betas[1], p.group.get("amsgrad")
-        root = p.moment("max_exp_avg_sq" if amsgrad else "exp_avg_sq").sqrt()
-        denominator = 2 * root * (root + p.group["eps"] * (1 - beta2**p.step) ** 0.5)
-        slope = torch.where(denominator > 0, update.of_momentum * update.lr * p.moment("exp_avg") / denominator, 0)
-        gradient = (-p.gradient if update.maximize else p.gradient).add(p.weight, alpha=update.weight_decay)
-        is_largest = p.state["exp_avg_sq"] >= p.state["max_exp_avg_sq"] if amsgrad else None
-        return LinearUpdate(update, _SecondMoment(beta2, slope, gradient.mul_(2 * (1 - beta2)), is_largest))
+def linearized(optimizer: Optimizer, p: SteppedParameter, had_state: bool) -> tuple[Update, SecondMoment | None]:
+    """Return one parameter's update in one step, to first order. Only Adam's has a second moment."""
+    update = _RULES[type(optimizer)](p)
+    if isinstance(optimizer, optim.SGD):  # its first momentum is the gradient, without dampening
+        return update if had_state else replace(update, gain=1.0), None
+    beta2, amsgrad = p.betas[1], p.group.get("amsgrad")
+    root = p.moment("max_exp_avg_sq" if amsgrad else "exp_avg_sq").sqrt()
+    denominator = 2 * root * (root + p.group["eps"] * (1 - beta2**p.step) ** 0.5)
+    slope = torch.where(denominator > 0, update.of_momentum * update.lr * p.moment("exp_avg") / denominator, 0)
+    gradient = (-p.gradient if update.maximize else p.gradient).add(p.weight, alpha=update.weight_decay)
+    is_largest = p.state["exp_avg_sq"] >= p.state["max_exp_avg_sq"] if amsgrad else None
+    return update, SecondMoment(beta2, slope, gradient.mul_(2 * (1 - beta2)), is_largest)
 
 
 class UpdateAdjoint:
@@ -71,20 +65,15 @@ class UpdateAdjoint:
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
-        self._moments: Weights = {}
+        self._moments: Weights = defaultdict(lambda: torch.zeros_like(weight))
 
-    def _moment(self, key: str) -> Tensor:
-        if key not in self._moments:
-            self._moments[key] = torch.zeros_like(self.weight)
-        return self._moments[key]
-
-    def back_through(self, linear: LinearUpdate) -> Tensor:
+    def back_through(self, update: Update, moment: SecondMoment | None) -> Tensor:
         """Go back through one update, and return gamma. The caller adds what the gradient owes to the weights."""
-        update, y = linear.update, self.weight
-        if not update.carry and linear.second_moment is None:
+        y = self.weight
+        if not update.carry and moment is None:
             gamma = y * (-update.lr * update.gain)
         else:
-            u = self._moment("first")
+            u = self._moments["first"]
             if isinstance(update.lr, Tensor):
                 u.addcmul_(y, update.lr, value=-update.of_momentum)
             else:
@@ -93,12 +82,12 @@ class UpdateAdjoint:
             u.mul_(update.carry)
             if update.of_gradient:
                 gamma.sub_(y * (update.lr * update.of_gradient))
-        if (moment := linear.second_moment) is not None:
-            s = self._moment("second")
+        if moment is not None:
+            s = self._moments["second"]
             if moment.is_largest is None:
                 s.addcmul_(y, moment.slope)
             else:
-                largest = self._moment("largest").addcmul_(y, moment.slope)
+                largest = self._moments["largest"].addcmul_(y, moment.slope)
                 s.addcmul_(largest, moment.is_largest.to(s))
                 largest.masked_fill_(moment.is_largest, 0)
             gamma.addcmul_(s, moment.growth)
