@@ -13,16 +13,17 @@ called again: it may have state, or draw random numbers. The first line that hol
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lpk._data.fields import Arrangement, Field, Match, arrangements, fields_of, quietly
+from lpk._data.fields import UNREADABLE, Arrangement, Field, Match, arrangements, fields_of
 
 UNCHECKED, DISORDERED = "unchecked", "disordered"
 
 
 class Collated(NamedTuple):
-    """`order` gives each sample of `batch` its place among the `size` that were collated, or else is a verdict."""
+    """A batch of `size` samples. `order` has each row's place among those, or is UNCHECKED or DISORDERED."""
 
     batch: Any
     size: int
@@ -31,20 +32,24 @@ class Collated(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckedCollator:
-    """It can be pickled for a worker, if `collate_fn` can."""
+    """A `collate_fn` that also says what became of the order. It can be pickled for a worker, if the inner one can."""
 
     collate_fn: Callable[[Any], Any]
 
     def __call__(self, samples: Any) -> Collated:
         size = len(samples) if isinstance(samples, list) else 0
-        fields = quietly(lambda: fields_of(samples)) if size > 1 else None  # first: collate_fn may edit the samples
+        fields: list[Field | None] = []
+        with suppress(*UNREADABLE):  # the fields are copied first, since collate_fn may edit the samples
+            fields = fields_of(samples) if size > 1 else []
         batch = self.collate_fn(samples)
-        order = quietly(lambda: _order(fields, batch, size)) if fields else None
-        return Collated(batch, size, [0] if size == 1 else order or UNCHECKED)
+        if fields:
+            with suppress(*UNREADABLE):
+                return Collated(batch, size, _verdict(fields, batch, size))
+        return Collated(batch, size, [0] if size == 1 else UNCHECKED)
 
 
-def _order(all_fields: list[Field | None], batch: Any, size: int) -> list[int] | str:
-    """None among `all_fields` stands for one that cannot be read, such as an image object."""
+def _verdict(all_fields: list[Field | None], batch: Any, size: int) -> list[int] | str:
+    """The batch's order, by the table above. A field of None is one that cannot be read, such as an image object."""
     fields = [field for field in all_fields if field is not None and len(set(field.keys)) > 1]
     parts = list(arrangements(batch, size))
     kept, moved = _matches(fields, parts)
@@ -68,23 +73,26 @@ def _order(all_fields: list[Field | None], batch: Any, size: int) -> list[int] |
 
 def _matches(fields: list[Field], parts: list[Arrangement]) -> tuple[list[Match], list[Match]]:
     """The fields that are found in their order, and those found in another among the remaining parts of the batch."""
-    kept = [match for field in fields if (match := field.best_match(parts)) and match.keys == field.keys]
-    remaining = [part for part in parts if all(part.path != match.part.path for match in kept)]
-    others = [field for field in fields if all(field is not match.field for match in kept)]
-    moved = [match for field in others if (match := field.best_match(remaining))]
-    # Beside values that are in order, a field that seems to lose or repeat samples has only matched padding.
-    values_kept = any(not match.field.is_label for match in kept)
-    return kept, [match for match in moved if match.is_permutation or not (values_kept or match.field.is_label)]
+    by_field = [field.matches(parts) for field in fields]
+    kept, moved = [match for matches in by_field for match in matches if match.keys == match.field.keys], []
+    taken, values_kept = {match.part.path for match in kept}, any(not match.field.is_label for match in kept)
+    for matches in by_field:
+        if remaining := [match for match in matches if match.part.path not in taken]:
+            best = max(remaining, key=lambda match: len(set(match.keys)))
+            # Beside values that are in order, a field that seems to lose or repeat samples has only matched padding.
+            if sorted(best.keys) == sorted(best.field.keys) or not (values_kept or best.field.is_label):
+                moved.append(best)
+    return kept, moved
 
 
 def _distinct(fields: list[Field]) -> int:
-    """How many samples they tell apart."""
+    """The number of samples that the fields tell apart."""
     return len(set(zip(*(field.keys for field in fields), strict=True))) or 1
 
 
-def _places(found: list[bytes], field: Field) -> list[int]:
-    """Samples that are alike are dealt out in their order."""
-    places: dict[bytes, list[int]] = {}
+def _places(found: list[int], field: Field) -> list[int]:
+    """The place of the sample with each key that was `found`. Samples that are alike are dealt out in their order."""
+    places: dict[int, list[int]] = {}
     for place, key in enumerate(field.keys):
         places.setdefault(key, []).append(place)
     return [places[key].pop(0) if len(places[key]) > 1 else places[key][0] for key in found]

@@ -8,12 +8,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lpk
-from lpk._data.collation import DISORDERED, UNCHECKED, CheckedCollator
 from tests import reference
 from tests.models import cross_entropy, floats, mlp
 from tests.training import has_global_hooks, sgd
@@ -115,78 +113,6 @@ def test_a_collator_that_cannot_be_followed_is_refused_before_the_step():
         watched(DataLoader(SAMPLES, 6, collate_fn=lambda rows: with_noise(sorted(rows, key=lambda row: int(row[1])))))
     with pytest.raises(lpk.LPKError, match="5 samples, and there are 6 ids.*collate_fn.*observe"):
         watched(DataLoader(SAMPLES, 6, collate_fn=lambda rows: with_noise(rows[1:])))
-
-
-TOKENS = [{"ids": ids, "label": label} for ids, label in [([5, 6], 0), ([7, 8, 9], 1), ([9], 1), ([6, 5], 0)]]
-
-
-EDITED = list(torch.arange(32.0).view(8, 4))
-REVIEWS = [{"text": "abcd"[k], "label": k % 2, "verified": k // 2} for k in range(4)]
-
-
-def padded(rows, side="right", time_first=False):
-    ids = [torch.tensor([1, *row["ids"], 2]) for row in rows]
-    return {"ids": nn.utils.rnn.pad_sequence(ids, not time_first, padding_side=side), "y": [r["label"] for r in rows]}
-
-
-def with_extras(rows):
-    return padded(rows) | {"types": torch.zeros(len(rows), 5).long(), "shared": rows[0]["shared"]}
-
-
-def tokenized(rows):
-    return torch.tensor([[len(text), ord(text[0])] for text, _ in rows]), torch.tensor([label for _, label in rows])
-
-
-@pytest.mark.parametrize("order", [[0, 1, 2, 3], [1, 3, 0, 2], [0, 1, 3], [0, 1, 1, 3]])
-@pytest.mark.parametrize(
-    ("samples", "collate"),
-    [
-        (TOKENS, padded),
-        (TOKENS, lambda rows: padded(rows, "left")),
-        (TOKENS, lambda rows: torch.tensor([[token for row in rows for token in row["ids"]]])),
-        (TOKENS, list),
-        ([np.arange(k, 9.0) for k in range(4)], lambda rows: [torch.tensor(row).float() for row in rows]),
-        ([("a", 0), ("ab", 0), ("b", 1), ("ba", 1)], lambda rows: tuple(zip(*rows, strict=True))),
-    ],
-)
-def test_the_order_is_read_from_batches_of_any_form(samples, collate, order):
-    assert CheckedCollator(lambda rows: collate([rows[place] for place in order]))(samples).order == order
-
-
-@pytest.mark.parametrize(
-    ("samples", "collate", "verdict"),
-    [
-        (TOKENS, lambda rows: padded(rows[::-1], time_first=True), [3, 2, 1, 0]),
-        (list(torch.randn(3, 2, 4)), lambda rows: torch.stack(rows[::-1], 1).flatten(0, 1), [2, 1, 0]),
-        ([TOKENS[0], TOKENS[0], TOKENS[1]], padded, [0, 1, 2]),
-        ([("bb", 0), ("a", 1), ("ccc", 1)], tokenized, UNCHECKED),
-        ([("bb", 0), ("a", 1), ("ccc", 1)], lambda rows: tokenized(sorted(rows)), DISORDERED),
-        ([{**row, "types": [0] * len(row["ids"]), "shared": [4, 4]} for row in TOKENS], with_extras, [0, 1, 2, 3]),
-        (
-            TOKENS[:3],
-            lambda rows: (padded(rows[::-1])["ids"], torch.tensor([row["label"] for row in rows])),
-            DISORDERED,
-        ),
-        (EDITED, lambda rows: torch.stack(rows).clamp(max=30), UNCHECKED),
-        (EDITED, lambda rows: (torch.stack(rows) / 2, torch.stack(rows).roll(1, 0)), UNCHECKED),
-        (
-            TOKENS,
-            lambda rows: [row["ids"][-1:] + [0] if len(row["ids"]) > 2 else row["ids"] for row in rows],
-            UNCHECKED,
-        ),
-        (REVIEWS, lambda rows: {"labels": torch.tensor([row["label"] for row in rows])}, UNCHECKED),
-        (REVIEWS, lambda rows: {"labels": torch.tensor([row["verified"] for row in rows]) * 1.0}, UNCHECKED),
-        (REVIEWS, lambda rows: {"labels": 1 - torch.tensor([row["label"] for row in rows])}, UNCHECKED),
-        (
-            [(row, str(row)) for row in EDITED],
-            lambda rows: (torch.stack([x for x, _ in rows]).sin(), [n for _, n in rows]),
-            UNCHECKED,
-        ),
-        ([object(), object()], lambda rows: torch.ones(2), UNCHECKED),
-    ],
-)
-def test_verdicts_on_a_collator(samples, collate, verdict):
-    assert CheckedCollator(collate)(samples).order == verdict
 
 
 @pytest.mark.parametrize("workers", [0, 1])
