@@ -17,7 +17,8 @@ from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.ledger import Ledger
 from lpk._path.ledger.split import PartSplit
 from lpk._path.momentum.momenta import SAMPLE_CAUSES, ByCause
-from lpk._path.momentum.sweep import MomentumWindow, SweptStep, sweep
+from lpk._path.momentum.sweep import SweptStep, sweep
+from lpk._path.momentum.window import MomentumWindow
 from lpk._path.options import LedgerOptions
 from lpk._path.quadrature.integrator import Integrator
 from lpk._path.quadrature.path_kernel import PathKernel
@@ -26,16 +27,6 @@ from lpk._ranks import Ranks
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet
 from lpk._weights import Weights
-
-# The part of rtol that momentum has decayed to when the sweep lets go of a step.
-_MOMENTUM_SHARE = 0.05
-
-
-def _empty_window(probes: SampleSet, options: LedgerOptions) -> MomentumWindow:
-    memory_bytes = probes.engine.budget.window(probes.most_bytes)
-    return MomentumWindow.empty(
-        _MOMENTUM_SHARE * options.rtol, memory_bytes, options.spill_dir, probes.engine.model.device
-    )
 
 
 @dataclass(frozen=True)
@@ -56,7 +47,7 @@ class ProbeAccounts:
         kernel = None if options.kernel == "none" else PathKernel.opened(probes.size, options.kernel == "history")
         split, integrator = PartSplit.chosen(options.parts, probes, start), Integrator(probes, options, ranks)
         ledger = Ledger.opened(probes.losses(start), len(probes.blocks), split, options.tokens)
-        window = _empty_window(probes, options)
+        window = MomentumWindow.empty(probes, options)
         return ProbeAccounts(probes, probes.fingerprint(), integrator, integrator.point(start), ledger, kernel, window)
 
     def _with_credits(self, credits: Credits) -> "ProbeAccounts":
@@ -90,7 +81,7 @@ class ProbeAccounts:
     def after(self, step: StepRecord, delta: Weights, moves: ByCause) -> "ProbeAccounts":
         """`delta` is the move of the weights, and `moves` its parts by cause. Raises NotFinite."""
         integral = self.integrator.integrate(self.point, step.changes, delta, self.ledger, self.mismatched)
-        max_elements = self._max_elements
+        max_elements = self.probes.engine.max_elements
         others = {cause: move for cause, move in moves.items() if cause not in SAMPLE_CAUSES}
         by_block = [dots([(mean, move) for move in others.values()], max_elements) for mean in integral.means if others]
         amounts = dict(zip(others, map(torch.cat, zip(*by_block, strict=True)), strict=True))
@@ -98,13 +89,13 @@ class ProbeAccounts:
         amounts |= {cause: jump + amounts.get(cause, 0.0) for cause, jump in integral.jumps.items()}
         ledger = self.ledger.after(integral.end.losses(), explained, amounts | {"quadrature": integral.error})
 
-        swept = SweptStep(step.preconditioner, step.factors, integral.means, step.shares)
+        swept = SweptStep(step.preconditioner, step.factors, len(integral.means), integral.means, step.shares)
         window, credits = self.window, ledger.credits
         if step.preconditioner.carries:
             window = window.plus(swept)
         else:  # all that the step will ever do, it has done
             credits = credits.draft(step.summary.ids)
-            sweep(lambda: [swept], self.probes.blocks, max_elements, credits)
+            sweep(lambda: [swept], self.probes, credits)
         return replace(
             self,
             point=integral.end,
@@ -114,28 +105,16 @@ class ProbeAccounts:
             mismatched=integral.mismatched,
         )
 
-    @property
-    def _max_elements(self) -> int:
-        return self.probes.engine.max_elements
-
     def uses(self, samples: int) -> list[ResourceUse]:
         size, window, budget = self.probes.size, self.window, self.probes.engine.budget
         result = 16 * samples * size * (1 + len(self.ledger.credits.parts)) + 24 * size**2 * (self.kernel is not None)
-        held, fewer = (
-            min(window.expected_bytes, window.memory_bytes),
-            "pass fewer probes, or group them with probe_groups",
-        )
+        gradients, held = budget.probes(self.probes.most_bytes), min(window.expected_bytes, window.memory_bytes)
+        fewer = "pass fewer probes, or group them with probe_groups"
+        shorter = f"{fewer}, or use less momentum; a lower memory_budget moves them to spill_dir"
         return [
             ResourceUse("the result", fewer, result),
-            ResourceUse(
-                "the probes' gradients", f"{fewer}, or lower memory_budget", budget.probes(self.probes.most_bytes)
-            ),
-            ResourceUse(
-                "the steps that wait for the momentum sweep",
-                f"{fewer}, or use less momentum; a lower memory_budget moves them to spill_dir",
-                held,
-                window.expected_bytes - held,
-            ),
+            ResourceUse("the probes' gradients", f"{fewer}, or lower memory_budget", gradients),
+            ResourceUse("the steps that wait for the momentum sweep", shorter, held, window.expected_bytes - held),
         ]
 
     def trim(self) -> None:
@@ -144,21 +123,23 @@ class ProbeAccounts:
 
     def with_window_turned(self) -> "ProbeAccounts":
         """The window's older half is credited and dropped."""
-        credits = self.ledger.credits
-        if self.window.older:
-            credits = credits.draft(self.window.older_ids())
-            self.window.credit(self.probes.blocks, self._max_elements, credits, newer_too=False)
-        return replace(self._with_credits(credits), window=self.window.turned())
+        credits, window = self.ledger.credits, self.window
+        if window.older:
+            credits = credits.draft(torch.cat([own.ids for step in window.older.latest_first() for own in step.shares]))
+            sweep(lambda: window.latest_first(newer_shares=False), self.probes, credits)
+        return replace(self._with_credits(credits), window=window.turned())
 
     def credits_so_far(self, samples: int) -> Credits:
         """A copy, with the steps in the window credited for their effect so far."""
         credits = self.ledger.credits.copy(samples)
-        self.window.credit(self.probes.blocks, self._max_elements, credits, newer_too=True)
+        if self.window.older or self.window.newer:
+            sweep(self.window.latest_first, self.probes, credits)
         return credits
 
     def without_window(self, samples: int, options: LedgerOptions) -> "ProbeAccounts":
         """Its steps are credited for their effect so far, and will get no more."""
-        return replace(self._with_credits(self.credits_so_far(samples)), window=_empty_window(self.probes, options))
+        credited = self._with_credits(self.credits_so_far(samples))
+        return replace(credited, window=MomentumWindow.empty(self.probes, options))
 
     def state(self) -> dict[str, Any]:
         """The kernel must be settled."""
@@ -179,11 +160,10 @@ class ProbeAccounts:
         if state["blocks"] != [block.stop for block in self.probes.blocks]:
             raise LPKError("The state was saved under another memory_budget; give this tracker the same one.")
         total, history = build(state["kernel"], "cpu") or (None, None)
-        device = self.probes.engine.model.device
         return replace(
             self,
             point=self.integrator.point(values),
             ledger=build(state["ledger"], "cpu"),
             kernel=None if total is None else PathKernel(total, None if history is None else tuple(history)),
-            window=_empty_window(self.probes, options).restored(state["window"], lambda item: build(item, device)),
+            window=MomentumWindow.empty(self.probes, options).restored(state["window"], build),
         )

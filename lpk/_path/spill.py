@@ -99,6 +99,7 @@ class SpillList(Sequence[_T]):
     _items: tuple[Any, ...] = ()
     _bytes_used: int = 0
     _end: int = 0
+    _copies: bool = True
 
     @staticmethod
     def empty(memory_bytes: int, folder: Path | None, device: torch.device) -> "SpillList[Any]":
@@ -132,9 +133,8 @@ class SpillList(Sequence[_T]):
 
     def __getitem__(self, index: Any) -> Any:
         item = self._items[index]
-        return self._file.read(item, copy=True) if isinstance(item, _OnDisk) else item
+        return self._file.read(item, self._copies) if isinstance(item, _OnDisk) else item
 
-    def view(self, index: int) -> _T:
-        """Without a copy of what is in the file, and so only for use at once."""
-        item = self._items[index]
-        return self._file.read(item, copy=False) if isinstance(item, _OnDisk) else item
+    def view(self, start: int = 0, stop: int | None = None) -> "SpillList[_T]":
+        """A slice for reading at once: its items are not copied out of the file, where they may be overwritten."""
+        return replace(self, _items=self._items[start:stop], _copies=False)

@@ -1,0 +1,113 @@
+"""The steps that wait for the sweep, because their batches still act through the momentum."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lpk._memory import require_disk
+from lpk._path.momentum.sweep import SweptStep
+from lpk._path.options import LedgerOptions
+from lpk._path.spill import SpillList, size_of
+from lpk._samples.sample_set import SampleSet
+
+# The part of rtol that momentum has decayed to when the sweep lets go of a step.
+_MOMENTUM_SHARE = 0.05
+_MOST_STEPS = 100_000
+
+
+def _items(step: SweptStep) -> Iterator[Any]:
+    """The items that a step is kept as: itself without its means and shares, and then each of those."""
+    return itertools.chain([replace(step, means=(), shares=())], step.means, step.shares)
+
+
+@dataclass(frozen=True)
+class _Half:
+    """Half of the window. Its step i is `items[starts[i]:starts[i + 1]]`."""
+
+    items: SpillList[Any]
+    starts: tuple[int, ...] = (0,)
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def plus(self, new_items: Iterable[Any]) -> "_Half":
+        items = self.items
+        for item in new_items:
+            items = items.plus(item)
+        return _Half(items, (*self.starts, len(items)))
+
+    def latest_first(self, with_shares: bool = True) -> Iterator[SweptStep]:
+        for start, stop in reversed(list(itertools.pairwise(self.starts))):
+            items = self.items.view(start, stop)
+            end = 1 + (step := items[0]).blocks
+            yield replace(step, means=items.view(1, end), shares=items.view(end) if with_shares else ())
+
+
+@dataclass(frozen=True)
+class MomentumWindow:
+    """The steps not yet credited. The older half is credited and dropped when `decay` is down to `cutoff`."""
+
+    cutoff: float
+    memory_bytes: int
+    folder: Path | None
+    older: _Half
+    newer: _Half
+    decay: dict[str, float]  # what is left of each parameter's momentum over the newer half
+    expected_bytes: float = 0.0  # the most that both halves will take, going by the first step
+
+    @staticmethod
+    def empty(probes: SampleSet, options: LedgerOptions) -> "MomentumWindow":
+        memory_bytes, device = probes.engine.budget.window(probes.most_bytes), probes.engine.model.device
+        older, newer = (_Half(SpillList.empty(memory_bytes // 2, options.spill_dir, device)) for _ in range(2))
+        return MomentumWindow(_MOMENTUM_SHARE * options.rtol, memory_bytes, options.spill_dir, older, newer, {})
+
+    @property
+    def nbytes(self) -> int:
+        return self.older.items.nbytes + self.newer.items.nbytes
+
+    def plus(self, step: SweptStep) -> "MomentumWindow":
+        carries = {name: abs(step.preconditioner.updates[name].carry) for name in step.preconditioner.carries}
+        expected = self.expected_bytes or self._checked_size(sum(map(size_of, _items(step))), max(carries.values()))
+        decay = self.decay | {name: self.decay.get(name, 1.0) * carry for name, carry in carries.items()}
+        return replace(self, newer=self.newer.plus(_items(step)), decay=decay, expected_bytes=expected)
+
+    def _checked_size(self, step_bytes: int, carry: float) -> float:
+        """The bytes of a full window of such steps. Raises DiskFull if they will not fit."""
+        steps = 2 * math.ceil(math.log(self.cutoff) / math.log(max(carry, 1e-9))) if carry < 1 else math.inf
+        what = f"Following momentum {carry:g} for {steps} steps"
+        remedy = "Pass another spill_dir, group the probes with probe_groups, or raise memory_budget."
+        require_disk(steps * step_bytes - self.memory_bytes - self.nbytes, self.folder, what, remedy)
+        return steps * step_bytes
+
+    def is_due(self, older_parameters: Iterable[str]) -> bool:
+        """Whether to turn. A parameter that is seldom updated keeps its momentum, and is waited for, up to a limit."""
+        slowest = max((self.decay.get(name, 1.0) for name in (*older_parameters, *self.decay)), default=0.0)
+        fastest = min((decay for decay in self.decay.values() if decay), default=0.0)
+        return slowest < self.cutoff or 0 < fastest < self.cutoff**3 or len(self.newer) >= _MOST_STEPS
+
+    def latest_first(self, newer_shares: bool = True) -> Iterator[SweptStep]:
+        """All steps, for a sweep. Without `newer_shares` it credits the older half alone."""
+        return itertools.chain(self.newer.latest_first(newer_shares), self.older.latest_first())
+
+    def turned(self) -> "MomentumWindow":
+        """The window without its older half, whose place the newer takes."""
+        return replace(self, older=self.newer, newer=_Half(self.older.items.emptied()), decay={})
+
+    def trim(self) -> None:
+        self.older.items.trim()
+        self.newer.items.trim()
+
+    def state(self) -> dict[str, Any]:
+        halves = [{"items": half.items.view(), "starts": half.starts} for half in (self.older, self.newer)]
+        return {"halves": halves, "decay": self.decay}
+
+    def restored(self, state: dict[str, Any], build: Callable[[Any], Any]) -> "MomentumWindow":
+        """This empty window, filled from the plain form of a `state()`. `build` makes an item from its own."""
+        older, newer = (
+            _Half(half.plus(map(build, found["items"])).items, tuple(found["starts"]))
+            for half, found in zip((self.older, self.newer), state["halves"], strict=True)
+        )
+        return replace(self, older=older, newer=newer, decay=dict(state["decay"]))
