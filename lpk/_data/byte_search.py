@@ -63,9 +63,9 @@ class SampleBytes:
         filled, all_found = sum(len(self._values[key]) for key in keys), sorted(keys) == sorted(self.keys)
         return keys if filled == len(row) or (all_found and end >= _LEAST_FILLED * len(row)) else []
 
-    def _start_of(self, content: bytes) -> int | None:
+    def _start_of(self, content: bytes | bytearray) -> int | None:
         """The key of the last sample that sorts no later than `content`, if `content` starts with it."""
-        key = self._by_value[bisect.bisect_right(self._by_value, content, key=self._values.__getitem__) - 1]
+        key = self._by_value[bisect.bisect_right(self._by_value, content, key=lambda key: self._values[key]) - 1]
         return key if content.startswith(self._values[key]) else None
 
     def _changes(self, content: bytes | bytearray) -> int:

@@ -122,7 +122,7 @@ def _leaf_tensors(tree: Any) -> Iterator[tuple[Path, Tensor | None]]:
             yield from (((*path, n), tensor) for n, item in enumerate(leaf) for _, tensor in _leaf_tensors(item))
         elif leaf is not None:
             try:
-                array = np.require(leaf, requirements="WE")  # a writable, plain array; torch takes no other
+                array = np.require(np.asarray(leaf), requirements="W")  # torch takes no read-only array
                 yield path, torch.from_numpy(array.ravel()).view(array.shape)
             except UNREADABLE:
                 yield path, None

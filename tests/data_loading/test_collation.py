@@ -137,8 +137,9 @@ def test_samples_of_unusual_types_and_layouts():
 
 
 def test_edges_that_are_joined_sideways_are_not_taken_for_two_samples():
-    edges = [torch.tensor([[k, k + 1], [k + 1, k + 2]]) for k in range(8)]  # each row of the batch holds one by chance
-    assert order_of(edges, lambda rows: torch.cat(rows, 1)) == UNCHECKED
+    edges = torch.arange(32).view(8, 2, 2)
+    edges[1, 0], edges[2, 1] = edges[0, 1], edges[3, 0]  # so each row of the batch holds a sample by chance
+    assert order_of(list(edges), lambda rows: torch.cat(rows, 1)) == UNCHECKED
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
