@@ -37,7 +37,7 @@ class MissingExtra(LPKError, ImportError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocator for the CPU raises a plain RuntimeError."""
+    """Whether `error` says that memory ran out. torch's allocator for the CPU raises a plain RuntimeError."""
     said_so = isinstance(error, RuntimeError) and any(x in str(error) for x in ("allocate memory", "out of memory"))
     return said_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
 

@@ -12,7 +12,7 @@ DEFAULT_BUDGET = 2**30
 
 @dataclass(frozen=True)
 class Budget:
-    """Bytes. A quarter is for the work of the moment, and the rest for what is kept.
+    """A `memory_budget`, in bytes. A quarter is for the work of the moment, and the rest for what is kept.
 
     | Part | Most |
     | --- | --- |
@@ -38,7 +38,7 @@ class Budget:
 
     @property
     def max_elements(self) -> int:
-        """The size of one temporary."""
+        """The most elements that one temporary may have."""
         return max(1, self.work // 16)
 
     @property
@@ -53,7 +53,7 @@ class Budget:
         return self.total // 2 // points
 
     def probes(self, probe_bytes: int) -> int:
-        """What a step holds of the probes. `probe_bytes` is the most that their gradients at one point can take."""
+        """The bytes that a step holds of the probes, whose gradients at one point take at most `probe_bytes`."""
         return min(probe_bytes, self.means) + 4 * min(probe_bytes, self.point())
 
     def window(self, probe_bytes: int) -> int:

@@ -15,12 +15,12 @@ _T = TypeVar("_T")
 
 
 class AnotherRankFailed(LPKError):
-    """It has been told to all ranks, so no rank need report it."""
+    """Another rank could not go on. All ranks have been told, so none need report it."""
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must make the same calls in the same order.
+    """The processes of a group, and this one's place among them. All must make the same calls in the same order.
 
     A rank that cannot go on calls `report_failure` in place of its next call, and that call raises on the others.
     """

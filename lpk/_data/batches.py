@@ -41,7 +41,7 @@ def _children(tree: Any) -> Mapping[Any, Any] | None:
 
 
 def _held_tensors(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
-    """Those in the attributes of a batch object, as graph libraries have, or of the objects in those."""
+    """The tensors in the attributes of a batch object, as graph libraries have, or of the objects in those."""
     if isinstance(value, Tensor):
         yield path, value
     elif id(value) not in seen and len(path) <= _OBJECT_DEPTH and not isinstance(value, _NOT_DATA):
@@ -66,7 +66,7 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 def tensor_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """This runs for every torch function, so it looks no deeper than torch's own signatures go."""
+    """The tensors among a call's arguments. It runs for every torch function, so it looks only one list deep."""
     found = []
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, Tensor):
@@ -132,16 +132,12 @@ def require_losses(losses: Any, size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Batch:
-    """What `loss_fn` takes, and the number of samples in it.
-
-    If it is `cuttable`, a leaf's first axis of that length runs over them. Otherwise it is always run whole, and
-    `picked` may say which of its losses are meant.
-    """
+    """What `loss_fn` takes, and the number of samples in it."""
 
     data: Any
     size: int
-    cuttable: bool = True
-    picked: Tensor | None = None
+    cuttable: bool = True  # whether a leaf's first axis of length `size` runs over the samples; else it runs whole
+    picked: Tensor | None = None  # which losses are meant, of a batch that runs whole
 
     def to(self, device: torch.device) -> "Batch":
         return replace(self, data=map_tensors(lambda tensor: tensor.to(device), self.data))
@@ -184,12 +180,12 @@ class Batch:
         return [np.moveaxis(leaf, shape.index(self.size), 0)] if isinstance(leaf, np.ndarray) else list(leaf)
 
     def has_samples_first(self) -> bool:
-        """Other leaves may have no axis of that length at all."""
+        """Whether the samples come first in every leaf that has an axis of their number."""
         shapes = [_shape(leaf) for _, leaf in leaves(self.data)]
         return all(shape[0] == self.size for shape in shapes if self.size in shape)
 
     def stacked_form(self) -> list[Any] | None:
-        """Equal for batches that `concatenate` can join; None unless all leaves are tensors with samples first."""
+        """A value equal for batches that `concatenate` can join; None unless all leaves are tensors, samples first."""
         found = list(leaves(self.data))
         if self.cuttable and all(isinstance(leaf, Tensor) and leaf.shape[:1] == (self.size,) for _, leaf in found):
             return [(path, leaf.shape[1:], leaf.dtype) for path, leaf in found]

@@ -12,10 +12,7 @@ _FUNCTIONS = {getattr(owner, name): found for name, found in _AXIS_ARGUMENTS.ite
 
 
 def rows_taken(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
-    """For each result, the numbers of its rows among those of the call's first argument.
-
-    None if the call is no such thing, or is a plain `[:]`.
-    """
+    """For each result of a call, which rows of the first argument it has. None for other calls, and for `[:]`."""
     data = args[0] if args and (function in _FUNCTIONS or function is Tensor.__getitem__) else None
     if not isinstance(data, Tensor) or data.grad_fn is not None or not data.ndim:
         return None

@@ -21,9 +21,9 @@ def sequence_marks(batch: Batch) -> Tensor:
     length = max((field.shape[1] for field in found), default=0)
     marks = torch.zeros(batch.size, length, dtype=torch.float64, device="cpu")
     places = torch.arange(length).to(marks).expand_as(marks)  # position ids, which do not move with the sample
-    marks = sum(
-        (own for field in found if (own := field.to(marks)).shape == marks.shape and not own.equal(places)), marks
-    )
+    for field in found:
+        if field.shape == marks.shape and not (own := field.to(marks)).equal(places):
+            marks = marks + own
     for path, field in fields.items():
         if path[-1:] == ("attention_mask",) and field.shape == marks.shape:
             marks = marks.masked_fill(field.cpu() == 0, PADDING)

@@ -11,6 +11,8 @@ _WORTH_NAMING = 0.2
 
 
 class ResourceUse(NamedTuple):
+    """The bytes of memory and disk that one thing takes, and how the user can make it smaller."""
+
     what: str
     remedy: str
     memory: float = 0.0
@@ -24,5 +26,4 @@ def footprint_warning(uses: Sequence[ResourceUse]) -> str | None:
     named = [use for use in uses if use.memory > _WORTH_NAMING * memory or use.disk > _WORTH_NAMING * disk]
     causes = [f"{format_bytes(use.memory + use.disk)} is for {use.what}: {use.remedy}." for use in named]
     on_disk = f"{format_bytes(disk)} of disk" if disk else "no disk"
-    total = f"lpk expects to take up to {format_bytes(memory)} of memory and {on_disk}."
-    return " ".join([total, *causes])
+    return " ".join([f"lpk expects to take up to {format_bytes(memory)} of memory and {on_disk}.", *causes])

@@ -31,16 +31,16 @@ from lpk._weights import Weights
 
 @dataclass(frozen=True)
 class ProbeAccounts:
-    """`point` is where the last step ended. `mismatched` is as in a `StepIntegral`."""
+    """All of the accounts that needs probes. It never changes: booking a step returns new accounts."""
 
     probes: SampleSet
     fingerprint: str
     integrator: Integrator
-    point: GradientsAtWeights
+    point: GradientsAtWeights  # where the last step ended
     ledger: Ledger
     kernel: PathKernel | None
     window: MomentumWindow
-    mismatched: bool = False
+    mismatched: bool = False  # whether the gradient has been seen not to be the loss's derivative
 
     @staticmethod
     def opened(probes: SampleSet, start: ModelValues, options: LedgerOptions, ranks: Ranks) -> "ProbeAccounts":
@@ -54,11 +54,12 @@ class ProbeAccounts:
         return replace(self, ledger=replace(self.ledger, credits=credits))
 
     def covering(self, model: TrackedModel) -> "ProbeAccounts":
-        """For when `model` is to track more parameters."""
+        """The accounts with a part for each parameter of `model`, which is to track more of them."""
         credits = self.ledger.credits
         return self._with_credits(credits.with_split(credits.split.covering(model)))
 
     def reserving(self, samples: int, steps: int) -> "ProbeAccounts":
+        """The accounts with room for so many samples in all. Refuses those, or `steps` more, if they cannot fit."""
         credits = self.ledger.credits
         require_memory(
             16 * samples * self.probes.size * (1 + len(credits.parts)),
@@ -79,7 +80,7 @@ class ProbeAccounts:
         )
 
     def after(self, step: StepRecord, delta: Weights, moves: ByCause) -> "ProbeAccounts":
-        """`delta` is the move of the weights, and `moves` its parts by cause. Raises NotFinite."""
+        """Book a step. `delta` is the move of the weights, and `moves` its parts by cause. Raises NotFinite."""
         integral = self.integrator.integrate(self.point, step.changes, delta, self.ledger, self.mismatched)
         max_elements = self.probes.engine.max_elements
         others = {cause: move for cause, move in moves.items() if cause not in SAMPLE_CAUSES}
@@ -122,7 +123,7 @@ class ProbeAccounts:
         self.window.trim()
 
     def with_window_turned(self) -> "ProbeAccounts":
-        """The window's older half is credited and dropped."""
+        """The accounts with the window's older half credited and dropped."""
         credits, window = self.ledger.credits, self.window
         if window.older:
             credits = credits.draft(torch.cat([own.ids for step in window.older.latest_first() for own in step.shares]))
@@ -130,19 +131,19 @@ class ProbeAccounts:
         return replace(self._with_credits(credits), window=window.turned())
 
     def credits_so_far(self, samples: int) -> Credits:
-        """A copy, with the steps in the window credited for their effect so far."""
+        """A copy of the credits, in which the steps in the window are credited for their effect so far."""
         credits = self.ledger.credits.copy(samples)
         if self.window.older or self.window.newer:
             sweep(self.window.latest_first, self.probes, credits)
         return credits
 
     def without_window(self, samples: int, options: LedgerOptions) -> "ProbeAccounts":
-        """Its steps are credited for their effect so far, and will get no more."""
+        """The accounts with the window's steps credited for their effect so far. They will get no more."""
         credited = self._with_credits(self.credits_so_far(samples))
         return replace(credited, window=MomentumWindow.empty(self.probes, options))
 
     def state(self) -> dict[str, Any]:
-        """The kernel must be settled."""
+        """What `restored` needs. The kernel must be settled."""
         return {
             "ledger": self.ledger,
             "kernel": self.kernel and [self.kernel.total, self.kernel.history],
@@ -154,16 +155,17 @@ class ProbeAccounts:
     def restored(
         self, state: dict[str, Any], values: ModelValues, options: LedgerOptions, build: Callable[..., Any]
     ) -> "ProbeAccounts":
-        """From the plain form of `state()`. `build(plain, device)` makes a record from its own."""
+        """The accounts in the plain form of a `state()`. `build(plain, device)` makes a record from its own."""
         if state["fingerprint"] != self.fingerprint:
             raise LPKError("The state was saved with other probes or probe_groups; give this tracker the same ones.")
         if state["blocks"] != [block.stop for block in self.probes.blocks]:
             raise LPKError("The state was saved under another memory_budget; give this tracker the same one.")
         total, history = build(state["kernel"], "cpu") or (None, None)
+        device, window = self.probes.engine.model.device, MomentumWindow.empty(self.probes, options)
         return replace(
             self,
             point=self.integrator.point(values),
             ledger=build(state["ledger"], "cpu"),
             kernel=None if total is None else PathKernel(total, None if history is None else tuple(history)),
-            window=MomentumWindow.empty(self.probes, options).restored(state["window"], build),
+            window=window.restored(state["window"], lambda item: build(item, device)),
         )

@@ -17,25 +17,26 @@ from lpk._run.run import Run
 
 @dataclass(frozen=True)
 class RunOrigin:
-    """The optimizer's name or the kind of flow, the fingerprint of the initial weights, and their rounding."""
+    """What a run started from, which no step changes."""
 
-    method: str
-    fingerprint: str
-    epsilon: float
+    method: str  # the optimizer's name, or the kind of flow
+    fingerprint: str  # of the initial weights
+    epsilon: float  # their rounding
 
 
 @dataclass(frozen=True)
 class ProbeFigures:
-    """The Run takes over `contributions` and `kernel`. `kernels` has the kernel at each row of the history."""
+    """All of a Run that needs probes, from tracked steps or from a flow. The Run takes over its tensors."""
 
     fingerprint: str
     ledger: Ledger
     contributions: Contributions
     kernel: Tensor | None
-    kernels: Sequence[Tensor] | None
+    kernels: Sequence[Tensor] | None  # the kernel at each row of the history
 
 
 def build_run(origin: RunOrigin, quadrature: str, rtol: float, totals: Totals, probes: ProbeFigures | None) -> Run:
+    """The Run with these figures. Without `probes`, its figures for probes are empty."""
     if probes is None:
         ledger = replace(Ledger.opened(zeros(0), 0), rows=zeros(totals.steps, 2, 0))
         probes = ProbeFigures("", ledger, Contributions(zeros(0, totals.samples), {}, {}), None, None)

@@ -19,6 +19,7 @@ _ALIGNMENT = 64
 
 
 def size_of(value: Any) -> int:
+    """The bytes of all tensors in a value that can be stored."""
     if hasattr(value, "nbytes"):
         return value.nbytes
     sizes: list[int] = []
@@ -28,7 +29,7 @@ def size_of(value: Any) -> int:
 
 @dataclass(frozen=True)
 class _OnDisk:
-    """`plain` is the item, with the place in the file of each tensor."""
+    """An item that lies in the file from `start` to `end`. In `plain`, each tensor is replaced by its place there."""
 
     plain: Any
     start: int
@@ -36,7 +37,7 @@ class _OnDisk:
 
 
 class _File:
-    """It is made when first needed. It has no name, so even a killed process leaves nothing behind."""
+    """A temporary file, made when first needed. It has no name, so even a killed process leaves nothing behind."""
 
     def __init__(self, folder: Path | None, device: torch.device) -> None:
         self._folder, self._device = folder, device
@@ -89,7 +90,7 @@ class _File:
 
 @dataclass(frozen=True)
 class SpillList(Sequence[_T]):
-    """It never changes: `plus` gives a longer list, and this one stays valid.
+    """A list that spills to disk and never changes: `plus` gives a longer list, and this one stays valid.
 
     Lists that come from one another share a file, so of those that branch from one list only the last may be used.
     """
@@ -107,11 +108,11 @@ class SpillList(Sequence[_T]):
 
     @property
     def nbytes(self) -> int:
-        """In memory and on disk."""
+        """The size in memory and on disk together."""
         return self._bytes_used + self._end
 
     def emptied(self) -> "SpillList[_T]":
-        """Adding to it writes over this list's file, which is much faster than growing a new one."""
+        """An empty list that writes over this one's file, which is much faster than growing a new file."""
         return SpillList(self._memory_bytes, self._file)
 
     def trim(self) -> None:

@@ -1,6 +1,4 @@
-"""The record of one optimizer step. It never needs the user's data or loop again, and it owns its tensors:
-none shares memory with a gradient, a weight, the optimizer's state or a batch.
-"""
+"""The record of one optimizer step, and its parts. It never needs the user's data or loop again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,15 +15,12 @@ from lpk._weights import Weights
 @stored_as("Shares")
 @dataclass(frozen=True)
 class Shares:
-    """One batch's parts of the gradient, as the backward pass gave them.
-
-    Where they are split by token, each row also has its position in its sample, and the mark of the data there.
-    """
+    """One batch's parts of the gradient, as the backward pass gave them: what the credits are computed from."""
 
     ids: Tensor
     gradients: Gradients
-    positions: Tensor | None = None
-    marks: Tensor | None = None
+    positions: Tensor | None = None  # if they are split by token, each row's position in its sample
+    marks: Tensor | None = None  # and the mark of the data at that position
 
     @property
     def nbytes(self) -> int:
@@ -35,39 +30,31 @@ class Shares:
 @stored_as("Summary")
 @dataclass(frozen=True)
 class StepSummary:
-    """What a step adds to the figures that need no probes. The tensors have one entry for each sample seen.
-
-    `length` is the norm of the step times the root mean square norm of the samples' gradients, and `energy` is the
-    step's part of B squared. `audit` has the parameters that failed one, and is None if the step had none.
-    """
+    """What a step adds to the figures that need no probes. Its tensors have an entry for each sample seen."""
 
     ids: Tensor
     self_influence: Tensor
     output_influence: Tensor | None
     time: float
-    length: float
-    energy: float
+    length: float  # the norm of the step times the root mean square norm of the samples' gradients
+    energy: float  # the step's part of B squared
     loss_range: list[float]
     notes: list[str]
-    audit: list[str] | None
+    audit: list[str] | None  # the parameters that failed the step's audit, or None if it had no audit
 
 
 @stored_as("Changes")
 @dataclass(frozen=True)
 class ModelChanges:
-    """How the model came out of a step. `weights` holds all tracked parameters, and the others only what changed.
+    """How the model came out of a step: all that is needed to move the probes along it."""
 
-    `joined` has the earlier values of parameters that are tracked from this step on, and `edited` the new values
-    of parameters that are not tracked and changed all the same.
-    """
-
-    weights: Weights
-    buffers: Weights
-    joined: Weights
-    edited: Weights
+    weights: Weights  # all tracked parameters
+    buffers: Weights  # only those that changed
+    joined: Weights  # the earlier values of parameters that are tracked from this step on
+    edited: Weights  # the new values of parameters that are not tracked and changed all the same
 
     def since(self, before: Weights, spare: Weights | None = None) -> Weights:
-        """How far the weights moved, flattened. An earlier result that is no longer needed saves fresh memory."""
+        """How far the weights moved from `before`, flattened. It is written over `spare`, an earlier result."""
         moves = {name: (spare or {}).get(name, weight.new_empty(0)) for name, weight in self.weights.items()}
         return {n: torch.sub(weight.flatten(), before[n].flatten(), out=moves[n]) for n, weight in self.weights.items()}
 
@@ -75,11 +62,11 @@ class ModelChanges:
 @stored_as("Snapshot")
 @dataclass(frozen=True)
 class ModelSnapshot:
-    """The model as the last step left it. `joined` are those of the `weights` that have been tracked only since."""
+    """The model as the last step left it, which is where the next step starts."""
 
     weights: Weights
     buffers: Weights
-    joined: Weights
+    joined: Weights  # those of the weights that have been tracked only since that step
 
     def joining(self, weights: Weights) -> "ModelSnapshot":
         return ModelSnapshot(self.weights | weights, self.buffers, self.joined | weights)
@@ -91,19 +78,17 @@ class ModelSnapshot:
 @stored_as("Step")
 @dataclass(frozen=True)
 class StepRecord:
-    """The optimizer's gradient was the sum of `gradients`, which are flattened and keyed by cause.
+    """One step, whole: the one thing that tracking hands to the accounts, and that a recording stores.
 
-    The cause "samples" is the sum of the `shares` times `factors`, which come from clipping, loss scaling and
-    averaging over ranks. `momentum_found` is what the optimizer held before the step, for the parameters where that
-    may not be what the last step left; None means that it held nothing. `samples` is the size of the training set,
-    as far as it was known.
+    It owns its tensors: none shares memory with a gradient, a weight, the optimizer's state or a batch.
     """
 
     summary: StepSummary
     changes: ModelChanges
     shares: Sequence[Shares]
-    factors: dict[str, Diagonal]
-    gradients: dict[str, Weights]
+    factors: dict[str, Diagonal]  # what the shares were multiplied by: clipping, loss scaling, averaging over ranks
+    gradients: dict[str, Weights]  # the optimizer's gradient, flattened, by cause; "samples" is shares x factors
     preconditioner: Preconditioner
+    # What the optimizer held before the step, where that may not be what the last step left. None is for nothing.
     momentum_found: dict[str, Tensor | None]
-    samples: int
+    samples: int  # the size of the training set, as far as it was known

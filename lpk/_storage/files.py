@@ -5,7 +5,6 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -24,7 +23,7 @@ _NAME_LENGTH = 50
 
 
 def write_atomically(path: Path, content: bytes, of_recording: bool = False, synced: bool = True) -> None:
-    """Whatever stops the process, `path` holds either its old content or all of the new.
+    """Write `content` so that, whatever stops the process, `path` holds either its old content or all of the new.
 
     If it is `synced`, that holds when the machine stops too. A recording has many files, and tidies its own folder.
     """
@@ -49,7 +48,7 @@ def write_atomically(path: Path, content: bytes, of_recording: bool = False, syn
 
 
 def _lock(file: IO[bytes], wait: bool) -> bool:
-    """Until it is closed, or its process ends. False if another holds it, or the file system has no locks."""
+    """Lock `file` until it is closed or its process ends. False if another holds it, or there are no locks here."""
     import fcntl
 
     with suppress(OSError):
@@ -59,7 +58,7 @@ def _lock(file: IO[bytes], wait: bool) -> bool:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """The temporary files that killed saves have left. A live save has locked its own before it writes to it."""
+    """Remove the temporary files that killed saves have left. A live save locks its own before it writes to it."""
     for partial in folder.glob(f".*.{'[0-9a-f]' * 32}.partial"):
         with suppress(OSError):
             with partial.open("rb") as file:
@@ -70,6 +69,7 @@ def remove_abandoned(folder: Path) -> None:
 
 
 def write(path: PathLike, kind: str, value: Any) -> None:
+    """Store `value`, which must be something that `to_plain` takes, as a file of this `kind`."""
     import safetensors.torch
 
     plain = to_plain(value, Tensor.detach)
@@ -78,13 +78,12 @@ def write(path: PathLike, kind: str, value: Any) -> None:
         tensors, metadata["content"] = _listed(plain)
     else:
         tensors = _packed(plain)
-    write_atomically(
-        Path(path), safetensors.torch.save(tensors, metadata), kind.endswith("step"), synced=kind != "batch step"
-    )
+    content = safetensors.torch.save(tensors, metadata)
+    write_atomically(Path(path), content, of_recording=kind.endswith("step"), synced=kind != "batch step")
 
 
 def _listed(plain: Any) -> tuple[dict[str, Tensor], str]:
-    """Each tensor under a key of its own, which any reader of safetensors can open; and the description."""
+    """The tensors of `plain`, each under a key that any reader of safetensors can open; and the description."""
     tensors: dict[str, Tensor] = {}
 
     def set_aside(tensor: Tensor) -> dict[str, str]:
@@ -96,7 +95,7 @@ def _listed(plain: Any) -> tuple[dict[str, Tensor], str]:
 
 
 def _packed(plain: Any) -> dict[str, Tensor]:
-    """Two tensors of bytes, however many there are in `plain`: a safetensors header may not pass 100 MB."""
+    """`plain` as two tensors of bytes, however many it has: a safetensors header may not pass 100 MB."""
     pieces, end = [np.zeros(1, np.uint8)], 1  # never empty
 
     def set_aside(tensor: Tensor) -> dict[str, Any]:
@@ -110,13 +109,12 @@ def _packed(plain: Any) -> dict[str, Tensor]:
 
 
 def read(path: PathLike, kind: str, device: torch.device | str = "cpu", *, as_plain: bool = False) -> Any:
-    """What `write` was given, at any version. With `as_plain`, records stay dicts."""
+    """Read what `write` was given, at any version. With `as_plain`, records stay dicts."""
     import safetensors
 
     if not Path(path).is_file():
-        raise LPKError(
-            f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}; expected an lpk {kind}."
-        )
+        fault = "is not a file" if Path(path).exists() else "does not exist"
+        raise LPKError(f"{path} {fault}; expected an lpk {kind}.")
     try:
         with safetensors.safe_open(os.fspath(path), "pt") as file:
             metadata = file.metadata() or {}
@@ -134,16 +132,16 @@ def read(path: PathLike, kind: str, device: torch.device | str = "cpu", *, as_pl
 
 
 def _content(file: Any, metadata: dict[str, str]) -> Any:
-    if "content" in metadata:
-        return _loaded(metadata["content"], lambda key: file.get_tensor(key).clone())
-    data = file.get_tensor("data")
+    """The plain value in an open safetensors file, as `_listed` or `_packed` laid it out."""
+    data = None if "content" in metadata else file.get_tensor("data")
 
-    def unpack(entry: list[Any]) -> Tensor:
-        start, end, dtype, shape = entry
+    def with_tensor(entry: dict[str, Any]) -> Any:
+        if TENSOR not in entry:
+            return entry
+        if data is None:
+            return file.get_tensor(entry[TENSOR]).clone()
+        start, end, dtype, shape = entry[TENSOR]
         return data[start:end].clone().view(vars(torch)[dtype]).view(shape)
 
-    return _loaded(file.get_tensor("content").numpy().tobytes(), unpack)
-
-
-def _loaded(description: str | bytes, tensor: Callable[[Any], Tensor]) -> Any:
-    return json.loads(description, object_hook=lambda entry: tensor(entry[TENSOR]) if TENSOR in entry else entry)
+    description = metadata["content"] if data is None else file.get_tensor("content").numpy().tobytes()
+    return json.loads(description, object_hook=with_tensor)

@@ -5,6 +5,7 @@ stored ones by position. Changing this table changes the format; see docs/format
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -73,19 +74,20 @@ def migrated(kind: str, version: int, content: Any) -> Any:
     return content
 
 
+# Below, a function whose name ends in a number takes the plain content of that version to the next.
 _NEW_IN_2 = {
     "recording_stopped": None,
     "audits": {TYPE: "Audits", "steps": 0, "failed_step": None, "failed_parameter": None},
 }
 
 
+def _with_details(new: dict[str, Any], run: Any) -> Any:
+    return run | {"_details": run["_details"] | new}
+
+
 def _preconditioner_1(updates: dict[str, Any], matrix: Any) -> dict[str, Any]:
     carries = {name: update["carry"] for name, update in updates.items() if update["carry"]}
     return {TYPE: "Preconditioner", "updates": updates, "carries": carries, "matrix": matrix}
-
-
-def _run_1(run: Any) -> Any:
-    return run | {"_details": run["_details"] | _NEW_IN_2}
 
 
 def _step_1(content: Any) -> Any:
@@ -132,10 +134,6 @@ def _rank_1(rank: Any) -> Any:
     return {"accounts": accounts, "recording": rank["recording"]}
 
 
-def _run_2(run: Any) -> Any:
-    return run | {"_details": run["_details"] | dict.fromkeys(("parts", "part_of", "tokens", "whole_change"))}
-
-
 def _search_2(search: Any) -> Any:
     scores = [[name, score | {"baseline": None}] for name, score in search["scores"]]
     return {"settings": search["settings"] | {"complexity": "path"}, "scores": scores}
@@ -150,7 +148,7 @@ def _step_2(step: Any) -> Any:
 
 
 def _rank_2(rank: Any) -> Any:
-    """Its credits are not split by parameter, and stay so."""
+    """A rank's state from version 2, whose credits are not split by parameter and stay so."""
     if (probes := rank["accounts"]["probes"]) is None:
         return rank
     split = {TYPE: "Split", "patterns": {}, "part_of": {}, "parts": []}
@@ -165,16 +163,13 @@ def _rank_2(rank: Any) -> Any:
 
 # From each version to the next, by the kind of content. A kind that is left out did not change.
 _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
-    1: {"run": _run_1, "step": _step_1, "rank state": _rank_1},
+    1: {"run": partial(_with_details, _NEW_IN_2), "step": _step_1, "rank state": _rank_1},
     2: {
-        "run": _run_2,
+        "run": partial(_with_details, dict.fromkeys(("parts", "part_of", "tokens", "whole_change"))),
         "recording": lambda start: start | {"tokens": False},
         "step": _step_2,
         "rank state": _rank_2,
         "search": _search_2,
     },
-    3: {
-        "run": lambda run: run | {"_details": run["_details"] | {"source": None}},
-        "recording": lambda start: start | {"record_as": "shares"},
-    },
+    3: {"run": partial(_with_details, {"source": None}), "recording": lambda start: start | {"record_as": "shares"}},
 }

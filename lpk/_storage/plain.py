@@ -83,8 +83,6 @@ def raw_bytes(tensor: Tensor) -> np.ndarray:
 
 
 def checksum(plain: Any) -> str:
-    """Of all names, numbers and tensors in it."""
-    described = to_plain(
-        plain, lambda tensor: [str(tensor.dtype), list(tensor.shape), zlib.crc32(raw_bytes(tensor).data)]
-    )
+    """A checksum of all names, numbers and tensors in a plain value."""
+    described = to_plain(plain, lambda t: [str(t.dtype), list(t.shape), zlib.crc32(raw_bytes(t).data)])
     return f"{zlib.crc32(json.dumps(described, sort_keys=True).encode()):08x}"

@@ -19,10 +19,10 @@ from lpk._weights import Metric
 
 @dataclass(frozen=True)
 class Contributions:
-    """Credits as a Run has them. `total` and `parts` have shape (probes, samples); the rest is their difference."""
+    """The credits of all ranks as plain tensors, which is how a Run has them and how a flow makes them."""
 
-    total: Tensor
-    parts: dict[str, Tensor]
+    total: Tensor  # shape (probes, samples)
+    parts: dict[str, Tensor]  # of that shape too; the rest is the total less these
     part_of: dict[str, str]
     tokens: Tokens | None = None
 
@@ -30,7 +30,7 @@ class Contributions:
 @stored_as("Credits")
 @dataclass(frozen=True)
 class Credits:
-    """Each table has a row for each sample and a column for each probe. Add only to a `draft` or a `copy`."""
+    """The credits so far, in tables with a row for each sample and a column for each probe."""
 
     split: PartSplit
     total: SampleTable
@@ -43,7 +43,7 @@ class Credits:
         return Credits(split, SampleTable(zeros(0, probes)), {}, by_token).with_split(split)
 
     def with_split(self, split: PartSplit) -> "Credits":
-        """For when more parameters are tracked, which may bring a new part."""
+        """The credits under a split of more parameters, with an empty table for any new part."""
         parts = {part: self.parts.get(part) or SampleTable(zeros(*self.total.values.shape)) for part in split.parts}
         return replace(self, split=split, parts=parts)
 
@@ -60,7 +60,7 @@ class Credits:
         return self._with_tables(lambda table: table.copy(samples), self.tokens and self.tokens.draft())
 
     def add(self, shares: Shares, probes: slice, directions: Gradients, metric: Metric, max_elements: int) -> None:
-        """The inner products of the `shares` with some `probes`' `directions`."""
+        """Add the inner products of `shares` with some `probes`' `directions`. Only for a `draft` or a `copy`."""
         metrics = self.split.metrics(metric)
         amounts = shares.gradients.grams(directions, list(metrics.values()), max_elements)
         for part, amount in zip(metrics, amounts, strict=True):
@@ -72,7 +72,7 @@ class Credits:
             self.tokens.add(shares, probes, total)
 
     def summed(self, ranks: Ranks) -> Contributions:
-        """Of all ranks. It takes over the tables of a `copy`."""
+        """The sum over all ranks. Call it on a `copy`, whose tables it takes over."""
         total = ranks.sum(self.total.values.T)
         parts = {part: ranks.sum(table.values.T) for part, table in self.parts.items()}
         tokens = None if self.tokens is None else joined(ranks.gather(self.tokens.packed), total.shape[1])

@@ -17,20 +17,16 @@ from lpk._storage.plain import stored_as
 @stored_as("Ledger")
 @dataclass(frozen=True)
 class Ledger:
-    """`initial` and `current` are measured losses, and `predicted` is what the explained amounts make of the first.
+    """Each probe's measured loss, and the amounts that explain its change. A step makes a new ledger."""
 
-    `credits` are the contributions, and `terms` are the other entries. `rows` holds the measured and
-    the predicted losses after each of the `steps`. `nodes_left` is each block's ration of quadrature nodes.
-    """
-
-    initial: Tensor
-    current: Tensor
-    predicted: Tensor
-    credits: Credits
-    terms: dict[str, Tensor]
-    rows: Tensor
+    initial: Tensor  # the measured losses at the start
+    current: Tensor  # and now
+    predicted: Tensor  # what the explained amounts make of the initial losses
+    credits: Credits  # the contributions
+    terms: dict[str, Tensor]  # the other entries
+    rows: Tensor  # the measured and the predicted losses after each step
     steps: int
-    nodes_left: list[int]
+    nodes_left: list[int]  # each block's ration of quadrature nodes
 
     @staticmethod
     def opened(initial: Tensor, blocks: int, split: PartSplit = NO_SPLIT, tokens: bool = False) -> "Ledger":
@@ -39,7 +35,7 @@ class Ledger:
         return Ledger(initial, initial, initial, credits, terms, rows, 0, [NODE_RESERVE] * blocks)
 
     def after(self, losses: Tensor, explained: Tensor, amounts: dict[str, Tensor]) -> "Ledger":
-        """With a row for a step that ended at `losses`, and that step's `amounts` added to the terms."""
+        """The ledger with a row for a step that ended at `losses`, and with the step's `amounts` in its terms."""
         predicted = self.predicted + explained
         return replace(
             self,

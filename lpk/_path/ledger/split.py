@@ -21,15 +21,15 @@ Patterns = dict[str, list[str]]
 @stored_as("Split")
 @dataclass(frozen=True)
 class PartSplit:
-    """`part_of` has each tracked parameter. `parts` are those that have a table of their own: all but the rest."""
+    """The division of the tracked parameters into parts, by patterns for their names."""
 
     patterns: Patterns
-    part_of: dict[str, str]
-    parts: list[str]
+    part_of: dict[str, str]  # for each tracked parameter
+    parts: list[str]  # those that have a table of their own: all but the rest
 
     @staticmethod
     def chosen(patterns: Patterns | None, probes: SampleSet, at: ModelValues) -> "PartSplit":
-        """By the user's `patterns`, or else into the output layer, once that is tracked, and the rest."""
+        """Split by the user's `patterns`, or else into the output layer, once that is tracked, and the rest."""
         engine = probes.engine
         if patterns is not None:
             return PartSplit(patterns, {}, [part for part in patterns if part != REST]).covering(engine.model)
@@ -37,7 +37,7 @@ class PartSplit:
         return PartSplit({OUTPUT: list(map(glob.escape, output))}, {}, []).covering(engine.model)
 
     def covering(self, model: TrackedModel) -> "PartSplit":
-        """For all parameters that `model` tracks. The first part that matches any of a parameter's names takes it."""
+        """The split of all that `model` tracks. A parameter goes to the first part that matches any of its names."""
         names = _names(model)
         part_of = {
             name: next((part for part, own in self.patterns.items() if _match(names[id(parameter)], own)), REST)
@@ -47,7 +47,7 @@ class PartSplit:
         return PartSplit(self.patterns, part_of, [part for part in parts if part != REST])
 
     def metrics(self, metric: Metric) -> dict[str, Metric]:
-        """`metric` on each part's parameters alone."""
+        """For each part, `metric` on that part's parameters alone."""
         found: dict[str, dict] = {part: {} for part in (*self.parts, REST)}
         for name, weight in metric.items():
             found[self.part_of.get(name, REST)][name] = weight
@@ -58,6 +58,7 @@ NO_SPLIT = PartSplit({}, {}, [])
 
 
 def checked_patterns(parts: Parts | None, model: TrackedModel) -> Patterns | None:
+    """The user's `parts` as lists of patterns. Refuses a pattern that matches no parameter."""
     if parts is None:
         return None
     example = 'such as {"head": ["fc.*"]}'
@@ -79,7 +80,7 @@ def checked_patterns(parts: Parts | None, model: TrackedModel) -> Patterns | Non
 
 
 def _names(model: TrackedModel) -> dict[int, list[str]]:
-    """By `id`, for frozen parameters too. A tied one has several."""
+    """The names of each parameter, frozen or not, by its `id`. A tied one has several."""
     names: dict[int, list[str]] = {}
     for name, parameter in (*model.module.named_parameters(remove_duplicate=False), *model.parameters.items()):
         names.setdefault(id(parameter), []).append(name)

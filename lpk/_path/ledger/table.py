@@ -21,7 +21,7 @@ def grown(table: Tensor, rows: int) -> Tensor:
 
 
 def appended(table: Tensor, count: int, row: np.ndarray) -> Tensor:
-    """`row` after the first `count` rows, where no holder of those looks."""
+    """`table` with `row` after its first `count` rows, where no holder of those looks."""
     table = grown(table, count + 1)
     table.numpy()[count] = row
     return table
@@ -29,7 +29,7 @@ def appended(table: Tensor, count: int, row: np.ndarray) -> Tensor:
 
 @stored_as("Table", "values")
 class SampleTable:
-    """A row for each sample, and perhaps some to spare. Copying all of it for each step would cost too much.
+    """A table with a row for each sample, and perhaps some to spare, which is too large to copy at each step.
 
     So a `draft` holds new values for a few rows. It writes them into the memory that it shares with the earlier table
     only when its own `values` are asked for, which is after its step has been booked. Writing them twice does no harm.
@@ -58,14 +58,14 @@ class SampleTable:
         return table
 
     def copy(self, rows: int) -> "SampleTable":
-        """With just so many `rows`, and stored column by column."""
+        """A copy with just so many `rows`, stored column by column."""
         values = self.values[:rows]
         copied = zeros(values.shape[1], rows).T
         copied[: len(values)] = values
         return SampleTable(copied)
 
     def add(self, ids: Tensor, columns: slice, amounts: Tensor) -> None:
-        """To a `draft` or a `copy`."""
+        """Add a row of `amounts` to some `columns` of each row in `ids`. Only for a `draft` or a `copy`."""
         if self._draft is None:
             self._values[:, columns].index_add_(0, ids.cpu(), amounts)
             return

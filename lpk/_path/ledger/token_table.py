@@ -13,7 +13,7 @@ from lpk._storage.plain import stored_as
 
 @stored_as("TokenTable", "packed")
 class TokenTable:
-    """As in `Table`, a `draft` holds its new entries apart until it is itself drawn on."""
+    """The credits by token. A `draft` holds its new entries apart until a draft is made of it in turn."""
 
     def __init__(self, packed: Tokens) -> None:
         self._probes, self._parameters = packed.credit.shape[1], frozenset(packed.parameters)
@@ -36,7 +36,7 @@ class TokenTable:
         return table
 
     def add(self, shares: Shares, probes: slice, amounts: Tensor) -> None:
-        """`amounts` has a row for each of the `shares`, and a column for each of these `probes`."""
+        """Add `amounts`, which has a row for each of the `shares` and a column for each of these `probes`."""
         if shares.positions is None:
             self._parameters = self._parameters.union(shares.gradients.terms)
         ids, order = shares.ids.cpu().sort(stable=True)

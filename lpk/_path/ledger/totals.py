@@ -17,29 +17,24 @@ from lpk._storage.plain import stored_as
 @stored_as("Totals")
 @dataclass(frozen=True)
 class Totals:
-    """`per_sample` has the columns self-influence, output influence and times seen.
-
-    `rows` has the time, the path length and B squared after each of the `steps`. `notes` maps keys of
-    `lpk._run.notes` to the step that first showed them.
-    """
+    """The sums of the steps' summaries, with the run's notes. A step makes new totals."""
 
     samples: int = 0
     steps: int = 0
+    # Its columns are self-influence, output influence and times seen.
     per_sample: SampleTable = field(default_factory=lambda: SampleTable(zeros(0, 3)))
-    rows: Tensor = field(default_factory=lambda: zeros(0, 3))
+    rows: Tensor = field(default_factory=lambda: zeros(0, 3))  # after each step: time, path length, B squared
     outputs_seen: bool = True
     loss_range: list[float] = field(default_factory=lambda: [math.inf, -math.inf])
-    notes: dict[str, int] = field(default_factory=lambda: {"steps": 1})
+    notes: dict[str, int] = field(default_factory=lambda: {"steps": 1})  # keys of `lpk._run.notes`, to their first step
     stopped: str | None = None
     recording_stopped: str | None = None
     audits: Audits = field(default_factory=Audits)
 
     def reserving(self, samples: int) -> "Totals":
-        return (
-            self
-            if samples <= self.samples
-            else replace(self, samples=samples, per_sample=self.per_sample.grown(samples))
-        )
+        if samples <= self.samples:
+            return self
+        return replace(self, samples=samples, per_sample=self.per_sample.grown(samples))
 
     def noting(self, *keys: str) -> "Totals":
         return replace(self, notes=self.notes | {key: self.steps for key in keys if key not in self.notes})
@@ -62,7 +57,7 @@ class Totals:
         )
 
     def joined(self, ranks: Ranks) -> "Totals":
-        """With the samples of all ranks."""
+        """The totals with the samples of all ranks."""
         if ranks.size == 1:
             return self
         everyone = ranks.gather(replace(self, per_sample=SampleTable(zeros(0, 3)), rows=zeros(0, 3)))

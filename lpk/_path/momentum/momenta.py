@@ -26,7 +26,7 @@ def _add(table: ByCause, cause: str, name: str, amount: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Momenta:
-    """They add up to the optimizer's own."""
+    """The momentum that is due to each cause. Together they are the optimizer's own."""
 
     by_cause: ByCause
 
@@ -34,9 +34,9 @@ class Momenta:
         return {cause: dict(momenta) for cause, momenta in self.by_cause.items()}
 
     def matched_to(self, found: Mapping[str, Tensor | None], epsilon: float) -> tuple["Momenta", list[str]]:
-        """What the optimizer was `found` to hold is "earlier_momentum", unless it is what these add up to.
+        """The momenta made to agree with what the optimizer was `found` to hold, and the parameters that differed.
 
-        Also returns the parameters whose momentum had been replaced.
+        All momentum that these do not add up to becomes "earlier_momentum".
         """
         if not found:
             return self, []
@@ -78,7 +78,7 @@ class Momenta:
         return Momenta(by_cause), moves
 
     def disowned(self) -> "Momenta":
-        """For when the steps behind the samples' momentum are let go: it becomes "earlier_momentum"."""
+        """The momenta with the samples' as "earlier_momentum", for when the steps behind it are let go."""
         by_cause = self._copy()
         for cause in SAMPLE_CAUSES:
             for name, momentum in by_cause.pop(cause, {}).items():
@@ -86,7 +86,7 @@ class Momenta:
         return Momenta(by_cause)
 
     def aged(self) -> "Momenta":
-        """What is left of the older samples' momentum becomes unattributed, and the newer samples become the older."""
+        """The momenta after the window turns: the older samples' becomes unattributed, and the newer the older."""
         by_cause = self._copy()
         for name, momentum in by_cause.pop("older_samples", {}).items():
             _add(by_cause, "unattributed", name, momentum)

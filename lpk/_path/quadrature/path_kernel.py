@@ -14,7 +14,7 @@ from lpk._weights import Metric
 
 @dataclass(frozen=True)
 class _Term:
-    """`weight` times the inner products of the probes' gradients at `point`, under `metric`."""
+    """A term of the kernel: `weight` times the inner products of the probes' gradients at `point`, under `metric`."""
 
     point: GradientsAtWeights
     metric: Metric
@@ -23,13 +23,11 @@ class _Term:
 
 @dataclass(frozen=True)
 class PathKernel:
-    """`history` has the total after each step, if it is kept.
-
-    A step's end is the next one's start, so its term is put off until both metrics are known: one product a step.
-    """
+    """The kernel so far. A step makes a new one."""
 
     total: Tensor
-    history: tuple[Tensor, ...] | None
+    history: tuple[Tensor, ...] | None  # the total after each step, if that is kept
+    # A step's end is the next one's start, so its term waits until both metrics are known: one product a step.
     put_off: _Term | None = None
 
     @staticmethod
@@ -38,7 +36,7 @@ class PathKernel:
         return PathKernel(zeros(size, size), () if keep_history else None)
 
     def after(self, nodes: list[tuple[GradientsAtWeights, float]], step: Preconditioner) -> "PathKernel | None":
-        """None if the step's metric is indefinite, since that defines no kernel."""
+        """The kernel with a step's `nodes` added; None if its metric is indefinite, since that defines no kernel."""
         if step.matrix is not None and step.matrix.absolute() is not step.matrix:
             return None
         kernel, metric = self, step.metric()
@@ -57,7 +55,7 @@ class PathKernel:
         return PathKernel(total, (*self.history, total))
 
     def settled(self) -> "PathKernel":
-        """With the term that was put off. That may run the model."""
+        """The kernel with the term that was put off added. That may run the model."""
         if (term := self.put_off) is None:
             return self
         return replace(self._plus(term.point.gram(metric=term.metric), term.weight), put_off=None)

@@ -29,15 +29,12 @@ _BEYOND_BEND, _UNEXPLAINED_PANELS, _BEYOND_ROUNDING = 50, 4, 30
 @stored_as("Integral")
 @dataclass(frozen=True)
 class Integral:
-    """`movement` is the inner product of `mean` with the step, and `nodes` counts the passes inside the step.
+    """What a rule gives for one block of probes, which is the work that one rank does and sends to the others."""
 
-    `mismatched` is as in `Tolerance`, after the step.
-    """
-
-    mean: Gradients
-    movement: Tensor
-    nodes: int
-    mismatched: bool = False
+    mean: Gradients  # each probe's mean gradient along the step
+    movement: Tensor  # its inner product with the step
+    nodes: int  # the number of passes inside the step
+    mismatched: bool = False  # as in `Tolerance`, after the step
 
 
 def nodes_after(nodes_left: int, integral: Integral) -> int:
@@ -49,8 +46,8 @@ class Tolerance:
     """Decides which probes may stop refining. A panel's error is known: the loss is measured at both its ends.
 
     `drift` is each probe's error so far, which has to stay within `allowance`. An error that would take it further
-    out must be small enough for all later steps to repeat; any other may be a few times as large as
-    if errors had random signs, which keeps single entries well within rtol.
+    out must be small enough for all later steps to repeat; any other may be a few times as large as if errors had
+    random signs, which keeps single entries well within rtol.
 
     `mismatched` says that the gradient has been seen not to be the loss's derivative. No refinement removes the error
     that comes of that, so a panel is then also good enough once its slopes have settled.
@@ -70,14 +67,14 @@ class Tolerance:
     def for_step(
         step: int, initial: Tensor, losses: Tensor, drift: Tensor, rtol: float, epsilon: float, nodes_left: int
     ) -> "Tolerance":
-        """`initial` and `losses` are those of all probes, and `drift` is that of the block to integrate."""
+        """The tolerance of one block. `initial` and `losses` are those of all probes, and `drift` is the block's."""
         allowance = _SHARE_OF_RTOL * rtol * float((losses - initial).square().mean().sqrt())
         return Tolerance(drift.numpy().copy(), allowance, step, epsilon, float(initial.abs().mean()), nodes_left)
 
     def accept(
         self, rows: np.ndarray, errors: np.ndarray, losses: np.ndarray, width: float, bend: np.ndarray | None
     ) -> np.ndarray:
-        """`bend` is how far Simpson's rule is from the trapezoid rule, and None while only that has been tried."""
+        """Which `rows` are done with a panel. `bend` is Simpson's distance from the trapezoid rule, once tried."""
         size, drift = np.abs(errors), self.drift[rows]
         harmless = np.abs(drift + errors) <= np.maximum(self.allowance, np.abs(drift))
         random_signs, repeatable = 3 * math.sqrt(width / self.step), 0.1 * width / self.step
@@ -92,7 +89,7 @@ class Tolerance:
         return accepted
 
     def _look_for_mismatch(self, rows: np.ndarray, errors: np.ndarray, width: float, rounding: np.ndarray) -> None:
-        """One unexplained panel may hide a steep place between its nodes, unless it is of the narrowest: a jump."""
+        """Count unexplained panels. One alone may hide a steep place, unless it is of the narrowest: a jump."""
         panels, total = self._unexplained.setdefault(width, np.zeros((2, len(self.drift))))
         panels[rows] += errors > 0
         total[rows] += errors
@@ -101,7 +98,7 @@ class Tolerance:
 
 
 class _Node:
-    """`losses`, `slopes` and quadrature `weights` have an entry for each row of the block, evaluated or not."""
+    """A point along a step. `losses`, `slopes` and quadrature `weights` cover all rows, evaluated or not."""
 
     def __init__(self, evaluation: Evaluation, slopes: Tensor, rows: np.ndarray, size: int) -> None:
         self.gradients, self.rows = evaluation.gradients, rows
@@ -110,7 +107,7 @@ class _Node:
 
 
 class _Refinement:
-    """Depth first, so that only a few nodes are held at a time."""
+    """The splitting of a step into panels. It goes depth first, so that only a few nodes are held at a time."""
 
     def __init__(self, evaluate: Callable[[float, np.ndarray], _Node], tolerance: Tolerance, size: int) -> None:
         self.evaluate, self.tolerance = evaluate, tolerance
@@ -144,6 +141,7 @@ class _Refinement:
         return rows[~accepted]
 
     def retire(self, node: _Node) -> None:
+        """Add a node, whose weights are now final, to the sums."""
         self.movement += node.weights * node.slopes
         summand = node.gradients.scaled(torch.from_numpy(node.weights[node.rows]))
         if len(node.rows) < len(node.weights):
@@ -154,7 +152,7 @@ class _Refinement:
 
 
 def fixed_rule(nodes: list[Evaluation], step: Weights, max_elements: int) -> Integral:
-    """Equal weights: the left rule with one node, and the trapezoid rule with two."""
+    """Integrate with equal weights: the left rule with one node, and the trapezoid rule with two."""
     mean = add_gradients([node.gradients for node in nodes])
     if len(nodes) > 1:
         mean = mean.scaled(torch.full((mean.size,), 1 / len(nodes), device="cpu"))
@@ -169,7 +167,7 @@ def adaptive_rule(
     tolerance: Tolerance,
     max_elements: int,
 ) -> Integral:
-    """`inside(s, rows)` evaluates some rows, or all for None, at the fraction s of the step."""
+    """Refine to `tolerance`. `inside(s, rows)` evaluates some rows, or all for None, at the fraction s of the step."""
     size, nodes_before = len(start.losses), tolerance.nodes_left
     rows = np.arange(size)
 
@@ -183,6 +181,5 @@ def adaptive_rule(
     refinement.panel(first, last, rows, 0.0, 1.0)
     refinement.retire(first)
     refinement.retire(last)
-    movement = torch.from_numpy(refinement.movement)
-    nodes = nodes_before - tolerance.nodes_left
+    movement, nodes = torch.from_numpy(refinement.movement), nodes_before - tolerance.nodes_left
     return Integral(add_gradients(refinement.summands), movement, nodes, tolerance.mismatched)
