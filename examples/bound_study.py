@@ -48,7 +48,7 @@ SETTINGS = [
     }.items()
     for rest in rows
 ]
-SMALL = [Setting("mlp", "sgd", 100, 0, 1), Setting("mlp", "adam", 100, 1, 9), Setting("resnet", "momentum", 64, 0, 2)]
+SMALL = [Setting("mlp", "sgd", 100, 0, 1), Setting("mlp", "adam", 100, 1, 4), Setting("resnet", "momentum", 64, 0, 2)]
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1),
     "momentum": lambda parameters: torch.optim.SGD(parameters, 0.05, momentum=0.9, weight_decay=5e-4),

@@ -73,7 +73,7 @@ def main():
     parser.add_argument("--data", help="an .npz file with x_train and y_train; by default scikit-learn's digits")
     parser.add_argument("--flip", type=float, default=0.0, help="the fraction of training labels to make wrong")
     args = parser.parse_args()
-    size, epochs, seeds = (400, 5, 2) if args.small else (10_000, 10, 3)
+    size, epochs, seeds = (200, 2, 2) if args.small else (10_000, 10, 3)
     (x, truth), probes, test = load(args.data, size)
     n, classes, accuracies = len(x), int(truth.max()) + 1, {}
     steps = 3 * epochs * math.ceil(n / BATCH)

@@ -76,7 +76,7 @@ def main():
     parser.add_argument("--data", help="an .npz file with x_train and y_train; by default scikit-learn's digits")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    size, stops = (500, [5, 15]) if args.small else (10_000, [10, 100])
+    size, stops = (300, [2, 6]) if args.small else (10_000, [10, 100])
 
     torch.manual_seed(args.seed)
     x, truth = load(args.data, size)

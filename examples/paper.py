@@ -160,7 +160,7 @@ def main():
     args = parser.parse_args()
     args.samples, args.times = 1000 if args.data else 100, list(range(0, 1001, 50))
     if args.small:
-        args.samples, args.sets, args.times = 40, 3, [0, 20, 40, 60]
+        args.samples, args.sets, args.times = 20, 2, [0, 10, 20]
 
     for name in args.only:
         print(f"\n== {name}")

@@ -24,7 +24,7 @@ def arguments(description):
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, help="directory for figures; without it, none is written")
     args = parser.parse_args()
-    args.size, args.epochs, args.seeds = (320, 4, args.seeds[:1]) if args.small else (3000, 6, args.seeds)
+    args.size, args.epochs, args.seeds = (192, 2, args.seeds[:1]) if args.small else (3000, 6, args.seeds)
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
     return args

@@ -25,7 +25,7 @@ def main():
     parser.add_argument("--small", action="store_true", help="narrower networks and fewer draws")
     parser.add_argument("--out", type=Path, help="directory for the figure; without it, none is written")
     args = parser.parse_args()
-    widths, draws = ([8, 32, 128], 4) if args.small else ([16, 32, 64, 128, 256], 48)
+    widths, draws = ([8, 16, 32], 3) if args.small else ([16, 32, 64, 128, 256], 48)
 
     torch.manual_seed(0)
     pixels = np.load(args.data)["x_train"][:4] / 255 if args.data else load_digits().images[:4] / 16
