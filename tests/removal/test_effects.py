@@ -155,8 +155,9 @@ def test_verify_passes_a_stable_run_and_tables_say_what_they_show(tmp_path):
 
 
 def test_verify_says_when_training_is_chaotic(tmp_path):
-    training, _ = digits(partial(SGD, lr=5.0), 4)
-    training.model[1] = nn.Tanh()
+    """A sine never saturates, so a nudge grows about 1e15-fold. Many probes keep chance out of the verdict."""
+    training, held_out = digits(partial(SGD, lr=3.0), 4)
+    training.model[1], training.probes = Net(lambda _, x: x.sin()), reference.take(held_out, slice(48))
     check = predicted(training, tmp_path).verify(subsets=6)
     assert (
         not check
