@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,6 +14,24 @@ torch.set_num_threads(1)
 
 WITHOUT_HUGGING_FACE = sys.version_info < (3, 11)
 collect_ignore = ["integrations/test_huggingface.py"] if WITHOUT_HUGGING_FACE else []
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the imported libraries: each full pass over them would take half a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Run the files with the longest tests first, so that no worker is left alone with one at the end."""
+    longest = ("test_ranks", "test_lightning", "test_interrupts", "test_rules", "test_flow", "test_random_models")
+    items.sort(key=lambda item: item.path.stem not in longest)
 
 
 @pytest.hookimpl(wrapper=True)

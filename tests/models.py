@@ -225,6 +225,7 @@ def time_major(m, x):
     return m.out(m.inner(x.transpose(0, 1).reshape(-1, 4)).tanh().view(5, len(x), 6).mean(0))
 
 
+# To test a new layer rule, add a model that uses it. Each is compared with the reference, alone and in training.
 CASES = {
     "mlp": Case(mlp, floats(4)),
     "in_place": Case(lambda: head(nn.Linear(4, 6), nn.SiLU(inplace=True), width=30), floats(5, 4)),

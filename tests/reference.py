@@ -73,6 +73,14 @@ def batched_jacobian(model, loss_fn, batch):
     return torch.cat([grad.flatten(1) for grad in grads.values()], 1)
 
 
+FORMULAS = ("SGD", "Adam", "AdamW", "NAdam", "RAdam", "Adamax", "Adadelta", "RMSprop", "Adagrad", "Adafactor")
+
+
+def has_formula(optimizer):
+    """Whether an `Account` can follow this optimizer."""
+    return type(optimizer).__name__ in FORMULAS
+
+
 class Account:
     """Follows an untracked training run and keeps one momentum buffer per sample, forward in time.
 
@@ -145,6 +153,7 @@ class Account:
             self.moments[key] = decay * self.moments.get(key, 0) + (1 - decay) * value
             return self.moments[key]
 
+        assert has_formula(optimizer)
         kind, options = type(optimizer).__name__, optimizer.defaults
         if kind == "Adafactor":
             return self.adafactor(groups, from_torch="d" in options)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 import lpk
 from tests import reference
@@ -29,6 +29,16 @@ class Numbered(Dataset):
     def __getitem__(self, index):
         sample = reference.take(self.data, index)
         return {**sample, "id": index} if isinstance(sample, dict) else (*sample, index)
+
+
+class Stream(IterableDataset):
+    """Samples that can only be iterated over."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
 
 
 def ids_of(batch):
@@ -183,10 +193,10 @@ def check_collated(model, samples, probes, loss_fn, collate=default_collate, siz
     return tracker
 
 
-def digits_cnn(optimizer, dtype=torch.float32):
-    """300 steps of a small ReLU network on real images."""
+def digits_cnn(optimizer, steps, dtype=torch.float32):
+    """A small ReLU network on real images, at 10 steps an epoch."""
     digits = load_digits()
     x, y = torch.tensor(digits.images / 16, dtype=dtype)[:, None], torch.tensor(digits.target)
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 10)).to(dtype)
     data = {"data": (x[:80], y[:80]), "probes": (x[-4:], y[-4:]), "batch_size": 8}
-    return Experiment(loop=lambda loop: plain_loop(loop, 30), optimizer=optimizer, model=model, **data)
+    return Experiment(loop=lambda loop: plain_loop(loop, steps // 10), optimizer=optimizer, model=model, **data)

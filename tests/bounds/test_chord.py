@@ -12,9 +12,8 @@ import lpk
 from lpk import LPKError, bounds
 from lpk.losses import miss_probability
 from tests import reference
-from tests.influence.test_alignment import Stream
 from tests.models import CASES, Net, cross_entropy, floats, mlp
-from tests.training import everything
+from tests.training import Stream, everything
 
 
 def trained(model, loss_fn, batch, steps=5, rate=0.02):

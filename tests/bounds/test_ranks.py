@@ -1,19 +1,15 @@
-"""Resampling and the search on two gloo ranks. Run as a script, this file is one of the ranks."""
+"""Resampling and the search on two gloo ranks."""
 
 import json
 import os
-import subprocess
-import sys
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lpk
+from tests.processes import on_two_ranks
 
 
 def loss_fn(model, batch):
@@ -47,24 +43,13 @@ def work(checkpoint):
     return [bound.history.u1.tolist(), bound.history.u2.tolist(), bound.growth.tolist(), scores, refusal], trained
 
 
+def work_as_a_rank(rank, folder):
+    (folder / f"{rank}.json").write_text(json.dumps(work(folder / "shared")))
+
+
 def test_two_ranks_share_the_work_and_match_one_process(tmp_path):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=environment) for rank in range(2)]
-    try:
-        expected, trained = work(tmp_path / "alone")
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    expected, trained = work(tmp_path / "alone")
+    on_two_ranks(work_as_a_rank, tmp_path)
     assert trained == [3, 4] and "other epochs" in expected[-1]
     assert json.loads((tmp_path / "0.json").read_text()) == [expected, [2, 3]]
     assert json.loads((tmp_path / "1.json").read_text()) == [expected, [1, 1]]
-
-
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=100), world_size=2, rank=rank)
-    (folder / f"{rank}.json").write_text(json.dumps(work(folder / "shared")))
-    dist.barrier()
-    # A thread of gloo's may still be freeing a tensor. That aborts Python if it is exiting, and can hang a join.
-    os._exit(0)

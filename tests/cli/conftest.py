@@ -15,6 +15,18 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def few_flow_rows(monkeypatch):
+    """Each row in the history of the command's flow costs a panel of the solver, however short the time."""
+    monkeypatch.setattr("lpk._cli.checks._FLOW_ROWS", 3)
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Figures are built but not rendered, which is most of a report's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
 def verify(capfd):
     """Runs `lpk verify --json`, and gives the object, which must be strict JSON and agree with the exit status."""
 

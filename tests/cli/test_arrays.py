@@ -8,6 +8,8 @@ import torch
 from lpk._cli import arrays, network
 from lpk._cli.files import MOST_DATA_BYTES
 
+pytestmark = pytest.mark.usefixtures("few_flow_rows")
+
 X = np.random.default_rng(0).integers(0, 256, (30, 12))
 Y = np.arange(30) % 2
 

@@ -6,6 +6,8 @@ import pytest
 import lpk
 from lpk._cli.main import main
 
+pytestmark = pytest.mark.usefixtures("few_flow_rows", "blank_figures")
+
 SOURCE = """\
 import os, sys, torch
 import torch.nn.functional as F

@@ -16,6 +16,8 @@ import lpk
 from lpk._cli import tables
 from lpk._cli.main import main
 
+pytestmark = pytest.mark.usefixtures("few_flow_rows")
+
 HEADER = "name,height,colour,kind"
 ROWS = [f"n{i},{'' if i == 4 else 1.5 + i % 7 / 4},{('red', 'grün', '')[i % 3]},{'ab'[i % 7 > 3]}" for i in range(30)]
 CLEAN = "\n".join([HEADER, *ROWS]) + "\n"
@@ -71,6 +73,7 @@ def test_a_missing_target_is_no_class():
     assert data.usable.tolist() == list(range(30)) and "1 rows without a target" in data.remarks
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_the_first_line_says_what_was_done_and_the_report_has_the_names(verify):
     Path("t.tsv").write_text(CLEAN.replace(",", "\t").replace("n7\t", "=1+1\t") + "n30\t1\tred\t\n")
     result = verify("--data", "t.tsv", "--target", "kind", "--id", "name", "--held-out", "0", "--out", "out", *QUICK)
@@ -111,6 +114,7 @@ def make():
     ("train", "samples"),
     [("(x, y)", 60), ("(x, y)", 40), ("data", 40), ("DataLoader(data, 7, shuffle=True, collate_fn=backward)", 60)],
 )
+@pytest.mark.usefixtures("blank_figures")
 def test_a_report_blames_the_rows_that_were_corrupted(train, samples, verify, refusal):
     Path("mine.py").write_text(CORRUPTED.format(train))
     Path("names.txt").write_text("\n".join(f"line-{row}" for row in range(60)))
@@ -134,6 +138,7 @@ def test_a_report_blames_the_rows_that_were_corrupted(train, samples, verify, re
         assert sorted(scores.topk(6).indices.tolist()) == list(range(3, 60, 10))
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_report_replaces_only_its_own_kind_of_file(tracked, refusal):
     tracked().save("run.safetensors"), tracked().save("other.safetensors"), Path("data.csv").write_text(CLEAN)
     assert "not an earlier page" in refusal("report", "run.safetensors", "--out", "other.safetensors")
@@ -151,7 +156,7 @@ def test_a_verdict_gives_its_real_reason(tracked, verify, capfd):
     assert verify("mine.py:make", "--steps", "12")["checks"]["sgd"]["passed"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert main(["verify", "mine.py:make", "--lr", "0.1", "--steps", "12", "--samples", "8"]) == 1
+        assert main(["verify", "mine.py:make", "--lr", "0.005", "--steps", "12", "--samples", "8"]) == 1
     assert "FAILED: tracking stopped early" in capfd.readouterr().out
 
 

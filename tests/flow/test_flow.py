@@ -116,7 +116,7 @@ def test_a_stochastic_flow_credits_each_interval_to_its_batch():
     assert drawn.sum() == 2 and not run.contributions[:, ~drawn].any()
     torch.testing.assert_close(run.contributions[:, drawn], alone.contributions)
     loader = DataLoader(TensorDataset(*train), 4)
-    run = lpk.gradient_flow(model, cross_entropy, loader, times=range(7), batch_size=2, memory_budget=5000)
+    run = lpk.gradient_flow(model, cross_entropy, loader, times=np.arange(7) / 10, batch_size=2, memory_budget=5000)
     assert run.verify().passed and run.times_seen.tolist() == [2] * 6
 
 
@@ -189,12 +189,19 @@ def test_a_sharply_bent_network_is_not_taken_for_a_kinked_one(beta, dtype, end):
 
 
 def test_a_flow_that_blows_up_ends_without_asserts_and_keeps_what_came_before():
+    """lpk and the solver are compiled as under `python -O`. The flag itself would have all of torch compiled anew."""
     script = """
+from importlib.machinery import SourceFileLoader
+def get_code(self, name, usual=SourceFileLoader.get_code):
+    if name.partition(".")[0] not in ("lpk", "torchdiffeq"):
+        return usual(self, name)
+    return compile(self.get_source(name), self.path, "exec", optimize=1)
+SourceFileLoader.get_code = get_code
 import torch, lpk
-model = torch.nn.Linear(1, 1, bias=False).double()
+model, x = torch.nn.Linear(1, 1, bias=False).double(), torch.ones(2, 1).double()
 torch.nn.init.ones_(model.weight)
-run = lpk.gradient_flow(model, lambda m, x: -(m(x)[:, 0] ** 3) / 3, torch.ones(2, 1).double(), times=[0, 0.5, 2])
+run = lpk.gradient_flow(model, lambda m, x: -(m(x)[:, 0] ** 3) / 3, x, times=[0, 0.5, 2], rtol=1e-3)
 print(run.verify().cause, float(run.history.loss[1, 0]))"""
-    done = subprocess.run([sys.executable, "-O", "-c", script], capture_output=True, text=True, timeout=200)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert "At time 1" in done.stdout, done.stderr
     assert float(done.stdout.split()[-1]) == pytest.approx(-8 / 3, rel=1e-5)

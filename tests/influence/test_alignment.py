@@ -4,14 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset, default_collate
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
 import lpk
 from lpk.influence import alignment
 from tests import reference
 from tests.models import CASES, cross_entropy, floats, gpt2, mlp, next_token_loss
-from tests.run.test_tokens import LENGTHS, collator, texts
-from tests.training import Experiment, everything
+from tests.texts import LENGTHS, collator, texts
+from tests.training import Experiment, Stream, everything
 
 
 def cosines(model, loss_fn, probes, train):
@@ -28,14 +28,6 @@ def test_each_cosine_is_autograds(name):
         assert (
             reference.worst_entry(alignment(model, case.loss_fn, probes, train, memory_budget=budget), expected) < 1e-9
         )
-
-
-class Stream(IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __iter__(self):
-        return iter(self.samples)
 
 
 def sorting(samples):

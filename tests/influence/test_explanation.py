@@ -7,7 +7,7 @@ from torch import nn
 
 import lpk
 from lpk import influence
-from tests.influence.test_rankings import blobs, train
+from tests.influence.blobs import blobs, train
 from tests.models import mlp
 from tests.training import Experiment, adam
 

@@ -1,24 +1,23 @@
 """What each of two ranks runs for test_ranks.py. It saves its runs in the folder given."""
 
 import io
-import os
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import lpk
+from tests.integrations.lightning_program import callback, program
 from tests.models import CASES, cross_entropy
 
+# Two epochs, unless six are needed for the momentum window to turn over or for a recording to pass a checkpoint.
 SCENARIOS = {
     "sgd": {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "probes": 3},
-    "adam_shared_probes": {"optimizer": lambda p: torch.optim.Adam(p, 0.02, (0.3, 0.99)), "probes": 64},
+    "adam_shared_probes": {"optimizer": lambda p: torch.optim.Adam(p, 0.02, (0.3, 0.99)), "probes": 64, "epochs": 6},
     "clamp_and_penalty": {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "probes": 3, "clamp": True},
-    "batch_norm": {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "probes": 3, "case": "batch_norm"},
+    "batch_norm": {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "probes": 3, "case": "batch_norm", "epochs": 6},
     "tokens": {"optimizer": lambda p: torch.optim.Adam(p, 0.02), "probes": 3, "case": "in_place"},
 }
 
@@ -38,7 +37,8 @@ def train(name, model, loader, probes, **options):
     scenario, state = SCENARIOS[name], None
     optimizer, clamp = scenario["optimizer"](model.parameters()), scenario.get("clamp")
     options["tokens"] = name == "tokens"
-    for epochs in (range(3), range(3, 6)):
+    half = scenario.get("epochs", 2) // 2
+    for epochs in (range(half), range(half, 2 * half)):
         with lpk.Tracker(model, optimizer, cross_entropy, probes, penalty=clamp and penalty, **options) as tracker:
             if state:
                 tracker.load_state_dict(torch.load(io.BytesIO(state.getvalue()), weights_only=True))
@@ -76,9 +76,7 @@ def fail_on_one_rank(name, rank):
     assert run.times_seen.sum() == 8 and run.verify().relative_error < 1e-2
 
 
-def main(folder):
-    dist.init_process_group("gloo")
-    rank = dist.get_rank()
+def main(rank, folder):
     for name in SCENARIOS:
         model, dataset, probes = problem(name)
         loader = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))  # pads 11 samples to 12
@@ -109,22 +107,12 @@ def main(folder):
         for batch in tracker.watch(loader):
             cross_entropy(wrapper, batch).mean().backward()
             optimizer.step()
-    torch.distributed.fsdp.fully_shard(model)
+    fully_shard(model)
     with pytest.raises(lpk.LPKError, match="FSDP splits"):
         lpk.Tracker(model, optimizer, cross_entropy)
-
-    from tests.integrations.test_lightning import callback, program
 
     _, Module, data, trainer = program()
     trainer(tracking := callback(), strategy="ddp", devices=2).fit(module := Module(), data)
     if rank == 0:
         tracking.result().save(folder / "lightning")
     torch.save(list(module.windows.values()), folder / f"windows-{rank}")
-    dist.barrier()
-
-
-if __name__ == "__main__":
-    import torch.distributed.fsdp
-
-    main(Path(sys.argv[1]))
-    os._exit(0)  # the wrappers keep gloo's threads alive, and one that frees a tensor while Python exits aborts it

@@ -1,5 +1,7 @@
 """A Lightning program under ddp_spawn, for test_lightning.py. Its parts have to be importable by the workers."""
 
+import multiprocessing
+
 import lightning.pytorch as pl
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -24,7 +26,11 @@ class Module(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-if __name__ == "__main__":
+def main():
+    """The workers come from a fork server. They get the callback pickled all the same, and share one import."""
+    start = torch.multiprocessing.start_processes
+    torch.multiprocessing.start_processes = lambda *args, **how: start(*args, **how | {"start_method": "forkserver"})
+    multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
     (train, probes), quiet = classifier.data(), {"logger": False, "enable_checkpointing": False}
     trainer = pl.Trainer(
         accelerator="cpu",
@@ -37,4 +43,4 @@ if __name__ == "__main__":
     trainer.fit(module := Module(), DataLoader(TensorDataset(*train), 2))
     run = tracking.result()
     torch.testing.assert_close(run.final_loss.float(), cross_entropy(module, probes).float())
-    print(int(run.times_seen.sum()), "passed" if run.verify() else "FAILED")
+    assert run.times_seen.sum() == 12 and run.verify().passed, run

@@ -1,75 +1,17 @@
 import importlib
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 import lpk
-from lpk.integrations.lightning import LPKCallback
 from tests import reference
-from tests.integrations import classifier
+from tests.integrations import classifier, spawned
+from tests.integrations.lightning_program import callback, loss_fn, program, schedule
+from tests.processes import FORK, run_to_the_end
 
-ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:.*lightning", "ignore::FutureWarning")
-
-
-def loss_fn(module, batch):
-    return F.cross_entropy(module.net(batch[0]), batch[1], reduction="none")
-
-
-def schedule(step):
-    return 0.9**step
-
-
-def program(name="lightning.pytorch", shuffle=True):
-    pl = importlib.import_module(name)
-    train, probes = classifier.data()
-
-    class Module(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net, self.windows = classifier.network(), {}
-
-        def training_step(self, batch, _):
-            self.windows.setdefault(self.global_step, []).append(classifier.ids_in(batch[0]))
-            logits = self.net[2](self.net[1](self.net[0](batch[0])))
-            return {"loss": F.cross_entropy(logits, batch[1]), "logits": logits}
-
-        def validation_step(self, batch, _):
-            self.log("validation", loss_fn(self, batch).mean())
-
-        def configure_optimizers(self):
-            assert self.trainer.estimated_stepping_batches  # this makes the loader early
-            optimizer = classifier.optimizer(self.parameters())
-            return [optimizer], [
-                {"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, schedule), "interval": "step"}
-            ]
-
-    class Data(pl.LightningDataModule):
-        def train_dataloader(self):
-            return DataLoader(TensorDataset(*train), 4, shuffle=shuffle)
-
-        def val_dataloader(self):
-            return DataLoader(TensorDataset(*probes), 2)
-
-    def trainer(*callbacks, **options):
-        quiet = {
-            "logger": False,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-            "enable_checkpointing": False,
-        }
-        return pl.Trainer(callbacks=list(callbacks), **{"max_epochs": 3, "accelerator": "cpu", **quiet, **options})
-
-    return pl, Module, Data(), trainer
-
-
-def callback(**options):
-    return LPKCallback(loss_fn, classifier.data()[1], **{"quadrature": "trapezoid", **options})
 
 
 @pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
@@ -254,7 +196,4 @@ def test_a_recording_of_batches_with_clipping_and_accumulation(tmp_path):
 
 
 def test_spawned_workers_hand_their_result_over():
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.integrations.spawned"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "12 passed" in done.stdout, done.stderr[-3000:]
+    run_to_the_end(FORK.Process(target=spawned.main))

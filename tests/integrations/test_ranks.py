@@ -1,14 +1,11 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import lpk
 from tests.integrations import classifier, ranks
-from tests.integrations.test_lightning import schedule
+from tests.integrations.lightning_program import schedule
 from tests.models import cross_entropy
+from tests.processes import on_two_ranks
 
 
 def assert_same(run, expected):
@@ -31,10 +28,7 @@ class BothRanks(DistributedSampler):
 
 
 def test_two_ranks_match_one_process(tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "tests.integrations.ranks", tmp_path]
-    done = subprocess.run(launcher, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr[-6000:]
+    on_two_ranks(ranks.main, tmp_path)
     for name in ranks.SCENARIOS:
         run, (model, dataset, probes) = lpk.load(tmp_path / f"{name}-0"), ranks.problem(name)
         assert_same(lpk.load(tmp_path / f"{name}-1"), run)

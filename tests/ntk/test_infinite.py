@@ -1,7 +1,5 @@
 import itertools
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -155,8 +153,3 @@ def test_progress(progress, monkeypatch, capsys):
 def test_refusals(change, message):
     with pytest.raises(LPKError, match=message):
         ntk.conv(**{"x1": torch.ones(3, 2, 4), "head": "pool", **CONV, **change})
-
-
-def test_import_is_light():
-    code = "import sys, lpk.ntk; print([name for name in ('scipy', 'sklearn', 'matplotlib') if name in sys.modules])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

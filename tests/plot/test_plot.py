@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lpk
 from lpk import LPKError, plot
 from tests.models import gpt2, next_token_loss
-from tests.run.test_tokens import collator, texts, tracked
+from tests.texts import collator, texts, tracked
 from tests.training import Experiment, sgd
 
 NOT_MATH = r"$\nope{$"  # matplotlib raises on drawing this, if it takes it for mathtext

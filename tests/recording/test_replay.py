@@ -9,6 +9,7 @@ from torch import nn
 
 import lpk
 from tests import reference
+from tests.comparing import assert_same_ledger
 from tests.models import CASES, cross_entropy, mlp
 from tests.training import Experiment, adam, plain_loop, sgd
 
@@ -21,21 +22,6 @@ def augmented_and_clipped(loop):
         loop.weighted(batch).backward()
         nn.utils.clip_grad_value_(loop.model.parameters(), 0.1)
         loop.optimizer.step()
-
-
-def assert_same_ledger(replayed, live):
-    for name in (
-        "contributions",
-        "parts",
-        "other",
-        "unattributed",
-        "kernel",
-        "self_influence",
-        "times_seen",
-        "final_loss",
-    ):
-        torch.testing.assert_close(getattr(replayed, name), getattr(live, name), rtol=1e-9, atol=1e-12)
-    assert replayed.fingerprints == live.fingerprints and str(replayed.bound()) == str(live.bound())
 
 
 @pytest.mark.parametrize(

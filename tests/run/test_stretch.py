@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import lpk
+from tests.comparing import assert_same
 from tests.models import CASES, cross_entropy, mlp
-from tests.run.test_run import assert_same
 from tests.training import Experiment, adam, plain_loop, sgd
 
 

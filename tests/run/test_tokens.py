@@ -1,6 +1,5 @@
 """Contributions by position."""
 
-import copy
 import os
 
 import pytest
@@ -11,11 +10,12 @@ from torch.utils.data import DataLoader
 
 import lpk
 from tests import reference
+from tests.comparing import assert_same
 from tests.models import CASES, Net, bert, gpt2, next_token_loss, text_class_loss
-from tests.run.test_run import assert_same
+from tests.texts import LENGTHS, collator, texts, tracked, train
 from tests.training import Experiment, adam, sgd
 
-LENGTHS, LONGEST = [3, 7, 4, 5, 3, 6, 4], 7
+LONGEST = max(LENGTHS)
 NO_POSITION = LONGEST
 
 
@@ -52,20 +52,6 @@ class TokenAccount(reference.Account):
         return reference.flat(found.get(p, torch.zeros_like(p)) for p in reference.trainable(self.model))
 
 
-def collator(side):
-    def collate(samples):
-        pad = lambda rows: nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)  # noqa: E731
-        ids = pad([sample["input_ids"] for sample in samples])
-        labels, numbers = (torch.tensor([sample[key] for sample in samples]) for key in ("labels", "id"))
-        return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels, "id": numbers}
-
-    return collate
-
-
-def texts(lengths):
-    return [{"input_ids": torch.randint(1, 11, (n,)), "labels": n % 3, "id": i} for i, n in enumerate(lengths)]
-
-
 def with_lora(model):
     from peft import LoraConfig, get_peft_model
 
@@ -79,24 +65,6 @@ def gpt2_classifier():
     config = gpt2().config
     config.num_labels, config.pad_token_id = 3, 0
     return GPT2ForSequenceClassification(config)
-
-
-def train(model, optimizer, loss_fn, loader, account=None):
-    torch.manual_seed(1)
-    for batch in (batch for _ in range(2) for batch in loader):
-        losses = loss_fn(model, batch)
-        if account is not None:
-            account.share(batch["id"], losses, 1 / len(losses))
-        optimizer.zero_grad()
-        losses.mean().backward()
-        optimizer.step()
-
-
-def tracked(model, optimizer, loss_fn, loader, probes, **options):
-    optimizer = optimizer(reference.trainable(model := copy.deepcopy(model)))
-    with lpk.Tracker(model, optimizer, loss_fn, probes, quadrature="trapezoid", tokens=True, **options) as tracker:
-        train(model, optimizer, loss_fn, tracker.watch(loader))
-    return tracker.result()
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from torch import nn
 
 import lpk
 from tests import reference
+from tests.comparing import assert_same_ledger
 from tests.models import Net, cross_entropy, floats, mlp
-from tests.recording.test_replay import assert_same_ledger
 from tests.training import Experiment, adam, plain_loop
 
 

@@ -1,6 +1,4 @@
 import multiprocessing
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,14 +10,8 @@ from tests.models import cross_entropy, floats, mlp
 from tests.training import Experiment, adam, assert_matches, digits_cnn, plain_loop, sgd
 
 
-def test_importing_loads_no_heavy_library():
-    heavy = {"scipy", "sklearn", "matplotlib", "torchdiffeq", "safetensors", "pandas", "lightning", "transformers"}
-    script = f"import sys, lpk; print(sorted({heavy} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
-
-
 def test_a_relu_cnn_at_a_large_learning_rate():
-    experiment = digits_cnn(sgd, torch.float64)
+    experiment = digits_cnn(sgd, 40, torch.float64)
     account = experiment.reference(reference.midpoints(12), jacobian=reference.batched_jacobian)
     run = experiment.tracked()
     assert run.verify().passed and reference.relative_error(run.contributions, account.contributions) < 1e-2

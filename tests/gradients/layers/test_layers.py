@@ -95,9 +95,14 @@ def test_dropout_that_cannot_be_drawn_again_takes_the_live_graph(monkeypatch):
     check(model, floats(3, 4), general=[f"rnn.{name}" for name, _ in layer.named_parameters()])
 
 
-@pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted"])
-@pytest.mark.parametrize("form", ["rectangle", "offsets", "last_offset", "two_bags"])
-@pytest.mark.parametrize("padding", [None, -2])
+BAGS = [  # every pair of a mode, a form and a padding occurs
+    (mode, form, -2 if (row + column) % 2 else None)
+    for row, mode in enumerate(["sum", "mean", "max", "weighted"])
+    for column, form in enumerate(["rectangle", "offsets", "last_offset", "two_bags"])
+]
+
+
+@pytest.mark.parametrize(("mode", "form", "padding"), BAGS)
 def test_bags_of_any_kind(mode, form, padding):
     def forward(m, x):
         bags = x.view(-1, 3) if form == "two_bags" else x

@@ -83,7 +83,6 @@ def test_rounding_in_a_first_tiny_step_leaves_no_note():
 
 
 def test_kinks_are_no_mismatch():
-    experiment = digits_cnn(lambda parameters: torch.optim.SGD(parameters, 0.5))
-    experiment.loop = lambda loop: plain_loop(loop, 5)
+    experiment = digits_cnn(lambda parameters: torch.optim.SGD(parameters, 0.5), 20)
     run = experiment.tracked(rtol=3e-4)
     assert run.verify().passed and not run.notes

@@ -16,19 +16,14 @@ def one_epoch(loop):
 SPECIAL = ("batch_norm", "reentrant_checkpoint")
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in SPECIAL])
-def test_every_entry_matches_the_reference(name):
-    experiment = Experiment(name, one_epoch, samples=9)  # the last batch has one sample
-    assert_matches(experiment.tracked(quadrature="trapezoid"), experiment.reference())
-
-
 @pytest.mark.parametrize("name", CASES)
-def test_only_the_parameters_that_need_it_leave_the_fast_path(name):
-    experiment = Experiment(name, one_epoch, samples=8)
-    experiment.tracked(probes=None)
-    paths = experiment.last.tracker.parameter_paths()
+def test_every_entry_matches_the_reference_and_only_what_needs_to_leaves_the_fast_path(name):
+    experiment = Experiment(name, one_epoch, samples=9)  # the last batch has one sample
+    run, paths = experiment.tracked(quadrature="trapezoid"), experiment.last.tracker.parameter_paths()
     general = {parameter for parameter, path in paths.items() if path == "general"}
     assert general == {parameter for parameter in paths if parameter.startswith(CASES[name].general)}
+    if name not in SPECIAL:
+        assert_matches(run, experiment.reference())
 
 
 @pytest.mark.parametrize("name", ["tied", "embedding", "wide_conv", "encoder", "gru", "gpt2"])

@@ -1,0 +1,81 @@
+"""The files that earlier releases wrote still open."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import lpk
+from lpk._storage.formats import VERSION
+from tests.models import Net, cross_entropy, head, mlp
+from tests.training import Experiment, sgd, without_ids
+
+DATA = Path(__file__).parents[1] / "data"
+PROBES = torch.arange(-6, 6, dtype=torch.float64).view(3, 4) / 8, torch.arange(3)
+FORMATS = [DATA / f"format{version}" for version in range(1, VERSION + 1)]
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_files_of_every_format_open(folder):
+    """The fixtures are never made again: every later version has to read them."""
+    run = lpk.load(folder / "run.safetensors")
+    replayed = lpk.replay(folder / "recording", mlp().double(), cross_entropy, PROBES, quadrature="trapezoid")
+    assert run.verify().passed and run.times_seen.sum() == 10 and run.other["weight_decay"].all()
+    for name in ("contributions", "kernel", "self_influence", "final_loss"):
+        torch.testing.assert_close(getattr(replayed, name), getattr(run, name))
+    assert replayed.bound().value == pytest.approx(run.bound().value)
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_tracker_state_and_a_search_of_every_format_open(folder, tmp_path):
+    model, loader = mlp().double(), torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*PROBES))
+    with lpk.Tracker(
+        model, torch.optim.AdamW(model.parameters()), cross_entropy, PROBES, quadrature="trapezoid"
+    ) as tracker:
+        tracker.load_state_dict(torch.load(folder / "state.pt", weights_only=True))
+    torch.testing.assert_close(tracker.result().contributions, lpk.load(folder / "run.safetensors").contributions)
+    (checkpoint := tmp_path / "search").write_bytes((folder / "search.safetensors").read_bytes())
+    never_built = {"mlp": lambda: pytest.fail("the stored score was not used")}
+    ranking = lpk.nas.search(never_built, cross_entropy, loader, optimizer=sgd, checkpoint=checkpoint)
+    assert ranking.scores["mlp"].parameters == 51
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_parts_of_every_format_open_and_training_goes_on(folder):
+    run, experiment = lpk.load(folder / "run.safetensors"), Experiment(probes=PROBES)
+    parts = ["rest"] if folder in FORMATS[:2] else ["output", "rest"]
+    loop = experiment.start()
+    loop.optimizer = torch.optim.AdamW(loop.model.parameters())
+    with lpk.Tracker(loop.model, loop.optimizer, experiment.loss_fn, PROBES, quadrature="trapezoid") as tracker:
+        tracker.load_state_dict(torch.load(folder / "state.pt", weights_only=True))
+        loop.step(next(iter(tracker.watch(loop.loader))))
+    assert list(run.parts) == list(tracker.result().parts) == list(tracker.result().since(run).parts) == parts
+
+
+@pytest.mark.parametrize("folder", FORMATS[2:3], ids=lambda folder: folder.name)
+def test_tokens_of_every_format_open(folder):
+    model, probes = head(torch.nn.Embedding(11, 2), width=8).double(), (torch.arange(8).view(2, 4), torch.arange(2))
+    replayed = lpk.replay(folder / "tokens", model, cross_entropy, probes)
+    with lpk.Tracker(model, torch.optim.AdamW(model.parameters()), cross_entropy, probes, tokens=True) as tracker:
+        tracker.load_state_dict(torch.load(folder / "tokens" / "state.pt", weights_only=True))
+    run = lpk.load(folder / "tokens" / "run.safetensors")
+    assert run.tokens(1).shape == (2, 4) and run.verify().passed
+    for other in (replayed, tracker.result()):
+        torch.testing.assert_close([other.tokens(i) for i in range(2)], [run.tokens(i) for i in range(2)])
+
+
+def normed_experts():
+    """Its shares have the forms that came with version 4."""
+    norm = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(12, 12, bias=False))
+    return Net(
+        lambda m, x: m.norm(x.repeat(1, 3) @ m.stack[1])[:, :3], norm=norm, stack=torch.randn(2, 12, 12)
+    ).double()
+
+
+@pytest.mark.parametrize("folder", FORMATS[3:], ids=lambda folder: folder.name)
+def test_batches_muon_and_newer_terms_of_every_format_open(folder):
+    loss_fn = without_ids(cross_entropy)
+    for name, model in (("terms", normed_experts()), ("batches", mlp().double())):
+        replayed, run = lpk.replay(folder / name, model, loss_fn, PROBES), lpk.load(folder / name / "run.safetensors")
+        torch.testing.assert_close((replayed.contributions, replayed.other), (run.contributions, run.other))
+    torch.testing.assert_close(loss_fn(lpk.removal.retrain(folder / name, model, loss_fn), PROBES), run.final_loss)
