@@ -178,13 +178,16 @@ def test_two_runs_on_one_axes(draw):
     ax = draw(first, label="SGD", lw=3)
     count = len(ax.lines)
     draw(second, ax=ax, label="Adam")
-    own = [{line.get_color() for line in lines if line.get_gid()} for lines in (ax.lines[:count], ax.lines[count:])]
+    own = [
+        {line.get_color() for line in lines if hasattr(line, "lpk_run")}
+        for lines in (ax.lines[:count], ax.lines[count:])
+    ]
     assert len(own[0]) == len(own[1]) == 1 and own[0] != own[1] and ax.lines[0].get_linewidth() == 3
     texts = [text.get_text() for text in ax.get_legend().get_texts()]
     assert len(texts) == len(set(texts)) and {"SGD", "Adam"} <= {text.partition(":")[0] for text in texts}
     ax = draw(second, ax=draw(first))
     assert {"run 1", "run 2"} <= {text.get_text().partition(":")[0] for text in ax.get_legend().get_texts()}
-    assert len({(line.get_gid(), line.get_color()) for line in ax.lines if line.get_gid()}) == 2
+    assert len({(line.lpk_run, line.get_color()) for line in ax.lines if hasattr(line, "lpk_run")}) == 2
 
 
 def test_gaps_are_drawn_with_their_intervals():

@@ -156,7 +156,9 @@ SETTINGS = {
     "plain": ({"optimizer": plain, "quadrature": "trapezoid"}, first_from_each_place),
     "momentum": (
         {"optimizer": forgetful, "norm": True, "memory_budget": 1, "quadrature": "trapezoid"},
-        first_in("accountant", "probe_accounts", "momenta", "preconditioner", "sweep", "spill", "table", "loop"),
+        first_in(
+            "accountant", "probe_accounts", "momenta", "preconditioner", "sweep", "window", "spill", "table", "loop"
+        ),
     ),
     "closure": (
         {"optimizer": plain, "closure": True, "quadrature": "left"},
@@ -423,7 +425,7 @@ def test_a_tracker_on_another_thread_leaves_the_handler_alone():
 def test_running_out_of_memory_in_lpks_own_work_never_ends_training():
     options = SETTINGS["momentum"][0]
     runs, weights, places = undisturbed(lambda: Training(**options), 3)
-    allocating = ("terms", "rules", "gradients", "spill", "momenta", "sweep", "table", "twin", "model_changes")
+    allocating = ("terms", "linear", "gradients", "spill", "momenta", "sweep", "window", "table", "twin")
     targets = [n for n in first_from_each_place(places) if Path(places[n][0].co_filename).stem in allocating]
     for target in random.Random(0).sample(targets, 40):
         with (training := Training(**options)).tracker, warnings.catch_warnings(record=True) as caught:
