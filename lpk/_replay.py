@@ -7,19 +7,25 @@ import torch
 from torch import nn
 
 from lpk._data.batches import LossFn
-from lpk._errors import LPKError
+from lpk._errors import LPKError, NotFinite
+from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible
-from lpk._memory import Budget
-from lpk._path.ledger.split import Parts
+from lpk._isolation.own_work import own_work
+from lpk._path.accountant import Accountant
+from lpk._path.ledger.split import Parts, checked_patterns
 from lpk._path.options import LedgerOptions
+from lpk._path.result import RunOrigin
+from lpk._path.step_record import ModelSnapshot
 from lpk._progress import progress_bar
+from lpk._ranks import Ranks
 from lpk._recording.batch_recording import BatchRecording, checking
+from lpk._recording.folder import RecordingReader
 from lpk._recording.reference_call import opened_for
-from lpk._recording.shares_replay import replay_shares
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._storage.files import PathLike
 from lpk._tracking.tracker import Tracker
+from lpk._weights import Weights
 
 # Steps that are run again go on from a checkpoint if they have drifted this far from it, as a share of the weights.
 _MOST_DRIFT = 1e-5
@@ -56,9 +62,13 @@ def replay(
     reader = opened_for(path, model, loss_fn)
     options = replace(options, tokens=reader.start["tokens"] if tokens is None else bool(tokens))
     if reader.start["record_as"] == "shares":
-        return replay_shares(
-            reader, model, loss_fn, probes, probe_groups, parts, options, Budget.of(memory_budget), progress
-        )
+        engine = Engine.of(model, loss_fn, memory_budget, only=reader.start["tracked"])
+        accountant = _accountant_at_start(reader, engine, replace(options, parts=checked_patterns(parts, engine.model)))
+        with own_work(engine.model.device), interruptible():
+            accountant.add_probes(probes, probe_groups)
+            _book_all(accountant, reader, Weights(model.named_parameters()), progress)
+            accountant.settle()
+            return accountant.result()
     settings = vars(options) | {"parts": parts, "probe_groups": probe_groups, "memory_budget": memory_budget}
     recording = BatchRecording(reader, model, loss_fn, optimizer, penalty)
     with recording.rerun.isolated():
@@ -68,7 +78,41 @@ def replay(
     return replace(run, _details=replace(details, stopped=stopped, recording_stopped=reader.cut_short()))
 
 
+def _accountant_at_start(reader: RecordingReader, engine: Engine, options: LedgerOptions) -> Accountant:
+    """Accounts with no step yet, for a recording of shares."""
+    if options.tokens and not reader.start["tokens"]:
+        raise LPKError(
+            f"{reader.folder} was recorded without tokens=True, so its shares have no positions. Record it again."
+        )
+    origin = RunOrigin(reader.start["method"], reader.start["weights"], reader.start["epsilon"])
+    snapshot = ModelSnapshot(reader.start["tracked"], reader.start["buffers"], {})
+    return Accountant(engine, origin, snapshot, options, Ranks(), reader.start["untracked"])
+
+
+def _book_all(accountant: Accountant, reader: RecordingReader, parameters: Weights, progress: bool) -> None:
+    """Book the step records of a recording of shares."""
+    if (stopped := reader.tracking_stopped()) is not None:
+        accountant.stop(stopped)
+    if (cut_short := reader.cut_short()) is not None:
+        accountant.note_recording_stopped(cut_short)
+    for number, step in enumerate(progress_bar(progress, "replay", reader, unit="step"), 1):
+        if step.samples > accountant.totals.samples:
+            accountant.reserve(step.samples, len(reader) - number + 1)
+        if joined := step.changes.joined:
+            if absent := joined.keys() - parameters.keys():
+                raise LPKError(
+                    f"The recorded model gained a parameter {min(absent)} at step {number}; this one lacks it."
+                )
+            accountant.join({name: parameters[name] for name in joined}, joined)
+        try:
+            accountant.book(step)
+        except NotFinite:
+            accountant.stop(f"At step {number}, a probe's loss or gradient became NaN or infinite.")
+            return
+
+
 def _tracked_again(recording: BatchRecording, probes: Any, settings: dict[str, Any], progress: bool) -> Run:
+    """Train a recording of batches again, under a tracker with these `settings`."""
     rerun = recording.rerun
     rerun.prepare(recording.reader.step(1))
     settings |= {"num_samples": recording.samples, "penalty": rerun.penalty}

@@ -68,7 +68,7 @@ def problem(path: Path, name: str, samples: int | None) -> Problem:
             f"loss_fn is a {type(loss_fn).__name__}, which takes outputs and targets; it must take (model, batch). "
             'Wrap it, as in lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], reduction="none").'
         )
-    engine = Engine.of(model, loss_fn)
+    engine = Engine.of(model, loss_fn, None)
     model.eval()
     train, total = _subsample(engine, train, "train", most := samples or SAMPLES)
     held_out = Subsample([], np.arange(0)) if held_out is None else _subsample(engine, held_out, "held_out", most)[0]

@@ -17,7 +17,6 @@ from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.own_work import own_work
 from lpk._isolation.sandbox import PRESENT
-from lpk._memory import Budget
 from lpk._path.ledger.split import Parts, PartSplit, checked_patterns
 from lpk._progress import progress_bar
 from lpk._run.figures import KERNEL_MODES
@@ -51,7 +50,7 @@ def gradient_flow(
     grid = _checked_times(times)
     if probes is None or isinstance(probes, str) and probes != "train":
         raise LPKError(f'probes={probes!r} is not known to gradient_flow; pass a batch, a DataLoader or "train".')
-    engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
+    engine = Engine.of(model, loss_fn, memory_budget)
     patterns = checked_patterns(parts, engine.model)
     if batch_size is not None:
         require_count("batch_size", batch_size)

@@ -41,7 +41,7 @@ class SmoothSolver:
         self._fractions, self._node_weights = (nodes + 1) / 2, weights / 2
 
     def advance(self, last: Panel, stop: float) -> Panel:
-        """The next panel, which ends at `stop` or before. Raises Kinked or NotFinite."""
+        """The next panel, which ends at `stop` or before. Raises KinkFound or NotFinite."""
         velocity, elapsed = self._field.velocity(last.weights), last.time + self.time_scale
         while velocity.isfinite().all() and self._width > 1e-12 * elapsed:
             if (panel := self._try_panel(last, stop, velocity)) is not None:

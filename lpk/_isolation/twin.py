@@ -141,7 +141,5 @@ def _is_plain_object(value: Any) -> bool:
     """An object whose whole state is its attributes. One without any may be a sentinel, compared by identity."""
     kind = type(value)
     written_in_python = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
-    special = (
-        isinstance(value, (nn.Module, *FOREIGN)) or hasattr(kind, "__del__") or bool(getattr(kind, "__slots__", None))
-    )
+    special = isinstance(value, (nn.Module, *FOREIGN)) or hasattr(kind, "__del__") or getattr(kind, "__slots__", None)
     return written_in_python and not special and bool(getattr(value, "__dict__", None))

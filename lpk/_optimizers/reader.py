@@ -120,11 +120,8 @@ class OptimizerReader:
 
         def was_stepped(name: str) -> bool:  # the optimizer may have cleared or dropped gradients
             parameter, earlier = self._model.parameters[name], weights[name]
-            return (
-                not was_interrupted
-                and parameter.grad is not None
-                or not torch.equal(parameter.to(earlier.dtype), earlier)
-            )
+            has_gradient = not was_interrupted and parameter.grad is not None
+            return has_gradient or not torch.equal(parameter.to(earlier.dtype), earlier)
 
         moved = list(filter(was_stepped, update.gradient))
         if was_interrupted and not moved:
@@ -132,10 +129,8 @@ class OptimizerReader:
         update.is_partial = was_interrupted and any(update.gradient[n].any() for n in update.gradient.keys() - moved)
         stepped = {id(self._model.parameters[name]): (update.gradient[name], weights[name]) for name in moved}
         rates = learning_rates(update.optimizer, stepped)
-        update.preconditioner, update.time = (
-            self._preconditioner(update, stepped, rates),
-            max(rates.values(), default=0.0),
-        )
+        update.preconditioner = self._preconditioner(update, stepped, rates)
+        update.time = max(rates.values(), default=0.0)
         return True
 
     def _preconditioner(self, update: OptimizerUpdate, stepped: Any, rates: dict[Tensor, float]) -> Preconditioner:

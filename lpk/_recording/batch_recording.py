@@ -70,11 +70,9 @@ class BatchRecording:
 
     def checkpoint(self, number: int) -> Checkpoint:
         start = self.reader.start
-        return (
-            self.reader.checkpoint(number)
-            if number
-            else Checkpoint(start["tracked"], start["buffers"], start["states"])
-        )
+        if number == 0:
+            return Checkpoint(start["tracked"], start["buffers"], start["states"])
+        return self.reader.checkpoint(number)
 
     def load(self, number: int) -> None:
         self.restore(self.checkpoint(number))

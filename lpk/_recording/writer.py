@@ -82,10 +82,8 @@ class RecordingWriter:
             raise LPKError(refusal)
 
     def _require_replayable(self) -> None:
-        inside = set(map(id, self._sandbox.model.module.parameters()))
-        if outside := [
-            name for name, parameter in self._sandbox.model.parameters.items() if id(parameter) not in inside
-        ]:
+        inside, tracked = set(map(id, self._sandbox.model.module.parameters())), self._sandbox.model.parameters
+        if outside := [name for name, parameter in tracked.items() if id(parameter) not in inside]:
             raise LPKError(
                 f"The optimizer's {outside[0]} is not a parameter of the model, so a recording could not be replayed. "
                 "Make it an attribute of the model."

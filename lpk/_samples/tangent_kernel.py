@@ -9,7 +9,7 @@ from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible
 from lpk._isolation.own_work import own_work
 from lpk._isolation.sandbox import PRESENT
-from lpk._memory import Budget, require_memory
+from lpk._memory import require_memory
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet
 
@@ -22,7 +22,7 @@ def loss_tangent_kernel(
     `a` and `b` are batches or DataLoaders; `b` defaults to `a`. Gradients are with respect to the parameters that
     require them. The result is float64 on the CPU, with shape (samples in a, samples in b).
     """
-    engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
+    engine = Engine.of(model, loss_fn, memory_budget)
     keep_bytes = engine.budget.point(points=1 if b is None else 2)
     left = GradientsAtWeights(SampleSet(engine, a, "a"), PRESENT, keep_bytes)
     right = left if b is None else GradientsAtWeights(SampleSet(engine, b, "b"), PRESENT, keep_bytes)

@@ -69,7 +69,7 @@ class TrackedLoop:
         self._builder = StepBuilder(engine, reader.optimizers, ranks)
         self.capture = Capture(engine.sandbox, wrapper, weakref.proxy(self))
         self.phase, self._batches, self._updates = Phase.GATHERING, batches, list[OptimizerUpdate]()
-        self.paths: dict[str, str] = {}
+        self.paths, self.warns_if_stopped = dict[str, str](), True
         self._why_no_shares: str | None = None
         self.closed = self.has_successor = self._owes_ranks_a_report = self._knows_footprint = False
         self._on_same_model = _OPEN.setdefault(self._model.module, weakref.WeakSet())
@@ -314,7 +314,8 @@ class TrackedLoop:
         self._release()
         if self.recorder is not None:
             self.recorder.close(stopped)
-        warnings.warn(f"lpk stopped tracking. {stopped}", stacklevel=2)
+        if self.warns_if_stopped:
+            warnings.warn(f"lpk stopped tracking. {stopped}", stacklevel=2)
 
     # Results and states.
 

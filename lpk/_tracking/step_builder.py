@@ -19,7 +19,7 @@ from lpk._optimizers.reader import OptimizerUpdate
 from lpk._path.step_record import ModelChanges, StepRecord, StepSummary
 from lpk._ranks import Ranks
 from lpk._tracking.capture.accumulation import Accumulation
-from lpk._tracking.checks.gradient_check import GradientComparison, Reconciliation, piece_norms, reconcile
+from lpk._tracking.checks.gradient_check import GradientComparison, Reconciliation, piece_norms
 from lpk._tracking.checks.loss_weights import LossWeights
 from lpk._tracking.checks.share_norms import ShareNorms, Sketcher, scalars_of, to_host
 from lpk._weights import Metric, Weights
@@ -72,16 +72,9 @@ class StepBuilder:
 
         comparison = GradientComparison(list(metric), np.sqrt(squared_shares), batches.epsilon)
         lengths = np.array([piece.shape[0] for piece in pieces])
-        outcome = reconcile(
-            comparison,
-            expected_sketch,
-            found_sketch,
-            lengths,
-            gradient,
-            lambda names: self._share_sums(batches, {name: gradient[name] for name in names}),
-            updates[0].penalty,
-            batches.unclipped,
-        )
+        penalty = updates[0].penalty
+        if penalty or (outcome := comparison.by_sketches(expected_sketch, found_sketch, lengths, gradient)) is None:
+            outcome = comparison.by_sums(self._share_sums(batches, gradient), gradient, penalty, batches.unclipped)
         cancelled = compress(metric, comparison.cancel(piece_norms(expected_sketch, lengths), surely=True))
         outcome.set_aside([name for name in cancelled if isinstance(metric[name], Tensor)])
         factors = {name: product(factor, 1 / world) for name, factor in outcome.factors.items()}

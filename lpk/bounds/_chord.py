@@ -12,11 +12,8 @@ from lpk._data.batches import LossFn
 from lpk._errors import LPKError, require_count, require_fraction, require_module
 from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible
-from lpk._isolation.model import TrackedModel
 from lpk._isolation.own_work import own_work
 from lpk._isolation.randomness import without_drawing
-from lpk._isolation.sandbox import Sandbox
-from lpk._memory import Budget
 from lpk._progress import progress_bar
 from lpk._run.bound import Bound, confidence_term, outside_unit_interval
 from lpk._samples.cutting import Cutter
@@ -89,10 +86,9 @@ def chord(
     model, start = without_wrapper(model, start)
     moved = moved_parameters(model, start)
     initial = moved or {name: parameter.detach() for name, parameter in model.named_parameters()}
-    tracked = TrackedModel.of(model, {name: p for name, p in model.named_parameters() if name in initial})
-    engine = Engine(Sandbox(tracked, loss_fn, fixed=True), Budget.of(memory_budget))
+    engine = Engine.of(model, loss_fn, memory_budget, only=initial)
     line = Line(engine, initial)
-    with own_work(tracked.device), without_drawing(tracked.device), interruptible():
+    with own_work(engine.model.device), without_drawing(engine.model.device), interruptible():
         size, spread, (first, last, residual) = _measured(engine, line, train, samples, progress)
     relative_error = float(residual.norm() / (last - first).norm()) if residual.any() else 0.0
     losses = torch.cat([first, last])

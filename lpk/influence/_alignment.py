@@ -16,7 +16,7 @@ from lpk._interrupts import interruptible
 from lpk._isolation.own_work import own_work
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.sandbox import PRESENT
-from lpk._memory import Budget, require_memory
+from lpk._memory import require_memory
 from lpk._path.ledger.table import grown, zeros
 from lpk._progress import progress_bar
 from lpk._samples.at_weights import GradientsAtWeights
@@ -41,7 +41,7 @@ def alignment(
     that vanishes gives 0. `train` is a batch, a Dataset or a DataLoader. It is read in the dataset's order, whatever
     the loader's, so that column i is sample i of a `Run`.
     """
-    engine = Engine.of(model, loss_fn, Budget.of(memory_budget))
+    engine = Engine.of(model, loss_fn, memory_budget)
     train = batch_or_loader(engine.sandbox, train, BATCH_SIZE)
     if isinstance(train, DataLoader) and needs_collating(engine.sandbox, probes):
         probes = LoaderListener(train).collating(probes)
@@ -72,9 +72,9 @@ def _cosines(probes: GradientsAtWeights, train: Any, progress: bool) -> Tensor:
             gradients = engine.gradients(batch)[1]
             if (norms := _norms(gradients, engine)).isnan().any():
                 raise NotFinite(f"The gradient of training sample {int(ids[norms.isnan()][0])} is NaN or infinite.")
-            products = torch.cat([gradients.gram(block, None, engine.max_elements) for block in probes.gradients()], 1)
+            products = [gradients.products(block, None, engine.max_elements) for block in probes.gradients()]
             table = grown(table, count := max(count, int(ids.max()) + 1))
-            table[ids] = products / norms[:, None] / probe_norms
+            table[ids] = torch.cat(products, 1).cpu().double() / norms[:, None] / probe_norms
             bar.update(len(ids))
     if not count:
         raise LPKError("train is empty; it needs at least one sample.")

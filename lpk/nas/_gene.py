@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lpk._data.batches import LossFn, map_tensors
 from lpk._errors import LPKError, NotFinite, require_choice, require_count
+from lpk._isolation.model import TrackedModel
 from lpk._run.figures import details_of
 from lpk._tracking.tracker import Tracker
 from lpk.bounds import chord
@@ -22,6 +22,12 @@ from lpk.nas._baseline import loss_and_blind_loss
 from lpk.nas._ranking import Score
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
+
+
+class _QuietTracker(Tracker):
+    def __enter__(self) -> Tracker:
+        self._loop.warns_if_stopped = False  # the score says so
+        return self
 
 
 def gene(
@@ -41,11 +47,7 @@ def gene(
     device.
     """
     require_training_options(loader, optimizer, epochs, seed, complexity)
-    if not isinstance(model, nn.Module):
-        raise LPKError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not parameters:
-        raise LPKError("The model has no parameter that requires a gradient; unfreeze at least one.")
+    parameters: list[Any] = list(TrackedModel.of(model).parameters.values())
     stepper, count = optimizer(parameters), sum(parameter.numel() for parameter in parameters)
     with repeatable(loader, seed, epochs):
         initial = float(measured_losses(model, loss_fn, loader, "loader").mean())
@@ -57,8 +59,7 @@ def gene(
 
     try:
         if complexity == "path":
-            with warnings.catch_warnings(), Tracker(model.train(), stepper, loss_fn) as tracker:
-                warnings.filterwarnings("ignore", "lpk stopped tracking")  # the score says so
+            with _QuietTracker(model.train(), stepper, loss_fn) as tracker:
                 train(tracker.watch(loader))
             if (stopped := details_of(run := tracker.result()).stopped) is not None:
                 raise NotFinite(stopped)

@@ -73,20 +73,12 @@ class Gradients:
                 yield from ((a, b, diagonal, scalar) for a in terms for b in other.terms.get(name, ()))
 
     def paired(self, other: "Gradients", metric: Metric, max_elements: int) -> Tensor:
-        """Return each sample's inner product with the same sample of `other`, which is the diagonal of `gram`."""
+        """Return each sample's inner product with the same sample of `other`, the diagonal of `products`."""
         found = [scalar * paired(a, b, own, max_elements).cpu() for a, b, own, scalar in self._pairs(other, metric)]
         return sum(found, torch.zeros(self.size, dtype=torch.float64, device="cpu"))
 
-    def gram(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
-        """Return the inner products of all pairs under `metric`: float64 on the CPU, shape (size, other.size)."""
-        return self.products(other, metric, max_elements).cpu().double()
-
-    def grams(self, other: "Gradients", metrics: Sequence[Metric], max_elements: int) -> Tensor:
-        """Return `gram` under each of the `metrics`, stacked, in one transfer."""
-        return torch.stack([self.products(other, metric, max_elements) for metric in metrics]).cpu().double()
-
     def products(self, other: "Gradients", metric: Metric | None, max_elements: int) -> Tensor:
-        """Return `gram`, but still in the dtype of the gradients and on their device."""
+        """Return the inner products of all pairs under `metric`: shape (size, other.size), on the gradients' device."""
         result = None
         for a, b, diagonal, scalar in self._pairs(other, metric):
             block = gram(a, b, diagonal, max_elements)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
@@ -62,7 +63,8 @@ class Credits:
     def add(self, shares: Shares, probes: slice, directions: Gradients, metric: Metric, max_elements: int) -> None:
         """Add the inner products of `shares` with some `probes`' `directions`. Only for a `draft` or a `copy`."""
         metrics = self.split.metrics(metric)
-        amounts = shares.gradients.grams(directions, list(metrics.values()), max_elements)
+        amounts = torch.stack([shares.gradients.products(directions, m, max_elements) for m in metrics.values()])
+        amounts = amounts.cpu().double()  # in one transfer
         for part, amount in zip(metrics, amounts, strict=True):
             if part != REST:
                 self.parts[part].add(shares.ids, probes, amount)

@@ -5,7 +5,7 @@ difference is unattributed.
 """
 
 import statistics
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,7 +75,7 @@ class GradientComparison:
         long_sum = self.cancel(norms) * min(self.epsilon**0.5, _CANCELS) * whole
         return rounding_tolerance(self.epsilon) * (norms + self.magnitudes + 0.1 * whole) + long_sum
 
-    def scalar_factors(self, expected: np.ndarray, found: np.ndarray, lengths: np.ndarray) -> list[float] | None:
+    def _scalar_factors(self, expected: np.ndarray, found: np.ndarray, lengths: np.ndarray) -> list[float] | None:
         """A factor for each piece that takes `expected` to `found`, if there are such."""
         squares, products = _sums(expected * expected, lengths), _sums(expected * found, lengths)
         allowed = self._allowed(norms := np.sqrt(squares))
@@ -94,18 +94,15 @@ class GradientComparison:
         factors = np.where(fits(np.ones_like(own)), 1.0, np.where(fitted, factors, own))
         return factors.tolist() if fits(factors).all() else None
 
-    def explain(self, expected: Weights, found: Weights) -> tuple[ShareFactors, float, list[str]]:
+    def _explain(self, expected: Weights, found: Weights) -> tuple[ShareFactors, float, list[str]]:
         """Factors that take `expected` to `found`, the typical one, and the names for which there is none."""
         x, y = (to_host(weights[name] for name in self.names) for weights in (expected, found))
         lengths = np.array([found[name].numel() for name in self.names])
-        if (scalars := self.scalar_factors(x, y, lengths)) is not None:
+        if (scalars := self._scalar_factors(x, y, lengths)) is not None:
             return dict(zip(self.names, scalars, strict=True)), statistics.median(scalars), []
         # A clamp leaves each parameter's largest value as its limit, and the elements below that as they were.
-        allowed, limits = (
-            self._allowed(piece_norms(x, lengths)),
-            np.maximum.reduceat(np.abs(y), lengths.cumsum() - lengths),
-        )
-        limit = limits.repeat(lengths)
+        limits = np.maximum.reduceat(np.abs(y), lengths.cumsum() - lengths)
+        limit, allowed = limits.repeat(lengths), self._allowed(piece_norms(x, lengths))
         unclamped = x * (np.abs(y) < limit)
         common = float(unclamped @ y / (unclamped @ unclamped)) if unclamped.any() else 1.0
         misfit = piece_norms(np.clip(common * x, -limit, limit) - y, lengths)
@@ -121,36 +118,30 @@ class GradientComparison:
         beyond = piece_norms(factor * x - y, lengths) > factor * allowed
         return dict.fromkeys(self.names, factor), factor, [n for n, far in zip(self.names, beyond, strict=True) if far]
 
-
-def reconcile(
-    comparison: GradientComparison,
-    expected_sketch: np.ndarray,
-    found_sketch: np.ndarray,
-    lengths: np.ndarray,
-    gradient: Weights,
-    totals: Callable[[list[str]], Weights],
-    penalty: Weights,
-    raw: Weights,
-) -> Reconciliation:
-    """Relate the shares to `gradient`. Their two sketches settle the usual case; otherwise `totals` sums the shares.
-
-    `penalty` is the gradient of a declared penalty, whose weight in the loss is read from `raw`, the gradient before
-    any clipping.
-    """
-    names = comparison.names
-    if not penalty and (scalars := comparison.scalar_factors(expected_sketch, found_sketch, lengths)) is not None:
-        factors: ShareFactors = dict(zip(names, scalars, strict=True))
+    def by_sketches(
+        self, expected: np.ndarray, found: np.ndarray, lengths: np.ndarray, gradient: Weights
+    ) -> Reconciliation | None:
+        """Relate the shares to `gradient` by a sketch of each, which settles the usual case of scalar factors."""
+        if (scalars := self._scalar_factors(expected, found, lengths)) is None:
+            return None
+        factors: ShareFactors = dict(zip(self.names, scalars, strict=True))
         return Reconciliation(factors, {"samples": dict(gradient)}, statistics.median(scalars))
-    expected, weighted, weight = totals(names), {}, 0.0
-    if shared := [name for name in penalty if name in raw and name in expected]:
-        terms = [torch.stack([(raw[n] - expected[n]) @ penalty[n], penalty[n] @ penalty[n]]) for n in shared]
-        product, square = torch.stack(terms).cpu().double().sum(0).tolist()
-        weight = product / square if square else 0.0
-        weighted = {name: penalty[name] * weight for name in shared}
-        expected = expected | {name: expected[name] + weighted[name] for name in shared}
-    factors, common, unexplained = comparison.explain(expected, gradient)
-    gradients = {"samples": dict(gradient), "penalty": {name: g * factors[name] for name, g in weighted.items()}}
-    gradients["unattributed"] = {name: gradient[name] - expected[name] * factors[name] for name in unexplained}
-    for cause in ("penalty", "unattributed"):  # the samples keep the optimizer's own rounding
-        gradients["samples"] |= {name: gradients["samples"][name] - g for name, g in gradients[cause].items()}
-    return Reconciliation(factors, {cause: grads for cause, grads in gradients.items() if grads}, common, weight)
+
+    def by_sums(self, expected: Weights, gradient: Weights, penalty: Weights, raw: Weights) -> Reconciliation:
+        """Relate the shares' sums, `expected`, to `gradient`.
+
+        `penalty` is a declared penalty's gradient. Its weight is read from `raw`, the gradient before any clipping.
+        """
+        weighted, weight = {}, 0.0
+        if shared := [name for name in penalty if name in raw and name in expected]:
+            terms = [torch.stack([(raw[n] - expected[n]) @ penalty[n], penalty[n] @ penalty[n]]) for n in shared]
+            product, square = torch.stack(terms).cpu().double().sum(0).tolist()
+            weight = product / square if square else 0.0
+            weighted = {name: penalty[name] * weight for name in shared}
+            expected = expected | {name: expected[name] + weighted[name] for name in shared}
+        factors, common, unexplained = self._explain(expected, gradient)
+        gradients = {"samples": dict(gradient), "penalty": {name: g * factors[name] for name, g in weighted.items()}}
+        gradients["unattributed"] = {name: gradient[name] - expected[name] * factors[name] for name in unexplained}
+        for cause in ("penalty", "unattributed"):  # the samples keep the optimizer's own rounding
+            gradients["samples"] |= {name: gradients["samples"][name] - g for name, g in gradients[cause].items()}
+        return Reconciliation(factors, {cause: grads for cause, grads in gradients.items() if grads}, common, weight)

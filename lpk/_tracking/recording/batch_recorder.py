@@ -74,10 +74,8 @@ class BatchRecorder(Recorder):
 
     def _checkpoint(self) -> Checkpoint:
         """Training as the last booked step left it."""
-        named, snapshot = (
-            (*self._model.module.named_parameters(), *self._model.parameters.items()),
-            self._accountant.snapshot,
-        )
+        snapshot = self._accountant.snapshot
+        named = (*self._model.module.named_parameters(), *self._model.parameters.items())
         states = states_of(self._optimizers, {id(parameter): name for name, parameter in named})
         return Checkpoint(snapshot.weights, snapshot.buffers, states)
 

@@ -1,7 +1,7 @@
 """Keeping a recording in step with the accounts. A fault in here ends the recording and nothing else."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,15 +9,10 @@ from torch.optim import Optimizer
 
 from lpk._data.batches import Batch
 from lpk._errors import LPKError
-from lpk._optimizers.reader import OptimizerUpdate
 from lpk._path.accountant import Accountant
 from lpk._path.step_record import StepRecord
 from lpk._recording.writer import RecordingWriter
-from lpk._tracking.capture.accumulation import Accumulation
-from lpk._tracking.capture.clips import SeenClip
-from lpk._tracking.checks.gradient_check import Reconciliation
 from lpk._tracking.faults import reason_for
-from lpk._weights import Weights
 
 
 class Recorder:
@@ -54,16 +49,8 @@ class Recorder:
     def before_update(self, optimizer: Optimizer) -> None:
         """Note what the recording needs of an optimizer that is about to step."""
 
-    def prepare(
-        self,
-        record: StepRecord,
-        delta: Weights,
-        batches: Accumulation,
-        clips: Sequence[SeenClip] | None,
-        updates: Sequence[OptimizerUpdate],
-        outcome: Reconciliation,
-    ) -> None:
-        """Make what is to be written for `record`, with the samples of all ranks. The rest is what it came from."""
+    def prepare(self, record: StepRecord, *sources: Any, **named_sources: Any) -> None:
+        """Make what is to be written for `record`, with all ranks' samples. `BatchRecorder` needs its sources too."""
         self._prepared = self.writer.whole(record)
 
     def write(self) -> None:
