@@ -1,1 +1,1 @@
-"""The `lpk` command."""
+"""The `lpk` command. Start at `main.py`."""

@@ -1,1 +1,1 @@
-"""Batches and loaders as users have them, and the ids of their samples."""
+"""Batches and loaders as users have them, and the ids of their samples. Start at `batches.py`."""

@@ -1,1 +1,1 @@
-"""Training by gradient flow, with the loss path kernel integrated along the solution."""
+"""Training by gradient flow, with the loss path kernel integrated along the solution. Start at `flow.py`."""

@@ -41,7 +41,8 @@ class RuleChoices:
 
     | Field | Meaning |
     | --- | --- |
-    | `rerun`, `general` | The parameters that failed the check with rules, and also with their calls run again |
+    | `rerun` | The parameters whose rules failed, so that autograd goes through each of their calls again |
+    | `general` | Those for which that failed too, so that autograd goes through the whole model |
     | `shared` | The calls' outputs that belong to no one sample |
     | `examined` | The calls' outputs that the check has seen, or been repeated for |
     | `returned`, `coupled` | The modules' outputs that the losses depend on, and whether samples share even the last |
@@ -57,8 +58,8 @@ class RuleChoices:
     coupled: bool = False
     cuts: bool = False
     hides_size: bool = False
-    epsilon: float = 0.0
-    bytes_per_sample: int = 0
+    epsilon: float = 0.0  # the coarsest rounding in the pass
+    bytes_per_sample: int = 0  # of a pass and its shares
 
     def copy(self) -> "RuleChoices":
         return RuleChoices(**{name: copy.copy(value) for name, value in vars(self).items()})

@@ -89,8 +89,8 @@ def rule_for(optimizer_class: type | str, **options: Any) -> Callable[[Parameter
 
     - `momentum_key` is the key in `optimizer.state[parameter]` of the m in `Update`'s formula.
     - `always_remembers=True` says that a step writes m even when its `carry` is 0, as Adam's does and SGD's does not.
-    - `only_if_needed=True` leaves the rule unused in a run without probes or a recording. Such a run's `self_influence`
-      is then weighted by the plain learning rates, which programs rely on.
+    - `only_if_needed=True` leaves the rule unused without probes or a recording, so that plain learning rates weight
+      `self_influence`. Set it for an optimizer that a release ran without a rule, so that those results stay the same.
     - `side` is a function from a `SteppedParameter` to a symmetric matrix that then multiplies the step, as Muon's.
     """
 

@@ -1,1 +1,1 @@
-"""From step records to a Run: quadrature along each step, the sweep through momentum, and the accounts."""
+"""From step records to a Run, by quadrature along steps and a sweep through momentum. Start at `accountant.py`."""

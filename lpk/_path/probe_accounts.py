@@ -17,7 +17,7 @@ from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.ledger import Ledger
 from lpk._path.ledger.split import PartSplit
 from lpk._path.momentum.momenta import SAMPLE_CAUSES, ByCause
-from lpk._path.momentum.sweep import SweptStep, sweep
+from lpk._path.momentum.sweep import WaitingStep, sweep
 from lpk._path.momentum.window import MomentumWindow
 from lpk._path.options import LedgerOptions
 from lpk._path.quadrature.integrator import Integrator
@@ -90,13 +90,13 @@ class ProbeAccounts:
         amounts |= {cause: jump + amounts.get(cause, 0.0) for cause, jump in integral.jumps.items()}
         ledger = self.ledger.after(integral.end.losses(), explained, amounts | {"quadrature": integral.error})
 
-        swept = SweptStep(step.preconditioner, step.factors, len(integral.means), integral.means, step.shares)
+        waiting = WaitingStep(step.preconditioner, step.factors, len(integral.means), integral.means, step.shares)
         window, credits = self.window, ledger.credits
         if step.preconditioner.carries:
-            window = window.plus(swept)
+            window = window.plus(waiting)
         else:  # all that the step will ever do, it has done
             credits = credits.draft(step.summary.ids)
-            sweep(lambda: [swept], self.probes, credits)
+            sweep(lambda: [waiting], self.probes, credits)
         return replace(
             self,
             point=integral.end,

@@ -37,7 +37,7 @@ class StepSummary:
     output_influence: Tensor | None
     time: float
     length: float  # the norm of the step times the root mean square norm of the samples' gradients
-    energy: float  # the step's part of B squared
+    energy: float  # the step's part of the square of `History.rkhs_norm`
     loss_range: list[float]
     notes: list[str]
     audit: list[str] | None  # the parameters that failed the step's audit, or None if it had no audit

@@ -1,1 +1,1 @@
-"""Recordings on disk: writing them, reading them, and running their steps again."""
+"""Recordings on disk: writing them, reading them, and running their steps again. Start at `folder.py`."""

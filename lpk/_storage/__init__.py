@@ -1,1 +1,1 @@
-"""Files, their formats and versions, and digests."""
+"""Files, their formats and versions, and digests. Start at `files.py`."""

@@ -1,7 +1,8 @@
 """Following the user's loop from a backward pass to the ledger, and seeing each step booked whole or not at all.
 
 The methods under "A step" are in the order in which one step calls them, and `phases.py` has the table of its phases.
-A mistake in use is raised. Any other fault stops tracking, and training goes on.
+`catch_up` calls some of them again, and outside its phase each does nothing. A mistake in use is raised. Any other
+fault stops tracking, and training goes on.
 """
 
 import warnings

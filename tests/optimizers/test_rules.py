@@ -71,15 +71,20 @@ def coasting(loop):
     loop.step(next(iter(loop.loader)), weights=0.0)
 
 
+def assert_adds_up(run):
+    """With no quadrature error left in it, the ledger adds up only if the rule's moves are the optimizer's own."""
+    assert not run.stopped, run.stopped
+    assert not run.notes and not run.unattributed.any(), f"the rule's coefficients or momentum_key are off: {run.notes}"
+    assert (run.verify().residual - run._details.quadrature_error).norm() < 1e-12
+
+
 def assert_the_rule_is_the_update(optimizer, case="mlp"):
     """The run's entries are compared with the reference's too, if that has the optimizer's formula."""
     experiment = Experiment(case, optimizer=optimizer)
     has_formula = reference.has_formula(experiment.start().optimizer)
     experiment.loop = plain_loop if has_formula else coasting
     run = experiment.tracked(quadrature="trapezoid")
-    # With no quadrature error left in it, the ledger adds up only if the rule is the optimizer's own.
-    assert (run.verify().residual - run._details.quadrature_error).norm() < 1e-12
-    assert not run.unattributed.any() and not run.notes and not run.stopped
+    assert_adds_up(run)
     if has_formula:
         assert_matches(run, experiment.reference())
 
@@ -94,6 +99,29 @@ def test_each_rule_is_torchs_update_and_credits_as_the_reference(name, form):
         return make([{"params": [first], **own}, {"params": rest}], **form)
 
     assert_the_rule_is_the_update(optimizer)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_rule_joins_in_mid_training_and_copes_with_gradients_of_zero(name):
+    experiment = Experiment("embedding", optimizer=OPTIMIZERS[name])
+    plain_loop(loop := experiment.start(), 1)
+    with lpk.Tracker(loop.model, loop.optimizer, loop.loss_fn, experiment.probes, quadrature="trapezoid") as tracker:
+        loop.loader = tracker.watch(loop.loader)
+        coasting(loop)
+    assert_adds_up(tracker.result())
+
+
+def test_a_rule_that_gives_nan_ends_tracking_and_is_named():
+    class Sign(SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.data -= 0.01 * p.grad.sign()
+
+    lpk.register_update_rule(
+        Sign, lambda own: {p: lpk.Update(lr=0.01 / p.grad.abs()) for p in own.param_groups[0]["params"]}
+    )
+    with pytest.warns(UserWarning, match="At step 1, the optimizer's update rule gave NaN"):
+        assert not Experiment("embedding", optimizer=Sign).tracked().contributions.any()
 
 
 @pytest.mark.parametrize(

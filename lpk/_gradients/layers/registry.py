@@ -27,9 +27,10 @@ from lpk._gradients.rows.layouts import Rows
 
 Arguments = Mapping[str, Any]
 Rule = Callable[[Arguments, Tensor, Rows], Term | None]
-# Any kind says that a line along the output's last axis is one token's, so that `tokens=True` can divide the shares.
-# A matrix product also counts as a layer of the model, even with a vector for a weight. The last two do not, even with
-# a matrix, and a broadcast can put a parameter on every row of a batch without touching any data.
+# "by_token": each line along the output's last axis is one token's, so `tokens=True` can divide the shares by line.
+# "matrix_product": as "by_token", and in the search for the output layer it is a layer even if its weight is a vector.
+# "elementwise": as "by_token", and it is no layer even if its parameter is a matrix.
+# "broadcast": as "elementwise", and it puts a parameter on every row of a batch without taking any data.
 Kind = Literal["by_token", "matrix_product", "elementwise", "broadcast"]
 
 

@@ -1,1 +1,1 @@
-"""Following each gradient through the optimizer's momentum."""
+"""Following each gradient through the optimizer's momentum. Start at `momenta.py`."""

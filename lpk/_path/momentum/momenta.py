@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lpk._errors import LPKError
 from lpk._optimizers.matrices import Sides, applied
 from lpk._path.step_record import StepRecord
 from lpk._weights import Weights, rounding_tolerance
@@ -107,6 +108,8 @@ def add_stray_movement(moves: ByCause, delta: Weights, weights: Weights) -> bool
         strays[name] = stray
         squares += [vector @ vector for vector in (stray, step, weights[name].flatten())]
     stray_norms, step_norms, weight_norms = np.sqrt(torch.stack(squares).cpu().double().numpy()).reshape(-1, 3).T
+    if np.isnan(stray_norms).any():
+        raise LPKError("The optimizer's update rule gave NaN. Its lr and gain must be finite where a gradient is 0.")
     epsilon = np.array([torch.finfo(step.dtype).eps for step in delta.values()])
     beyond = stray_norms > epsilon * weight_norms + epsilon ** (2 / 3) * step_norms
     for name in itertools.compress(strays, beyond):

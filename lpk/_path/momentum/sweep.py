@@ -15,7 +15,7 @@ from lpk._storage.plain import stored_as
 
 @stored_as("WaitingStep", "preconditioner", "factors", "blocks")
 @dataclass(frozen=True)
-class SweptStep:
+class WaitingStep:
     """What the sweep needs of a step, without the weights, so that many steps can wait for it."""
 
     preconditioner: Preconditioner
@@ -25,7 +25,7 @@ class SweptStep:
     shares: Sequence[Shares] = ()
 
 
-def sweep(steps: Callable[[], Iterable[SweptStep]], probes: SampleSet, credits: Credits) -> None:
+def sweep(steps: Callable[[], Iterable[WaitingStep]], probes: SampleSet, credits: Credits) -> None:
     """Credit the shares of `steps()`, which come latest first, for their effect up to the end of the latest."""
     max_elements = probes.engine.max_elements
     for block, places in enumerate(probes.blocks):

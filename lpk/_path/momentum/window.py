@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lpk._memory import require_disk
-from lpk._path.momentum.sweep import SweptStep
+from lpk._path.momentum.sweep import WaitingStep
 from lpk._path.options import LedgerOptions
 from lpk._path.spill import SpillList, size_of
 from lpk._samples.sample_set import SampleSet
@@ -18,7 +18,7 @@ _MOMENTUM_SHARE = 0.05
 _MOST_STEPS = 100_000
 
 
-def _items(step: SweptStep) -> Iterator[Any]:
+def _items(step: WaitingStep) -> Iterator[Any]:
     """The items that a step is kept as: itself without its means and shares, and then each of those."""
     return itertools.chain([replace(step, means=(), shares=())], step.means, step.shares)
 
@@ -39,7 +39,7 @@ class _Half:
             items = items.plus(item)
         return _Half(items, (*self.starts, len(items)))
 
-    def latest_first(self, with_shares: bool = True) -> Iterator[SweptStep]:
+    def latest_first(self, with_shares: bool = True) -> Iterator[WaitingStep]:
         for start, stop in reversed(list(itertools.pairwise(self.starts))):
             items = self.items.view(start, stop)
             end = 1 + (step := items[0]).blocks
@@ -68,7 +68,7 @@ class MomentumWindow:
     def nbytes(self) -> int:
         return self.older.items.nbytes + self.newer.items.nbytes
 
-    def plus(self, step: SweptStep) -> "MomentumWindow":
+    def plus(self, step: WaitingStep) -> "MomentumWindow":
         carries = {name: abs(step.preconditioner.updates[name].carry) for name in step.preconditioner.carries}
         expected = self.expected_bytes or self._checked_size(sum(map(size_of, _items(step))), max(carries.values()))
         decay = self.decay | {name: self.decay.get(name, 1.0) * carry for name, carry in carries.items()}
@@ -88,7 +88,7 @@ class MomentumWindow:
         fastest = min((decay for decay in self.decay.values() if decay), default=0.0)
         return slowest < self.cutoff or 0 < fastest < self.cutoff**3 or len(self.newer) >= _MOST_STEPS
 
-    def latest_first(self, newer_shares: bool = True) -> Iterator[SweptStep]:
+    def latest_first(self, newer_shares: bool = True) -> Iterator[WaitingStep]:
         """All steps, for a sweep. Without `newer_shares` it credits the older half alone."""
         return itertools.chain(self.newer.latest_first(newer_shares), self.older.latest_first())
 

@@ -1,1 +1,1 @@
-"""Learning which batch the loop is about to train on."""
+"""Learning which batch the loop is about to train on. Start at `announcer.py`."""

@@ -135,6 +135,7 @@ class Capture(CallTracer):
     # The forward pass.
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a torch function. Trace it if it takes a parameter, and pass on the mark of any batch that it takes."""
         if self.matcher.arrivals:
             self._take_arrivals()
         arguments = tensor_arguments(args, kwargs)

@@ -1,1 +1,1 @@
-"""Checking a step's shares against the optimizer's gradient, against `loss_fn` and against autograd."""
+"""Checking a step's shares against the optimizer's gradient, `loss_fn` and autograd. Start at `gradient_check.py`."""

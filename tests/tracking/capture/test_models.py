@@ -21,7 +21,8 @@ def test_every_entry_matches_the_reference_and_only_what_needs_to_leaves_the_fas
     experiment = Experiment(name, one_epoch, samples=9)  # the last batch has one sample
     run, paths = experiment.tracked(quadrature="trapezoid"), experiment.last.tracker.parameter_paths()
     general = {parameter for parameter, path in paths.items() if path == "general"}
-    assert general == {parameter for parameter in paths if parameter.startswith(CASES[name].general)}
+    expected = {parameter for parameter in paths if parameter.startswith(CASES[name].general)}
+    assert general == expected, "the self-check leaves to autograd a parameter whose rule is missing, misnamed or wrong"
     if name not in SPECIAL:
         assert_matches(run, experiment.reference())
 
