@@ -1,6 +1,6 @@
-"""Holding Ctrl-C back while lpk changes state, and letting it through during long work.
+"""Holding Ctrl-C and other signals back while lpk changes state, and letting them through during long work.
 
-    with uninterrupted():        # a SIGINT waits for the end of this block,
+    with uninterrupted():        # a signal waits for the end of this block,
         change_something()
         with interruptible():    # or for the start of this one, where it comes at once
             work_for_long()
@@ -13,40 +13,46 @@ context manager. Python handles signals on the main thread alone, so on any othe
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
+
+# Those by which a user or a scheduler asks a program to stop or to save. Windows lacks some.
+_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")]
 
 
 class _HandlerRaised(BaseException):
-    """Carries an Exception from the user's own SIGINT handler past the `except Exception` that catch lpk's faults."""
+    """Carries an Exception from the user's own signal handler past the `except Exception` that catch lpk's faults."""
 
 
 class _Gate:
-    """The SIGINT handler during an `uninterrupted` block. It passes signals to the user's handler while it is open."""
+    """Stands in for the user's `handlers` during an `uninterrupted` block, and calls them only while it is open."""
 
-    def __init__(self, users_handler: Callable[[int, FrameType | None], object]) -> None:
-        self._users_handler, self.is_open = users_handler, False
-        self._waiting: list[FrameType | None] = []
+    def __init__(self) -> None:
+        self.handlers: dict[int, Any] = {n: found for n in _SIGNALS if callable(found := signal.getsignal(n))}
+        self.is_open, self._waiting = False, dict[int, FrameType | None]()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if not self.is_open:
-            self._waiting = [frame]
-            return
-        is_installed = self is _thread.gate
-        self.is_open = not is_installed  # if the handler raises, a second Ctrl-C must not cut the clean-up short
-        try:
-            self._users_handler(number, frame)
-        except Exception as error:
-            if is_installed:
+            self._waiting[number] = frame
+        elif self is _thread.gate:
+            self.is_open = False  # if the handler raises, a second Ctrl-C must not cut the clean-up short
+            try:
+                self.handlers[number](number, frame)
+            except Exception as error:
                 raise _HandlerRaised(error) from None
-            raise
-        self.open()
+            self.open()
+        else:
+            try:
+                self.handlers[number](number, frame)
+            finally:
+                self.open()
 
     def open(self) -> None:
         self.is_open = True
         if self._waiting:
-            self(signal.SIGINT, self._waiting.pop())
+            self(*self._waiting.popitem())
 
 
 class _Thread(threading.local):
@@ -58,7 +64,7 @@ _thread = _Thread()
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Keep a SIGINT that arrives during the block, and hand it to the user's handler afterwards. Also a decorator."""
+    """Keep a signal that arrives during the block, and hand it to the user's handler afterwards. Also a decorator."""
     if (outer := _thread.gate) is not None:
         was_open, outer.is_open = outer.is_open, False
         try:
@@ -66,25 +72,29 @@ def uninterrupted() -> Iterator[None]:
         finally:
             if was_open:
                 outer.open()
-    elif threading.current_thread() is threading.main_thread() and callable(handler := signal.getsignal(signal.SIGINT)):
-        gate = _Gate(handler)
-        signal.signal(signal.SIGINT, gate)
-        _thread.gate = gate
+    elif threading.current_thread() is threading.main_thread():
+        gate = _Gate()
         try:
+            _thread.gate = gate
+            for number in gate.handlers:
+                signal.signal(number, gate)
             yield
         except _HandlerRaised as carrier:
             raise carrier.args[0] from None
         finally:
-            _thread.gate = None
-            if (latest := signal.signal(signal.SIGINT, handler)) is not gate:  # the user has set another meanwhile
-                signal.signal(signal.SIGINT, latest)
-            gate.open()
+            try:
+                for number, handler in gate.handlers.items():
+                    if (latest := signal.signal(number, handler)) is not gate:  # the user has set another meanwhile
+                        signal.signal(number, latest)
+            finally:
+                _thread.gate = None
+                gate.open()
     else:
         yield
 
 
 class interruptible:
-    """Let SIGINT through again inside an `uninterrupted` block, for work that may be abandoned at any point.
+    """Let signals through again inside an `uninterrupted` block, for work that may be abandoned at any point.
 
     It is a class since a generator that an interrupt left suspended would close the gate whenever it was collected.
     """

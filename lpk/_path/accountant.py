@@ -115,15 +115,20 @@ class Accountant:
         self._engine.forget_rule_choices()
         model.parameters |= parameters
 
-    def book(self, step: StepRecord, delta: Weights | None = None) -> None:
-        """Book `step` whole or not at all, and on all ranks or on none. `delta` is the weights' move, if known."""
-        with interruptible():
-            accounts = self._accounts_after(step, delta)
-            self._ranks.confirm()
-        self._accounts = accounts
+    def book(self, step: StepRecord, delta: Weights | None = None) -> bool:
+        """Book `step` whole or not at all, and on all ranks or on none. `delta` is the weights' move, if known.
 
-    def _accounts_after(self, step: StepRecord, delta: Weights | None) -> Accounts:
+        Returns False, and changes nothing, if a signal handler of the user's has changed the accounts meanwhile.
+        """
         before = self._accounts
+        with interruptible():
+            accounts = self._accounts_after(before, step, delta)
+            self._ranks.confirm()
+        if is_current := self._accounts is before:
+            self._accounts = accounts
+        return is_current
+
+    def _accounts_after(self, before: Accounts, step: StepRecord, delta: Weights | None) -> Accounts:
         momenta, probes, notes = before.momenta, before.probes, list(step.summary.notes)
         if probes is not None or self._checks_updates:
             delta = delta or step.changes.since(before.snapshot.weights)

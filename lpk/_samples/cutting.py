@@ -28,10 +28,13 @@ COUPLED_REMEDY = (
 
 
 class Cutter:
-    """Sizes, joins and cuts the batches of one set, by asking `loss_fn` at the values `at`. `what` names the set."""
+    """Sizes, joins and cuts the batches of one set, by asking `loss_fn` at the values `at`. `what` names the set.
 
-    def __init__(self, engine: Engine, what: str, at: ModelValues = PRESENT) -> None:
-        self._engine, self._what, self._at = engine, what, at
+    Of batches that differ only in their lengths, one is tried and stands for the rest, unless it `tries_each`.
+    """
+
+    def __init__(self, engine: Engine, what: str, at: ModelValues = PRESENT, tries_each: bool = False) -> None:
+        self._engine, self._what, self._at, self._tries_each = engine, what, at, tries_each
         self._forms_that_cut: list[Any] = []
 
     def sized(self, data: Any) -> Batch:
@@ -59,7 +62,7 @@ class Cutter:
         return replace(batch, cuttable=bool(agrees))
 
     def _cuts_cleanly(self, guess: Batch) -> bool:
-        """Whether its rows behave as so many samples. Of batches that differ only in their lengths, one is tried."""
+        """Whether its rows behave as so many samples."""
 
         def check(model: IsolatedModel) -> bool | None:
             few = guess.few(_FEW).to(model.device)
@@ -68,7 +71,9 @@ class Cutter:
         form = [(path, len(shape), dtype) for path, shape, dtype in guess.stacked_form() or ()]
         if form and guess.size > 1 and form not in self._forms_that_cut:
             with _trial():
-                self._forms_that_cut += [form] if self._engine.sandbox.run(check, self._at) else []
+                if self._engine.sandbox.run(check, self._at):
+                    self._forms_that_cut += [] if self._tries_each else [form]
+                    return True
         return form in self._forms_that_cut
 
     def joined(self, batches: Iterable[Batch], in_pieces: bool = True) -> Iterator[Batch]:

@@ -52,7 +52,8 @@ class SampleSet:
         self, engine: Engine, data: Any, what: str, groups: Any = None, ranks: int = 1, at: ModelValues = PRESENT
     ) -> None:
         self.engine = engine
-        cutter, guesses = Cutter(engine, what, at), each_batch(engine.sandbox, lambda b: guessed(b, what), data, what)
+        cutter = Cutter(engine, what, at, tries_each=True)
+        guesses = each_batch(engine.sandbox, lambda b: guessed(b, what), data, what)
         batches = [cutter.sized(guess.data) for guess in cutter.joined(guesses, in_pieces=False)]
         largest = max(batches, key=lambda batch: batch.size)
         self.epsilon, each = engine.rule_choices(largest, at).epsilon, engine.bytes_per_sample(largest, at)

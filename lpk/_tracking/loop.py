@@ -130,8 +130,9 @@ class TrackedLoop:
             self._refuse(mistake)
 
     def _end_backward(self) -> None:
-        del self._backward
-        self._advance(Event.SHARES_COLLECTED)
+        if self.phase is Phase.BACKWARD:  # unless the user's signal handler has done so meanwhile
+            del self._backward
+            self._advance(Event.SHARES_COLLECTED)
 
     def _collect(self, backward: BackwardPass) -> None:
         if backward.mistake is not None:
@@ -211,7 +212,7 @@ class TrackedLoop:
         """Take a step whose optimizers are done to the ledger and the recording."""
         if self.phase is Phase.STEPPED:
             self._build_record()
-        if self.phase is Phase.BUILT:
+        if self.phase in (Phase.BUILT, Phase.BOOKING):
             self._book()
 
     def _build_record(self) -> None:
@@ -230,21 +231,21 @@ class TrackedLoop:
             self._advance(Event.RECORD_BUILT)
 
     def _book(self) -> None:
-        before = self.accountant.totals
+        before, is_booked = self.accountant.totals, False
         self._advance(Event.BOOKING_BEGAN)
         try:
             with self.guarded(raises_mistakes=False):
-                self.accountant.book(self._record, self._builder.delta)
+                is_booked = self.accountant.book(self._record, self._builder.delta)
                 self._end_step()
         finally:
             if self.phase is Phase.BOOKING:
                 self._advance(Event.BOOKING_INTERRUPTED)
-        if (totals := self.accountant.totals).steps == before.steps:
+        if not is_booked:
             return
         if self.recorder is not None:
             with own_work(self._model.device):
                 self.recorder.write()
-        if "other_loss" in totals.notes.keys() - before.notes.keys():
+        if "other_loss" in self.accountant.totals.notes.keys() - before.notes.keys():
             warnings.warn(faults.OTHER_LOSS, stacklevel=2)
         if not self._knows_footprint and self.is_tracking:
             self._knows_footprint = True
@@ -274,7 +275,7 @@ class TrackedLoop:
 
     def _finish_interrupted_update(self) -> None:
         """The weights tell whether the update took place. If it did not, the batches go on waiting for one."""
-        if self._ranks.size > 1 and self.phase in (Phase.UPDATING, Phase.UPDATED, Phase.BUILT):
+        if self._ranks.size > 1 and self.phase in (Phase.UPDATING, Phase.UPDATED, Phase.BUILT, Phase.BOOKING):
             self.fail(LPKError("the step was interrupted, and the ranks could not finish it together."))
         self.after_update(was_interrupted=True)
         if self.phase is Phase.UPDATING:
@@ -350,11 +351,11 @@ class TrackedLoop:
     @uninterrupted()
     def close(self) -> None:
         """Detach from the model and the optimizers, and book the last step if it is unfinished."""
-        was_open, self.closed = not self.closed, True
+        was_open, was_booking, self.closed = not self.closed, self.phase is Phase.BOOKING, True
         self._on_same_model.discard(self)
         _let_go(self.capture.interceptor, self.hooks)
         self.settle()
-        if self.phase is not Phase.BOOKING:  # as when the user's own SIGINT handler closes the tracker
+        if not was_booking:  # or this is the user's signal handler, and the work that it broke into still reads files
             self._release()
         if was_open and self.recorder is not None and self.recorder.keeps_final_model and self.model_has_changed():
             warnings.warn(faults.CHANGED_AFTER_RECORDING, stacklevel=2)

@@ -42,6 +42,7 @@ TRANSITIONS: dict[tuple[Phase, Event], Phase] = {
     (Phase.STEPPED, Event.GRADIENT_COPIED): Phase.UPDATING,  # the next optimizer
     (Phase.STEPPED, Event.RECORD_BUILT): Phase.BUILT,
     (Phase.BUILT, Event.BOOKING_BEGAN): Phase.BOOKING,
+    (Phase.BOOKING, Event.BOOKING_BEGAN): Phase.BOOKING,  # the user's signal handler asks for a state or a result
     (Phase.BOOKING, Event.BOOKING_INTERRUPTED): Phase.BUILT,
     **{(phase, Event.STEP_ENDED): Phase.GATHERING for phase in Phase},
 }

@@ -20,6 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction
 
 import lpk
+from lpk._interrupts import uninterrupted
+from lpk._path.quadrature.integrator import Integrator
 from lpk._tracking.checks import audit
 from tests.models import Net, cross_entropy, floats
 from tests.training import has_global_hooks
@@ -400,6 +402,54 @@ def test_the_users_handler_may_use_the_tracker_and_set_another_handler(call):
         training.step(1), calm.step(1)
     assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
     assert_same_ledger(training.tracker.result(), calm.tracker.result())
+
+
+@pytest.fixture
+def sigterm():
+    earlier = signal.getsignal(signal.SIGTERM)
+    yield partial(signal.raise_signal, signal.SIGTERM)
+    signal.signal(signal.SIGTERM, earlier)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["momentum", "closure"])
+def test_a_state_saved_by_a_signal_handler_has_the_steps_that_the_weights_have(name, sigterm):
+    options, states = SETTINGS[name][0], []
+    runs, weights, places = undisturbed(lambda: Training(**options), 3)
+    for target in random.Random(0).sample(first_in("loop", "accountant", "sandbox", "precision")(places), 15):
+        training = Training(**options)
+        signal.signal(signal.SIGTERM, lambda *_: states.append((training.tracker.state_dict(), training.weights())))  # noqa: B023
+        with training.tracker:
+            training.step(0)
+            with Tripping(target, sigterm):
+                training.step(1)
+            training.step(2)
+        assert_same_ledger(training.tracker.result(), runs[2])
+        state, saved_weights = states.pop()
+        assert state["ranks"][0]["accounts"]["totals"]["steps"] == 1 + torch.equal(saved_weights, weights[1])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("record_as", ["shares", "batches"])
+def test_a_handler_that_closes_the_tracker_while_it_books_leaves_that_step_in_the_recording(record_as, tmp_path):
+    training = Training(plain, record=tmp_path, record_as=record_as)
+    signal.signal(signal.SIGINT, lambda *_: training.tracker.close())
+    training.step(0)
+    with pytest.MonkeyPatch.context() as patched:
+        usual = Integrator.integrate
+        patched.setattr(Integrator, "integrate", lambda *args: (patched.undo(), ctrl_c(), usual(*args))[-1])
+        training.step(1)
+    replayed = lpk.replay(tmp_path, training.model, cross_entropy, floats(4)(2), progress=False)
+    assert len(replayed.history.time) == len(training.tracker.result().history.time) == 2 and not replayed.stopped
+
+
+def test_two_signals_that_are_held_back_both_arrive_though_one_raises(sigterm):
+    arrived = []
+    signal.signal(signal.SIGTERM, handler := lambda number, frame: arrived.append(number))
+    with pytest.raises(KeyboardInterrupt), uninterrupted():
+        sigterm(), ctrl_c()
+        arrived.append("end of the block")
+    assert arrived == ["end of the block", signal.SIGTERM] and signal.getsignal(signal.SIGTERM) is handler
 
 
 def test_an_ignored_signal_stays_ignored():
