@@ -1,13 +1,18 @@
-"""How `memory_budget` is divided, and the refusal of what cannot fit in memory or on disk."""
+"""Memory and disk: how `memory_budget` is divided, the warning of a large run, and the refusal of one too large."""
 
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lpk._errors import DiskFull, LPKError, require_positive
 
 DEFAULT_BUDGET = 2**30
+LARGE_MEMORY, LARGE_DISK = 2**29, 2**30
+# A use is named if it makes up this share of the memory or of the disk.
+_WORTH_NAMING = 0.2
 
 
 @dataclass(frozen=True)
@@ -84,3 +89,22 @@ def require_disk(size: float, folder: str | os.PathLike[str] | None, what: str, 
         raise DiskFull(
             f"{what} needs about {format_bytes(size)} of disk, and {folder} has {format_bytes(free)}. {remedy}"
         )
+
+
+class ResourceUse(NamedTuple):
+    """The bytes of memory and disk that one thing takes, and how the user can make it smaller."""
+
+    what: str
+    remedy: str
+    memory: float = 0.0
+    disk: float = 0.0
+
+
+def footprint_warning(uses: Sequence[ResourceUse]) -> str | None:
+    memory, disk = sum(use.memory for use in uses), sum(use.disk for use in uses)
+    if memory < LARGE_MEMORY and disk < LARGE_DISK:
+        return None
+    named = [use for use in uses if use.memory > _WORTH_NAMING * memory or use.disk > _WORTH_NAMING * disk]
+    causes = [f"{format_bytes(use.memory + use.disk)} is for {use.what}: {use.remedy}." for use in named]
+    on_disk = f"{format_bytes(disk)} of disk" if disk else "no disk"
+    return " ".join([f"lpk expects to take up to {format_bytes(memory)} of memory and {on_disk}.", *causes])

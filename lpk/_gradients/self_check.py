@@ -97,9 +97,7 @@ class _CheckTracer(CallTracer):
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._depth -= 1
         if (name := self._names.get(id(module))) is not None:
-            self.returned += [
-                TracedOutput.of(leaf, key, self.sources) for leaf, key in self.module_outputs(name, output)
-            ]
+            self.returned += [TracedOutput.of(t, key, self.sources) for t, key in self.module_outputs(name, output)]
 
 
 class TracedPass:

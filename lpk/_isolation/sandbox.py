@@ -49,7 +49,7 @@ class Sandbox:
     def __init__(self, model: TrackedModel, loss_fn: LossFn, fixed: bool = False) -> None:
         if not callable(loss_fn):
             raise LPKError(f"loss_fn is a {type(loss_fn).__name__}; it must be a function of (model, batch).")
-        self.model, self._loss_fn, self._fixed = model, loss_fn, fixed
+        self.model, self.loss_fn, self._fixed = model, loss_fn, fixed
         self._twin: Twin | None = None
         self._must_borrow = False
         # For eval and for training mode, the functions that the model held when a twin was last shown to serve.
@@ -57,7 +57,7 @@ class Sandbox:
 
     def with_parameters(self, others: Weights) -> "Sandbox":
         """Return a sandbox that also takes gradients of the parameters in `others`."""
-        return Sandbox(TrackedModel(self.model.module, self.model.parameters | others), self._loss_fn)
+        return Sandbox(TrackedModel(self.model.module, self.model.parameters | others), self.loss_fn)
 
     def run(
         self, work: Callable[[IsolatedModel], _T], at: ModelValues = PRESENT, training: Collection[nn.Module] = ()
@@ -85,7 +85,7 @@ class Sandbox:
                 except TouchedOriginalModel:
                     self._twin = None
             with borrowed(model, largest):
-                isolated = IsolatedModel(model.module, model.parameters, self._loss_fn)
+                isolated = IsolatedModel(model.module, model.parameters, self.loss_fn)
                 _prepare(isolated, lambda part: part, at, training)
                 with interruptible():
                     result = work(isolated)
@@ -99,11 +99,11 @@ class Sandbox:
         if not all(id(parameter) in twin.copies for parameter in self.model.parameters.values()):
             raise TouchedOriginalModel  # `loss_fn` can reach a parameter outside the model only by a closure
         parameters = {name: twin.copies[id(parameter)] for name, parameter in self.model.parameters.items()}
-        isolated = IsolatedModel(twin.model, parameters, twin.redirected(self._loss_fn))
+        isolated = IsolatedModel(twin.model, parameters, twin.redirected(self.loss_fn))
         _prepare(isolated, twin.original_of, at, training)
         functions = list(map(id, twin.functions))
         is_proven = self._proven.get(bool(training)) == functions
-        watching = nullcontext() if is_proven else tripwire(self.model, twin, self._loss_fn)
+        watching = nullcontext() if is_proven else tripwire(self.model, twin, self.loss_fn)
         with without_drawing(self.model.device), watching, interruptible():
             result = work(isolated)
         self._proven[bool(training)] = functions
@@ -136,8 +136,7 @@ def _prepare(
     named |= {id(parameter): (name, parameter) for name, parameter in model.parameters.items()}
     for name, parameter in named.values():
         values = at.weights[name] if name in at.weights else original_of(parameter).detach()
-        parameter.data = values.to(
-            parameter.dtype, copy=values.nbytes <= largest.get(id(parameter), SMALL_TENSOR_BYTES)
-        )
+        is_small = values.nbytes <= largest.get(id(parameter), SMALL_TENSOR_BYTES)
+        parameter.data = values.to(parameter.dtype, copy=is_small)
     for parameter in model.parameters.values():  # one frozen in mid-run may still have steps in the momentum
         parameter.requires_grad_()

@@ -46,7 +46,7 @@ class OptimizerReader:
     def __init__(
         self, model: TrackedModel, optimizers: Sequence[Optimizer], penalty: Penalty | None, needs_rule: bool
     ) -> None:
-        self._model, self.optimizers = model, optimizers
+        self._model, self.optimizers, self.penalty = model, optimizers, penalty
         self._registrations = {optimizer: registration_for(optimizer, needs_rule) for optimizer in optimizers}
         for optimizer, registration in self._registrations.items():
             if registration is None and needs_rule:
@@ -54,14 +54,10 @@ class OptimizerReader:
                     f"lpk has no update rule for {type(optimizer).__name__}, and probes and record need one. Give it "
                     "one with lpk.register_update_rule, or pass probes=None for the bound and self_influence alone."
                 )
-        self._penalty = None if penalty is None else Sandbox(model, lambda module, _: penalty(module))
+        self._penalty_sandbox = None if penalty is None else Sandbox(model, lambda module, _: penalty(module))
         # Each parameter's momentum as the last step left it: the tensor, and its version.
         self._momenta_left: dict[str, tuple[weakref.ref[Tensor], int]] = {}
         self._has_worked: set[str] = set()
-
-    @property
-    def has_penalty(self) -> bool:
-        return self._penalty is not None
 
     @property
     def may_stray(self) -> bool:
@@ -78,9 +74,9 @@ class OptimizerReader:
         if scale is not None:
             gradient = {name: grad / scale for name, grad in gradient.items()}
         penalty = next((update.penalty for update in earlier if update.gradient), {})  # some weights have moved since
-        if self._penalty is not None and not penalty:
+        if self._penalty_sandbox is not None and not penalty:
             with self._calling_users("penalty"):
-                penalty = self._penalty.run(_gradient_of)
+                penalty = self._penalty_sandbox.run(_gradient_of)
         return OptimizerUpdate(optimizer, gradient, penalty, self._momentum_found(optimizer, gradient))
 
     @contextmanager

@@ -14,8 +14,7 @@ from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.sandbox import ModelValues
-from lpk._memory import require_memory
-from lpk._path.footprint import ResourceUse
+from lpk._memory import ResourceUse, require_memory
 from lpk._path.ledger.totals import Totals
 from lpk._path.momentum.momenta import Momenta, add_stray_movement
 from lpk._path.options import LedgerOptions
@@ -139,9 +138,8 @@ class Accountant:
             if replaced:
                 notes.append("momentum")
             if probes is not None:
-                probes = probes.after(
-                    replace(step, preconditioner=step.preconditioner.restarted(replaced)), delta, moves
-                )
+                restarted = replace(step, preconditioner=step.preconditioner.restarted(replaced))
+                probes = probes.after(restarted, delta, moves)
                 notes += ["mismatch"] * probes.mismatched
                 if step.preconditioner.carries and probes.window.is_due(momenta.by_cause.get("older_samples", ())):
                     probes, momenta = probes.with_window_turned(), momenta.aged()

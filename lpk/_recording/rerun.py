@@ -1,9 +1,9 @@
 """Running recorded steps again, on a twin of the model and with optimizers of its own."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,9 +40,7 @@ class Rerun:
     ) -> None:
         self._twin = twin = Twin(model, SMALL_TENSOR_BYTES)
         self.module, self.loss_fn, self.penalty = twin.model, self.adopted(loss_fn), penalty and self.adopted(penalty)
-        self.parameters: Weights = {
-            name: p for name, p in self.module.named_parameters() if twin.original_of(p) is not p
-        }
+        self.parameters: Weights = {n: p for n, p in self.module.named_parameters() if twin.original_of(p) is not p}
         self._model = TrackedModel(self.module, self.parameters)
         self.device, self._names = self._model.device, {id(p): name for name, p in self.parameters.items()}
         trained = [[self.parameters[name] for group in own for name in group["params"]] for own in first.groups]
@@ -135,9 +133,7 @@ class Rerun:
         if announce is not None:
             announce(data, one.ids)
         drawing = {name for name, state in one.module_states if state is not None}
-        starts = [
-            (name, functools.partial(self._from_state, state)) for name, state in one.module_states if name in drawing
-        ]
+        starts = [(name, partial(self._from_state, state)) for name, state in one.module_states if name in drawing]
         dtype = vars(torch)[one.autocast] if one.autocast else None
         with blaming_loss_fn("a recorded batch"), replaced_calls(self.module, starts), autocast(self.device, dtype):
             losses = self.loss_fn(self.module, data)
@@ -187,9 +183,7 @@ class Rerun:
         if checked:
             grads = [self.parameters[name].grad for name in step.with_gradient]
             tolerance = max(_GRADIENT_TOLERANCE, 8 * rounding_tolerance(step.epsilon))
-            _require_close(
-                "gradient", digest(grad for grad in grads if grad is not None), step.gradient_digest, tolerance
-            )
+            _require_close("gradient", digest(g for g in grads if g is not None), step.gradient_digest, tolerance)
             before = [weight.clone() for weight in moved]
         for number in step.stepped:
             self.optimizers[number].step()

@@ -13,8 +13,7 @@ import torch
 from lpk._data.batches import Batch
 from lpk._errors import LPKError, require_choice
 from lpk._isolation.sandbox import ModelValues, Sandbox
-from lpk._memory import require_disk
-from lpk._path.footprint import ResourceUse
+from lpk._memory import ResourceUse, require_disk
 from lpk._path.result import RunOrigin
 from lpk._path.spill import size_of
 from lpk._path.step_record import ModelSnapshot, StepRecord

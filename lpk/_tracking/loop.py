@@ -20,9 +20,9 @@ from lpk._gradients.engine import Engine
 from lpk._gradients.tracing.interception import Interceptor
 from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.own_work import own_work
+from lpk._memory import footprint_warning
 from lpk._optimizers.reader import OptimizerReader, OptimizerUpdate, skips_the_step
 from lpk._path.accountant import Accountant
-from lpk._path.footprint import footprint_warning
 from lpk._path.step_record import StepRecord
 from lpk._ranks import AnotherRankFailed, Ranks
 from lpk._tracking import faults
@@ -140,7 +140,7 @@ class TrackedLoop:
         for found in backward.batches.values():
             self.paths |= {name: path for name, path in found.paths.items() if self.paths.get(name) != "general"}
         self._why_no_shares = backward.why_no_shares(self.capture.matcher.current)
-        self._batches = self._batches.plus(backward, self.engine, keep_unclipped=self.reader.has_penalty)
+        self._batches = self._batches.plus(backward, self.engine, keep_unclipped=self.reader.penalty is not None)
 
     @uninterrupted()
     def step_begins(self, optimizer: Optimizer) -> None:

@@ -77,10 +77,8 @@ class ModelWatcher:
     def has_changed(self, snapshot: ModelSnapshot) -> bool:
         """Whether the model differs from the `snapshot` of its last step."""
         buffers = self._model.buffers() if self._whole and self._ranks.rank == 0 else {}
-        edited = self._edited(self._signatures())
-        return bool(
-            edited or _differing(self._model.parameters, snapshot.weights) or _differing(buffers, snapshot.buffers)
-        )
+        changed = self._edited(self._signatures()) or _differing(self._model.parameters, snapshot.weights)
+        return bool(changed or _differing(buffers, snapshot.buffers))
 
 
 def _differing(tensors: Mapping[str, Tensor], known: Weights) -> list[str]:

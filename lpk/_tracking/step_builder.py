@@ -34,16 +34,11 @@ class StepBuilder:
     def __init__(self, engine: Engine, optimizers: Sequence[Optimizer], ranks: Ranks) -> None:
         self._model, self._max_elements, self._ranks = engine.model, engine.max_elements, ranks
         self._is_sgd = all(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)
-        self._sketcher = Sketcher(engine.max_elements)
+        self._sketcher = Sketcher(engine.model, engine.max_elements)
         self.delta: Weights = {}
 
     def build(
-        self,
-        batches: Accumulation,
-        updates: Sequence[OptimizerUpdate],
-        changes: ModelChanges,
-        start: Weights,
-        samples: int,
+        self, batches: Accumulation, updates: list[OptimizerUpdate], changes: ModelChanges, start: Weights, samples: int
     ) -> tuple[StepRecord, Reconciliation]:
         """The record of a step from the weights `start`, and how its shares give its gradient. Raises NotFinite."""
         self.delta = delta = changes.since(start, self.delta)
@@ -55,10 +50,10 @@ class StepBuilder:
         inverse_weights = weights.inverse()
 
         # One transfer from the device, and one sum over ranks, for all that the step's figures and checks need.
-        pieces = self._sketcher.sketch(gradient, changes.weights)
+        pieces = self._sketcher.sketch(gradient)
         matrix = preconditioner.matrix
         squares = [torch.stack([move @ move for move in delta.values()]), _squares(gradient, metric, matrix)]
-        norms = self._sketcher.measure(batches.shares, metric, changes.weights, [*pieces, *squares])
+        norms = self._sketcher.measure(batches.shares, metric, [*pieces, *squares])
         found_sketch, squared_moves, energies = np.split(norms.others, [len(norms.sketch), -len(metric)])
         squared_gradients = norms.plain.sum(0) @ inverse_weights**2
         scalars = [squared_gradients, weights.known(), weights.total() / world, weights.losses.sum()]
@@ -66,9 +61,8 @@ class StepBuilder:
         summed = self._ranks.sum(torch.from_numpy(local)).numpy()
         if not math.isfinite(summed.sum() + found_sketch.sum() + squared_moves.sum()):
             raise NotFinite
-        (squared_gradients, known, total_weight, _), squared_shares, expected_sketch = np.split(
-            summed, [4, 4 + len(metric)]
-        )
+        squared_gradients, known, total_weight, _ = summed[: len(scalars)]
+        squared_shares, expected_sketch = np.split(summed[len(scalars) :], [len(metric)])
 
         comparison = GradientComparison(list(metric), np.sqrt(squared_shares), batches.epsilon)
         lengths = np.array([piece.shape[0] for piece in pieces])
@@ -83,7 +77,7 @@ class StepBuilder:
         if outcome.gradients.keys() - {"samples", "rounding"}:
             energies = to_host([_squares(gradient | outcome.gradients["samples"], metric, matrix)])
         energy = (energies * scalars_of(metric))[[name in outcome.factors for name in metric]].sum()
-        influence = self._influence(batches, metric, norms, factors, matrix, changes.weights)
+        influence = self._influence(batches, metric, norms, factors, matrix)
         summary = StepSummary(
             ids=torch.cat([batch.ids for batch in batches.batches]),
             self_influence=torch.from_numpy(influence * inverse_weights),
@@ -110,18 +104,12 @@ class StepBuilder:
         return {name: self._ranks.sum(total) / self._ranks.size for name, total in sums.items()}
 
     def _influence(
-        self,
-        batches: Accumulation,
-        metric: Metric,
-        norms: ShareNorms,
-        factors: Metric,
-        matrix: SymmetricMap | None,
-        weights: Weights,
+        self, batches: Accumulation, metric: Metric, norms: ShareNorms, factors: Metric, matrix: SymmetricMap | None
     ) -> np.ndarray:
         """Each share's squared norm under the optimizer's metric, times its factor."""
         if any(isinstance(factor, Tensor) for factor in factors.values()):
             clamped = {name: product(diagonal, factors.get(name, 0.0)) for name, diagonal in metric.items()}
-            weighted = np.abs(self._sketcher.measure(batches.shares, clamped, weights).weighted)
+            weighted = np.abs(self._sketcher.measure(batches.shares, clamped).weighted)
         else:
             weighted = np.abs(np.array([factors.get(name, 0.0) for name in metric]))[:, None] * norms.weighted
         if matrix is None:

@@ -146,7 +146,7 @@ class Tracker:
                 )
                 recorder = Recorder(writer, accountant)
                 if of_batches:
-                    recorder = BatchRecorder(writer, accountant, self._model, loss_fn, penalty, self._optimizers, ranks)
+                    recorder = BatchRecorder(writer, accountant, engine.sandbox, reader, ranks)
         lists = [SpillList.empty(engine.budget.shares, options.spill_dir, self._model.device) for _ in range(2)]
         batches = Accumulation(lists[0], lists[1] if tokens else None, () if of_batches else None)
         self._loop = TrackedLoop(engine, model, reader, watcher, accountant, recorder, batches, ranks)

@@ -51,10 +51,8 @@ class AdaptedTracker(Tracker):
         """`run`, with a note if other callbacks have changed the model since it was made. No other rank is needed."""
         if not self._loop.model_has_changed():
             return run
-        details = details_of(run)
-        return replace(
-            run, _details=replace(details, notes={"changed_afterwards": len(run.history.time)} | details.notes)
-        )
+        notes = {"changed_afterwards": len(run.history.time)} | details_of(run).notes
+        return replace(run, _details=replace(details_of(run), notes=notes))
 
 
 class TrainerRun:

@@ -13,7 +13,6 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import lpk
-from lpk._path import footprint
 from tests.models import cross_entropy
 from tests.training import Experiment, momentum, plain_loop, sgd
 
@@ -93,7 +92,7 @@ def test_temporary_files_go_when_they_are_no_longer_needed(optimizer, tmp_path):
 
 
 def test_one_warning_gives_the_memory_and_the_disk_that_a_run_comes_to(monkeypatch, tmp_path):
-    monkeypatch.setattr(footprint, "LARGE_DISK", 10 * MIB)
+    monkeypatch.setattr("lpk._memory.LARGE_DISK", 10 * MIB)
     experiment = convolutional(epochs=4)
     experiment.optimizer = lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.6)
     held = []

@@ -192,8 +192,9 @@ def test_ctrl_c_at_any_call_leaves_the_model_alone_and_tracking_goes_on(name):
                 training.step(number)
             calm.step(number)
             assert torch.equal(training.weights(), calm.weights())
-            assert_same_ledger(training.tracker.result(), calm.tracker.result())
-    run = training.tracker.result()
+            if number % 5 == 0:  # an error stays in the ledger; and in between, the next batch finishes the step
+                assert_same_ledger(training.tracker.result(), calm.tracker.result())
+    assert_same_ledger(run := training.tracker.result(), calm.tracker.result())
     assert run.stopped is None and not run.notes
     assert not has_global_hooks() and not torch.overrides._get_current_function_mode_stack()
 

@@ -38,9 +38,7 @@ class CallTracer(CallListener):
 
     def forget_derived(self) -> None:
         """Let go of all sources but the parameters themselves."""
-        self.sources = {
-            id(p): ParameterSource(p, (name,), is_parameter=True) for name, p in self.model.parameters.items()
-        }
+        self.sources = {id(p): ParameterSource(p, (n,), is_parameter=True) for n, p in self.model.parameters.items()}
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = tensor_arguments(args, kwargs)

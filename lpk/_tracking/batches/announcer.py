@@ -134,10 +134,9 @@ class Announcer:
 
     def _failure_of_loss_fn(self, batch: Batch) -> LPKError | None:
         """The mistake to report if `loss_fn` fails on `batch` without any of lpk's work around it."""
+        training = self._training_modules()
         try:
-            self._engine.sandbox.run(
-                lambda model: model.losses(batch.to(model.device)), training=self._training_modules()
-            )
+            self._engine.sandbox.run(lambda model: model.losses(batch.to(model.device)), training=training)
         except Exception as error:
             mistake = LPKError(
                 f"loss_fn failed on a training batch with {type(error).__name__}: {error}. It must take batches as the "

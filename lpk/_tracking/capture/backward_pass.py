@@ -26,7 +26,7 @@ from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.row_finder import Origins, RowFinder
 from lpk._tracking.capture.tags import Tag
 from lpk._tracking.capture.token_shares import TokenShares
-from lpk._tracking.checks.audit import audit
+from lpk._tracking.checks.audit import UsedCall, audit
 from lpk._tracking.faults import COUPLED, LOST_ROWS, NO_CALL
 
 # An output, and what is to be done with the gradient that arrives there.
@@ -59,7 +59,7 @@ class BatchGradients:
     finder: RowFinder
     inputs: set[int] | None
     general: set[str]
-    used: list[tuple[TracedOutput, LayerCall, Rows]] | None
+    used: list[UsedCall] | None
     tokens: TokenShares | None
     terms: dict[str, list[Term]] = field(default_factory=dict)
     paths: dict[str, str] = field(default_factory=dict)
@@ -69,9 +69,7 @@ class BatchGradients:
 
     def hooks(self, origins: Origins) -> Iterator[Hook]:
         """Find the rows of each output in `origins`, and yield what is to be done with the gradient there."""
-        calls = {
-            output: call for output, call in origins.items() if isinstance(call, LayerCall) and output.shape.numel()
-        }
+        calls = {o: call for o, call in origins.items() if isinstance(call, LayerCall) and o.shape.numel()}
         for output, rows in self.finder.rows(calls).items():
             if rows is not None and calls[output].can_run_again:
                 yield output, partial(self._add_call, output, calls[output], rows)
@@ -126,10 +124,8 @@ class BatchGradients:
         """Add the shares of the `general` parameters, by one backward pass through the live graph for each sample."""
         if output.pulled_back is not None:
             grad = grad - output.pulled_back.reshape(grad.shape)
-        inputs: dict[Any, Any] = {
-            n: p for n, p in self.model.parameters.items() if n in self.general and p.requires_grad
-        }
-        inputs |= {other: other.edge for other in earlier}
+        parameters = {n: p for n, p in self.model.parameters.items() if n in self.general and p.requires_grad}
+        inputs: dict[Any, Any] = parameters | {other: other.edge for other in earlier}
 
         def part(sample: int) -> tuple[GradientEdge, Tensor]:
             return output.edge, output.rows.only(grad, sample).reshape(_torch.edge_shape(output.edge))
@@ -158,9 +154,7 @@ class BatchGradients:
         skip = self.general | {name for source in derived for name in source.names if self.paths.get(name) != "fast"}
         # A second pass may scale a weight by another factor: spectral norm refines its own at each pass.
         skip |= {name for source in derived if source.scaling for name in source.names}
-        return self.finder.in_second_pass(
-            lambda twin, second: audit(twin, second, self.model, used, self.batch.choices, skip, self.epsilon)
-        )
+        return self.finder.in_second_pass(lambda second: audit(second, self.model, used, skip, self.epsilon))
 
 
 def _copying(users: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:

@@ -247,9 +247,8 @@ class Capture(CallTracer):
         args, kwargs = map_tensors(Tensor.detach, returned.arguments)
         result = map_tensors(lambda tensor: tensor.detach().clone(), returned.output, objects=False)
         unchanged = all(_torch.version(leaf) == version for leaf, _, version in returned.leaves)
-        return ModuleCall(
-            returned.module, args, kwargs, result, *returned.random_states, unchanged, next(self._numbers)
-        )
+        before, after = returned.random_states
+        return ModuleCall(returned.module, args, kwargs, result, before, after, unchanged, next(self._numbers))
 
     # The backward pass.
 

@@ -49,17 +49,17 @@ class RowFinder:
         }
         self._strides = graph.strides(known, self._size)
 
-    def in_second_pass(self, work: Callable[[IsolatedModel, SecondPass], _T]) -> _T:
-        """Repeat the live pass in a sandbox, and call `work` there with the isolated model and that pass."""
+    def in_second_pass(self, work: Callable[[SecondPass], _T]) -> _T:
+        """Repeat the live pass in a sandbox, and call `work` there with that pass."""
 
         def run(model: IsolatedModel) -> _T:
-            return work(model, SecondPass(model, self._batch, self.module_calls, self.autocast))
+            return work(SecondPass(model, self._batch, self.module_calls, self.autocast))
 
         return self._sandbox.run(run, training=self._sandbox.model.training_modules())
 
     def _labelled(self) -> SecondPass:
         try:
-            self._second_pass = self._second_pass or self.in_second_pass(lambda _, second_pass: second_pass.label())
+            self._second_pass = self._second_pass or self.in_second_pass(SecondPass.label)
             return self._second_pass
         except Exception as error:
             if is_out_of_memory(error):

@@ -43,22 +43,18 @@ class _Tracer(CallTracer):
 
 
 class SecondPass:
-    """The live pass on `batch`, run again on `model`. Make it in a sandbox, with the modules in their live modes."""
+    """The live pass on `batch`, run again on a sandbox's `model` in the live modes, under any autocast to `dtype`."""
 
     def __init__(
-        self,
-        model: IsolatedModel,
-        batch: TrainingBatch,
-        calls: Sequence[ModuleCall],
-        autocast_dtype: torch.dtype | None,
+        self, model: IsolatedModel, batch: TrainingBatch, calls: Sequence[ModuleCall], dtype: torch.dtype | None
     ) -> None:
-        tracer = _Tracer(model, batch)
+        self.model, self.choices, tracer = model, batch.choices, _Tracer(model, batch)
         self._took_another_course = False
         repeats = [(call.module, functools.partial(self._repeat, call, model.device)) for call in calls]
         set_random_state(batch.random_state, model.device)
         with (
             replaced_calls(model.module, repeats),
-            autocast(model.device, autocast_dtype),
+            autocast(model.device, dtype),
             Precision.of(model.device).set(full=False),
         ):
             traced = TracedPass(tracer, model, batch.batch.to(model.device))
@@ -96,11 +92,7 @@ class SecondPass:
 
     def counterpart(self, live: TracedOutput, origin: LayerCall | ModuleCall) -> TracedOutput | None:
         """The last output not yet matched that has the live one's values. Ask for the live pass's latest first."""
-        values = (
-            origin.data()
-            if isinstance(origin, LayerCall)
-            else [dict(leaves(origin.result, objects=False))[live.key.place]]
-        )
+        values = origin.data() if isinstance(origin, LayerCall) else [origin.returned(live.key)]
         for output in () if self._took_another_course else reversed(self._by_key.get(live.key, ())):
             own = self._values[output]
             alike = output in self._unmatched and output.shape == live.shape and len(own) == len(values)

@@ -36,6 +36,9 @@ class ModuleCall:
     unchanged: bool
     number: int
 
+    def returned(self, key: OutputKey) -> Tensor:
+        return dict(leaves(self.result, objects=False))[key.place]
+
     def had(self, args: Any, kwargs: Any, only_activations: bool = False) -> bool:
         """Whether the tensors among these arguments are as the live call's were."""
         live = dict(leaves((self.args, self.kwargs)))

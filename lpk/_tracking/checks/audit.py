@@ -11,13 +11,14 @@ import torch
 
 from lpk._gradients.rows.layouts import Rows
 from lpk._gradients.rows.outputs import TracedOutput
-from lpk._gradients.self_check import RuleChoices, coarsest_rounding, weighted_check
+from lpk._gradients.self_check import coarsest_rounding, weighted_check
 from lpk._gradients.tracing.calls import LayerCall
-from lpk._isolation.model import IsolatedModel, TrackedModel
+from lpk._isolation.model import TrackedModel
 from lpk._tracking.capture.second_pass import SecondPass
 
 FIRST_STEPS = 3
 SHARE_OF_STEPS = 1 / 64
+UsedCall = tuple[TracedOutput, LayerCall, Rows]
 
 
 def is_audited(step: int) -> bool:
@@ -26,13 +27,7 @@ def is_audited(step: int) -> bool:
 
 
 def audit(
-    twin: IsolatedModel,
-    second_pass: SecondPass,
-    model: TrackedModel,
-    used: Sequence[tuple[TracedOutput, LayerCall, Rows]],
-    choices: RuleChoices,
-    skip: set[str],
-    epsilon: float,
+    second_pass: SecondPass, model: TrackedModel, used: Sequence[UsedCall], skip: set[str], epsilon: float
 ) -> list[str] | None:
     """The parameters that fail, or None if none could be compared.
 
@@ -46,9 +41,9 @@ def audit(
             arrived.append((call, output.key.place, gradients[counterpart], rows))
     unchecked = skip | second_pass.unmatched_parameters()
     with torch.no_grad():
-        shares = choices.shares(arrived, len(second_pass.losses), model, unchecked)
+        shares = second_pass.choices.shares(arrived, len(second_pass.losses), model, unchecked)
     if not shares.terms or not all(grad.isfinite().all() for _, _, grad, _ in arrived):
         return None
     epsilon = max(epsilon, coarsest_rounding(second_pass.ownership.graph))
-    failed = weighted_check(twin, second_pass.losses, epsilon)(shares)
+    failed = weighted_check(second_pass.model, second_pass.losses, epsilon)(shares)
     return [name for name in shares.terms if name in failed]

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.products import squared_norms
+from lpk._isolation.model import TrackedModel
 from lpk._path.step_record import Shares
-from lpk._weights import Metric, Weights
+from lpk._weights import Metric, Weights, working_dtype
 
 
 @dataclass(frozen=True)
@@ -37,26 +38,24 @@ class Sketcher:
     It shows whether two gradients are the same for far less than it costs to sum the shares.
     """
 
-    def __init__(self, max_elements: int) -> None:
-        self._max_elements = max_elements
-        self._signs: Weights = {}
+    def __init__(self, model: TrackedModel, max_elements: int) -> None:
+        self._model, self._max_elements, self._signs = model, max_elements, Weights()
 
-    def _vector(self, name: str, weight: Tensor) -> Tensor:
+    def _vector(self, name: str) -> Tensor:
         if name not in self._signs:
-            generator = torch.Generator("cpu").manual_seed(0)
+            weight, generator = self._model.parameters[name], torch.Generator("cpu").manual_seed(0)
             draws = 2 * torch.rand(math.prod(weight.shape[1:]), generator=generator, device="cpu") - 1
-            self._signs[name] = (draws + 0.5 * draws.sign()).to(weight)  # of many lengths, so that no pattern cancels
+            draws += 0.5 * draws.sign()  # of many lengths, so that no pattern cancels
+            self._signs[name] = draws.to(weight.device, working_dtype(weight.dtype))
         return self._signs[name]
 
-    def sketch(self, gradient: Weights, weights: Weights) -> list[Tensor]:
-        vectors = {name: self._vector(name, weights[name]) for name in gradient}
+    def sketch(self, gradient: Weights) -> list[Tensor]:
+        vectors = {name: self._vector(name) for name in gradient}
         return [torch.mv(gradient[name].view(-1, vector.shape[0]), vector) for name, vector in vectors.items()]
 
-    def measure(
-        self, batches: Iterable[Shares], metric: Metric, weights: Weights, others: Sequence[Tensor] = ()
-    ) -> ShareNorms:
+    def measure(self, batches: Iterable[Shares], metric: Metric, others: Sequence[Tensor] = ()) -> ShareNorms:
         """The norms and the sketch of the shares in `batches`, for the parameters of `metric` in its order."""
-        measured = [self._measure(shares.gradients, metric, weights) for shares in batches]
+        measured = [self._measure(shares.gradients, metric) for shares in batches]
         norms = torch.cat([norms for norms, _ in measured], 1)
         sketch = sum((sketch for _, sketch in measured[1:]), measured[0][1])
         found = to_host([norms.flatten(), sketch, *others])
@@ -64,14 +63,14 @@ class Sketcher:
         both = both.reshape(norms.shape)
         return ShareNorms(both[0::2], both[1::2] * scalars_of(metric)[:, None], summed, rest)
 
-    def _measure(self, gradients: Gradients, metric: Metric, weights: Weights) -> tuple[Tensor, Tensor]:
+    def _measure(self, gradients: Gradients, metric: Metric) -> tuple[Tensor, Tensor]:
         rows: list[Tensor] = []
         pieces = []
         for name, diagonal in metric.items():
-            vector, terms = self._vector(name, weights[name]), gradients.terms.get(name)
+            vector, terms = self._vector(name), gradients.terms.get(name)
             if terms is None:
                 rows += [vector.new_zeros(gradients.size)] * 2
-                pieces.append(vector.new_zeros(weights[name].numel() // vector.shape[0]))
+                pieces.append(vector.new_zeros(self._model.parameters[name].numel() // vector.shape[0]))
             else:
                 rows += squared_norms(terms, diagonal if isinstance(diagonal, Tensor) else None, self._max_elements)
                 pieces.append(sum((term.sketch(vector) for term in terms[1:]), terms[0].sketch(vector)))

@@ -6,10 +6,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lpk._data.batches import LossFn
 from lpk._errors import LPKError, is_out_of_memory
-from lpk._isolation.model import TrackedModel
-from lpk._optimizers.reader import OptimizerUpdate
+from lpk._isolation.sandbox import Sandbox
+from lpk._optimizers.reader import OptimizerReader, OptimizerUpdate
 from lpk._path.accountant import Accountant
 from lpk._path.step_record import StepRecord
 from lpk._ranks import Ranks
@@ -51,18 +50,11 @@ class BatchRecorder(Recorder):
     """
 
     def __init__(
-        self,
-        writer: RecordingWriter,
-        accountant: Accountant,
-        model: TrackedModel,
-        loss_fn: LossFn,
-        penalty: Any,
-        optimizers: Sequence[Optimizer],
-        ranks: Ranks,
+        self, writer: RecordingWriter, accountant: Accountant, sandbox: Sandbox, reader: OptimizerReader, ranks: Ranks
     ) -> None:
         super().__init__(writer, accountant)
-        self._model, self._loss_fn, self._penalty, self._optimizers = model, loss_fn, penalty, optimizers
-        self._ranks, self._kinds = ranks, list(map(kind_of, optimizers))
+        self._model, self._loss_fn, self._penalty = sandbox.model, sandbox.loss_fn, reader.penalty
+        self._optimizers, self._kinds, self._ranks = reader.optimizers, list(map(kind_of, reader.optimizers)), ranks
         self._groups: dict[Optimizer, list[dict[str, Any]]] = {}  # as each optimizer had them at its last update
         self._before: Checkpoint | None = None  # of the next step, if that is to be run again
         self._rerun: Rerun | None = None  # kept, since a new one would take over whatever has changed in the model
