@@ -29,9 +29,8 @@ def test_matches_scikit_learn_without_intercept(problem, loss, ridge):
         expected = peer.fit(train, y).predict(test)
     else:
         y = np.sign(y)
-        peer = (
-            LogisticRegression(solver="newton-cg", **shared) if loss == "logistic" else LinearSVC(loss=loss, **shared)
-        )
+        newton = {"solver": "newton-cg", "max_iter": 100}  # scikit-learn 1.3 can stall just above its tol
+        peer = LogisticRegression(**shared | newton) if loss == "logistic" else LinearSVC(loss=loss, **shared)
         expected = peer.fit(train, y).decision_function(test)
     machine = ntk.fit_machine(train @ train.T, y, loss=loss, ridge=ridge, epsilon=0.2)
     assert_close(machine.predict(test @ train.T).numpy(), expected, rtol=0, atol=1e-6)
