@@ -19,7 +19,7 @@ from lpk._path.step_record import ModelSnapshot
 from lpk._progress import progress_bar
 from lpk._ranks import Ranks
 from lpk._recording.batch_recording import BatchRecording, checking
-from lpk._recording.folder import RecordingReader
+from lpk._recording.reader import RecordingReader
 from lpk._recording.reference_call import opened_for
 from lpk._run.figures import details_of
 from lpk._run.run import Run
@@ -74,8 +74,8 @@ def replay(
     with recording.rerun.isolated():
         run = _tracked_again(recording, probes, settings, progress)
     details = details_of(run)
-    stopped = details.stopped or reader.tracking_stopped()
-    return replace(run, _details=replace(details, stopped=stopped, recording_stopped=reader.cut_short()))
+    stopped = details.stopped or reader.tracking_stopped
+    return replace(run, _details=replace(details, stopped=stopped, recording_stopped=reader.cut_short))
 
 
 def _accountant_at_start(reader: RecordingReader, engine: Engine, options: LedgerOptions) -> Accountant:
@@ -91,9 +91,9 @@ def _accountant_at_start(reader: RecordingReader, engine: Engine, options: Ledge
 
 def _book_all(accountant: Accountant, reader: RecordingReader, parameters: Weights, progress: bool) -> None:
     """Book the step records of a recording of shares."""
-    if (stopped := reader.tracking_stopped()) is not None:
+    if (stopped := reader.tracking_stopped) is not None:
         accountant.stop(stopped)
-    if (cut_short := reader.cut_short()) is not None:
+    if (cut_short := reader.cut_short) is not None:
         accountant.note_recording_stopped(cut_short)
     for number, step in enumerate(progress_bar(progress, "replay", reader, unit="step"), 1):
         if step.samples > accountant.totals.samples:

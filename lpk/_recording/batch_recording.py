@@ -12,7 +12,7 @@ from lpk._data.batches import LossFn
 from lpk._errors import LPKError
 from lpk._interrupts import interruptible
 from lpk._recording.batch_step import BatchStep, Checkpoint
-from lpk._recording.folder import RecordingReader
+from lpk._recording.reader import RecordingReader
 from lpk._recording.reference_call import opened_for
 from lpk._recording.rerun import Rerun, StepDiffers
 from lpk._storage.files import PathLike
@@ -52,7 +52,7 @@ class BatchRecording:
         reader = opened_for(folder, model, loss_fn)
         require(reader.start.get("optimizers", []))
         recording = BatchRecording(reader, model, loss_fn, optimizer, penalty)
-        if reason := recording.reader.tracking_stopped() or recording.reader.cut_short():
+        if reason := recording.reader.tracking_stopped or recording.reader.cut_short:
             warnings.warn(f"Only the recording's {len(recording)} steps are run again. {reason}", stacklevel=3)
         return recording
 

@@ -14,7 +14,7 @@ from lpk._gradients.tracing.interception import CallListener, listening
 from lpk._interrupts import interruptible
 from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.sandbox import ModelValues, Sandbox
-from lpk._recording.folder import RecordingReader
+from lpk._recording.reader import RecordingReader
 from lpk._storage.files import PathLike
 from lpk._storage.plain import stored_as, to_plain
 from lpk._weights import Weights, rounding_tolerance, working_dtype

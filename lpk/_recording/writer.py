@@ -3,7 +3,6 @@
 import gc
 import uuid
 import weakref
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,11 @@ from lpk._path.spill import size_of
 from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
 from lpk._recording.batch_step import BatchStep, Checkpoint
-from lpk._recording.folder import LOCK, START, STOP, UNFINISHED, checkpoint_name, own_files, step_name, step_numbers
+from lpk._recording.claim import Claim, staged
+from lpk._recording.folder import END, START, STOP, UNFINISHED, log_name, own_files, single_name, single_numbers
+from lpk._recording.reader import single_steps
 from lpk._recording.reference_call import take_reference_call
+from lpk._recording.step_log import StepLog
 from lpk._storage import files
 
 # Between two checkpoints of a recording of batches.
@@ -28,29 +30,6 @@ _FEWEST_STEPS, _MOST_STEPS = 16, 512
 _STEPS_IF_UNKNOWN = 100
 # The writers of this process, by folder.
 _WRITERS: "weakref.WeakValueDictionary[Path, RecordingWriter]" = weakref.WeakValueDictionary()
-
-
-def _staged(path: Path) -> Path:
-    return path.with_name(f".{path.name}.new")
-
-
-class _Claim:
-    """The right to write in a folder. It ends with the process, too."""
-
-    def __init__(self, folder: Path) -> None:
-        from filelock import FileLock
-
-        self._folder, self._lock = folder, FileLock(folder / LOCK, thread_local=False)
-        self._lock.acquire(blocking=False)
-        self.holds_own_recording = False
-
-    def release(self, finished: bool = True) -> None:
-        if self._lock.is_locked:
-            names = [LOCK, *([UNFINISHED] if finished and self.holds_own_recording else [])]
-            for path in (*self._folder.glob(".*.safetensors.new"), *(self._folder / name for name in names)):
-                with suppress(OSError):
-                    path.unlink()
-            self._lock.release()
 
 
 class RecordingWriter:
@@ -72,7 +51,7 @@ class RecordingWriter:
         require_choice("if_recorded", if_recorded, ("refuse", "overwrite", "resume"))
         self._folder, self._record_as, self._if_recorded = folder.resolve(), record_as, if_recorded
         self._sandbox, self._origin, self._tokens, self._ranks = sandbox, origin, tokens, ranks
-        self._claim: _Claim | None = None
+        self._claim: Claim | None = None
         self.steps, self._begun, self.taken_over, self.steps_expected = 0, False, False, 1
         self._step_bytes = 0
         self._require_replayable()
@@ -100,7 +79,7 @@ class RecordingWriter:
             if (earlier := _WRITERS.get(folder)) is not None and earlier.steps:  # it was left open, as in a notebook
                 earlier.taken_over = True
                 earlier.close()
-            self._claim = _Claim(folder)
+            self._claim = Claim(folder)
             files.remove_abandoned(folder)
         except TimeoutError:
             return f"Another tracker is recording in {folder}. Close it first, or record elsewhere."
@@ -118,15 +97,21 @@ class RecordingWriter:
             raise LPKError(f"{folder} does not hold the recording that this state was saved with.")
         if start["record_as"] != self._record_as:
             raise LPKError(f'{folder} was recorded with record_as="{start["record_as"]}"; go on with the same.')
-        if step_numbers(folder)[:steps] != list(range(1, steps + 1)):
+        log = StepLog(folder, token, min(single_steps(folder, start), steps))
+        log.scan(steps)
+        if log.intact_steps() < steps:
             raise LPKError(f"{folder} lacks some of the {steps} steps of this state, so it cannot be continued.")
         self.token, self.steps, self._begun = token, steps, True
         if self._claim is not None:
             (folder / UNFINISHED).write_bytes(b"")
-            self._claim.holds_own_recording = True
-            later = [number for number in step_numbers(folder, "checkpoint") if number > steps]
-            for name in (*map(checkpoint_name, later), *map(step_name, reversed(step_numbers(folder)[steps:])), STOP):
+            for name in (END, STOP):
                 (folder / name).unlink(missing_ok=True)
+            log.cut()
+            for kind in ("checkpoint", "step"):
+                for number in reversed(single_numbers(folder, kind)):
+                    if number > log.earlier:
+                        (folder / single_name(kind, number)).unlink()
+            self._claim.log = log
 
     def require_resumed(self) -> None:
         if self._claim and not self._begun and self._if_recorded == "resume" and (self._folder / START).exists():
@@ -144,6 +129,7 @@ class RecordingWriter:
             "weights": self._origin.fingerprint,
             "epsilon": self._origin.epsilon,
             "token": self.token,
+            "file_per_step": False,
             "tokens": self._tokens,
             "record_as": self._record_as,
             "tracked": start.weights,
@@ -151,20 +137,21 @@ class RecordingWriter:
             "buffers": start.buffers,
             "witness": self._sandbox.run(lambda model: take_reference_call(model, batch), values),
         }
-        files.write(_staged(self._folder / START), "recording", content | extra)
+        files.write(staged(self._folder / START), "recording", content | extra)
         if not own_files(self._folder):
-            self._publish()
+            self._publish(StepLog(self._folder, self.token))
         self._begun = True
 
-    def _publish(self) -> None:
-        """Put the new start in the place of any old recording, unless that is done."""
+    def _publish(self, log: StepLog) -> None:
+        """Put the new start, and the `log` so far, in the place of any old recording."""
         assert self._claim is not None
-        if _staged(self._folder / START).exists():
-            for path in own_files(self._folder):
+        (self._folder / UNFINISHED).write_bytes(b"")
+        for path in own_files(self._folder):
+            if path.name != UNFINISHED:
                 path.unlink()
-            (self._folder / UNFINISHED).touch()
-            self._claim.holds_own_recording = True
-            _staged(self._folder / START).replace(self._folder / START)
+        for path in filter(None, (self._folder / START, log.path)):
+            staged(path).replace(path)
+        self._claim.log = log
 
     def whole(self, step: StepRecord) -> StepRecord:
         """`step` with the samples of all ranks, each of which must call this."""
@@ -190,18 +177,19 @@ class RecordingWriter:
             raise LPKError(f"A newer tracker has taken over {self._folder}.")
         if self._claim is None:
             return
-        path, kind = self._folder / step_name(number), "step" if isinstance(step, StepRecord) else "batch step"
+        kind = "step" if isinstance(step, StepRecord) else "batch step"
         if isinstance(step, BatchStep) or step.changes.joined:
             self._require_replayable()
         self._step_bytes = self._step_bytes or size_of(step)
         if number == 1:
             what = f"Recording the first {self.steps_expected} steps"
             require_disk(self._step_bytes * self.steps_expected, self._folder, what, "Record elsewhere.")
-            files.write(_staged(path), kind, step)
-            self._publish()
-            _staged(path).replace(path)
+        if self._claim.log is None:
+            log = StepLog(self._folder, self.token)
+            log.append(kind, step, staged(self._folder / log_name(1)))
+            self._publish(log)
         else:
-            files.write(path, kind, step)
+            self._claim.log.append(kind, step)
         self.steps = number
 
     def is_checkpoint_due(self, size: int) -> bool:
@@ -211,8 +199,8 @@ class RecordingWriter:
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Write training's state as the last step written left it, unless that is done."""
-        if self._claim is not None and self.steps and not (path := self._folder / checkpoint_name(self.steps)).exists():
-            files.write(path, "checkpoint", checkpoint)
+        if self._claim and (log := self._claim.log) and self.steps and not log.has("checkpoint", self.steps):
+            log.append("checkpoint", checkpoint)
 
     def use(self) -> ResourceUse:
         steps = self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN
@@ -220,16 +208,8 @@ class RecordingWriter:
         remedy = 'pass record_as="batches"' if self._record_as == "shares" else "record a shorter run"
         return ResourceUse(what, remedy, disk=self._step_bytes * steps)
 
-    def close(self, finished: bool = True, stopped: str | None = None, cut_short: str | None = None) -> None:
-        """Let go of the folder. `stopped` says why tracking ended early, and `cut_short` why it is not `finished`."""
-        if (claim := self._claim) is not None:
-            if cut_short is not None and claim.holds_own_recording and self._record_as == "batches":
-                with suppress(OSError):
-                    (self._folder / UNFINISHED).write_text(cut_short, "utf-8")
-            if stopped is not None and claim.holds_own_recording:
-                try:
-                    files.write(self._folder / STOP, "stop", stopped)
-                except LPKError:
-                    finished = False
-            claim.release(finished)
+    def close(self, stopped: str | None = None, cut_short: str | None = None) -> None:
+        """Let go of the folder. `stopped` says why tracking ended early, and `cut_short` why recording did."""
+        if self._claim is not None:
+            self._claim.release(stopped, cut_short)
             self._claim = None

@@ -14,31 +14,27 @@ import torch
 from torch import Tensor
 
 from lpk._errors import DiskFull, LPKError
-from lpk._storage.formats import VERSION, migrated
-from lpk._storage.plain import TENSOR, checksum, cpu_copy, from_plain, raw_bytes, to_plain
+from lpk._storage.formats import VERSION, migrated, require_readable
+from lpk._storage.packing import packed, unpacked
+from lpk._storage.plain import TENSOR, checksum, cpu_copy, from_plain, to_plain
 
 PathLike = str | os.PathLike[str]
 # So much of a name goes into that of its temporary file, which must be no longer than a name can be.
 _NAME_LENGTH = 50
 
 
-def write_atomically(path: Path, content: bytes, of_recording: bool = False, synced: bool = True) -> None:
-    """Write `content` so that, whatever stops the process, `path` holds either its old content or all of the new.
-
-    If it is `synced`, that holds when the machine stops too. A recording has many files, and tidies its own folder.
-    """
+def write_atomically(path: Path, content: bytes) -> None:
+    """Write `content` so that, whatever stops the process or the machine, `path` holds its old content or the new."""
     partial = path.with_name(f".{path.name[:_NAME_LENGTH]}.{uuid.uuid4().hex}.partial")
     try:
-        if not of_recording:
-            remove_abandoned(path.parent)
+        remove_abandoned(path.parent)
         with ExitStack() as held:
             with partial.open("xb") as file:
                 if sys.platform != "win32":  # there, a file that is open cannot be removed anyway
                     _lock(held.enter_context(partial.open("rb")), wait=True)
                 file.write(content)
                 file.flush()
-                if synced:
-                    os.fsync(file.fileno())
+                os.fsync(file.fileno())
             partial.replace(path)
     except OSError as error:
         raise DiskFull(f"Could not write {path}: {error.strerror}. Any earlier file there is unchanged.") from error
@@ -78,8 +74,7 @@ def write(path: PathLike, kind: str, value: Any) -> None:
         tensors, metadata["content"] = _listed(plain)
     else:
         tensors = _packed(plain)
-    content = safetensors.torch.save(tensors, metadata)
-    write_atomically(Path(path), content, of_recording=kind.endswith("step"), synced=kind != "batch step")
+    write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
 
 
 def _listed(plain: Any) -> tuple[dict[str, Tensor], str]:
@@ -96,15 +91,8 @@ def _listed(plain: Any) -> tuple[dict[str, Tensor], str]:
 
 def _packed(plain: Any) -> dict[str, Tensor]:
     """`plain` as two tensors of bytes, however many it has: a safetensors header may not pass 100 MB."""
-    pieces, end = [np.zeros(1, np.uint8)], 1  # never empty
-
-    def set_aside(tensor: Tensor) -> dict[str, Any]:
-        nonlocal end
-        pieces.append(raw_bytes(tensor))
-        start, end = end, end + tensor.nbytes
-        return {TENSOR: [start, end, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]}
-
-    content = np.frombuffer(bytearray(json.dumps(to_plain(plain, set_aside)).encode()), np.uint8)
+    description, pieces = packed(plain)
+    content = np.frombuffer(bytearray(description), np.uint8)
     return {"content": torch.from_numpy(content), "data": torch.from_numpy(np.concatenate(pieces))}
 
 
@@ -120,8 +108,7 @@ def read(path: PathLike, kind: str, device: torch.device | str = "cpu", *, as_pl
             metadata = file.metadata() or {}
             if metadata.get("format") != f"lpk {kind}":
                 raise LPKError(f"{path} is a safetensors file, but not an lpk {kind}.")
-            if (version := int(metadata["version"])) > VERSION:
-                raise LPKError(f"{path} has format version {version}, and this lpk reads up to {VERSION}. Upgrade lpk.")
+            require_readable(path, version := int(metadata["version"]))
             plain = _content(file, metadata)
         if (version > 1 or "checksum" in metadata) and metadata["checksum"] != checksum(plain):
             raise LPKError(f"{path} is damaged: its content does not match its checksum.")
@@ -133,15 +120,10 @@ def read(path: PathLike, kind: str, device: torch.device | str = "cpu", *, as_pl
 
 def _content(file: Any, metadata: dict[str, str]) -> Any:
     """The plain value in an open safetensors file, as `_listed` or `_packed` laid it out."""
-    data = None if "content" in metadata else file.get_tensor("data")
+    if "content" not in metadata:
+        return unpacked(file.get_tensor("content").numpy().tobytes(), file.get_tensor("data"))
 
     def with_tensor(entry: dict[str, Any]) -> Any:
-        if TENSOR not in entry:
-            return entry
-        if data is None:
-            return file.get_tensor(entry[TENSOR]).clone()
-        start, end, dtype, shape = entry[TENSOR]
-        return data[start:end].clone().view(vars(torch)[dtype]).view(shape)
+        return file.get_tensor(entry[TENSOR]).clone() if TENSOR in entry else entry
 
-    description = metadata["content"] if data is None else file.get_tensor("content").numpy().tobytes()
-    return json.loads(description, object_hook=with_tensor)
+    return json.loads(metadata["content"], object_hook=with_tensor)

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-VERSION = 4
+from lpk._errors import LPKError
+
+VERSION = 5
 TYPE = "@type"
 
 RECORDS = {
@@ -65,6 +67,11 @@ RECORDS = {
         "method fingerprints samples time losses loss_range approximations by_interval kernels energies without_u1"
     ),
 }
+
+
+def require_readable(file: object, version: int) -> None:
+    if version > VERSION:
+        raise LPKError(f"{file} has format version {version}, and this lpk reads up to {VERSION}. Upgrade lpk.")
 
 
 def migrated(kind: str, version: int, content: Any) -> Any:
@@ -172,4 +179,5 @@ _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
         "search": _search_2,
     },
     3: {"run": partial(_with_details, {"source": None}), "recording": lambda start: start | {"record_as": "shares"}},
+    4: {"recording": lambda start: start | {"file_per_step": True}},
 }

@@ -77,7 +77,7 @@ class Recorder:
             yield
         except Exception as error:
             stopped = f"The recording ended after {self.writer.steps} steps: {reason_for(error)}"
-            self.writer.close(finished=False, cut_short=stopped)
+            self.writer.close(cut_short=stopped)
             self._accountant.note_recording_stopped(stopped)
             self._report(error, stopped)
 
