@@ -1,5 +1,7 @@
 """The ledger of a recorded run, for probes chosen after training."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +13,7 @@ from lpk._errors import LPKError, NotFinite
 from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible
 from lpk._isolation.own_work import own_work
+from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
 from lpk._path.accountant import Accountant
 from lpk._path.ledger.split import Parts, checked_patterns
 from lpk._path.options import LedgerOptions
@@ -18,17 +21,19 @@ from lpk._path.result import RunOrigin
 from lpk._path.step_record import ModelSnapshot
 from lpk._progress import progress_bar
 from lpk._ranks import Ranks
-from lpk._recording.batch_recording import BatchRecording, checking
+from lpk._recording.additions import LaterParts
 from lpk._recording.reader import RecordingReader
 from lpk._recording.reference_call import opened_for
+from lpk._recording.rerunning.batch_recording import BatchRecording
+from lpk._recording.rerunning.checked_steps import CheckedSteps
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._storage.files import PathLike
 from lpk._tracking.tracker import Tracker
 from lpk._weights import Weights
 
-# Steps that are run again go on from a checkpoint if they have drifted this far from it, as a share of the weights.
-_MOST_DRIFT = 1e-5
+# Weights that are this close to a checkpoint's differ by the rounding of float64, which is not worth an entry.
+_NO_DRIFT = 1e-12
 
 
 @torch.inference_mode(False)
@@ -62,11 +67,14 @@ def replay(
     reader = opened_for(path, model, loss_fn)
     options = replace(options, tokens=reader.start["tokens"] if tokens is None else bool(tokens))
     if reader.start["record_as"] == "shares":
+        model = Twin(model, SMALL_TENSOR_BYTES).model if reader.additions else model
+        parameters, later_parts = Weights(model.named_parameters()), LaterParts(model, reader.additions)
+        later_parts.show_as_at(1)
         engine = Engine.of(model, loss_fn, memory_budget, only=reader.start["tracked"])
         accountant = _accountant_at_start(reader, engine, replace(options, parts=checked_patterns(parts, engine.model)))
         with own_work(engine.model.device), interruptible():
             accountant.add_probes(probes, probe_groups)
-            _book_all(accountant, reader, Weights(model.named_parameters()), progress)
+            _book_all(accountant, reader, parameters, later_parts, progress)
             accountant.settle()
             return accountant.result()
     settings = vars(options) | {"parts": parts, "probe_groups": probe_groups, "memory_budget": memory_budget}
@@ -89,7 +97,9 @@ def _accountant_at_start(reader: RecordingReader, engine: Engine, options: Ledge
     return Accountant(engine, origin, snapshot, options, Ranks(), reader.start["untracked"])
 
 
-def _book_all(accountant: Accountant, reader: RecordingReader, parameters: Weights, progress: bool) -> None:
+def _book_all(
+    accountant: Accountant, reader: RecordingReader, parameters: Weights, later_parts: LaterParts, progress: bool
+) -> None:
     """Book the step records of a recording of shares."""
     if (stopped := reader.tracking_stopped) is not None:
         accountant.stop(stopped)
@@ -98,6 +108,9 @@ def _book_all(accountant: Accountant, reader: RecordingReader, parameters: Weigh
     for number, step in enumerate(progress_bar(progress, "replay", reader, unit="step"), 1):
         if step.samples > accountant.totals.samples:
             accountant.reserve(step.samples, len(reader) - number + 1)
+        if number - 1 in reader.additions:
+            accountant.settle()
+            later_parts.show_as_at(number)
         if joined := step.changes.joined:
             if absent := joined.keys() - parameters.keys():
                 raise LPKError(
@@ -111,23 +124,31 @@ def _book_all(accountant: Accountant, reader: RecordingReader, parameters: Weigh
             return
 
 
+class _RerunTracker(Tracker):
+    """A tracker of steps that are run again, which may restart from the real state of training."""
+
+    @contextmanager
+    def restarting(self) -> Iterator[None]:
+        """A block between two steps that moves the model. What that does to the probes is booked as drift."""
+        self._loop.settle()
+        yield
+        if self._loop.is_tracking:
+            with own_work(self._model.device):
+                self._accountant.book_drift(self._loop.watcher.snapshot())
+
+
 def _tracked_again(recording: BatchRecording, probes: Any, settings: dict[str, Any], progress: bool) -> Run:
     """Train a recording of batches again, under a tracker with these `settings`."""
-    rerun = recording.rerun
+    rerun, checked = recording.rerun, CheckedSteps(recording)
     rerun.prepare(recording.reader.step(1))
     settings |= {"num_samples": recording.samples, "penalty": rerun.penalty}
-    with Tracker(rerun.module, rerun.optimizers, rerun.loss_fn, probes, **settings) as tracker:
+    with _RerunTracker(rerun.module, rerun.optimizers, rerun.loss_fn, probes, **settings) as tracker:
         steps = recording.steps(0, len(recording))
         for number, step in progress_bar(progress, "replay", steps, total=len(recording), unit="step"):
-            with checking(number), interruptible():
-                rerun.step(step, announce=tracker.observe)
-            if number in recording.checkpoints[:-1] and _has_drifted(recording, number):
-                recording.load(number)
+            with interruptible():
+                checked.run(number, step, tracker.observe)
+            if checked.is_at_checkpoint and checked.drift > _NO_DRIFT:
+                with tracker.restarting():
+                    checked.restart()
+                    rerun.prepare(step)
     return tracker.result()
-
-
-def _has_drifted(recording: BatchRecording, number: int) -> bool:
-    weights, own = recording.checkpoint(number).weights, recording.rerun.parameters
-    sizes = torch.stack([torch.stack([torch.dist(own[name].detach(), w), w.norm()]) for name, w in weights.items()])
-    drift, size = sizes.norm(dim=0).tolist()
-    return drift > _MOST_DRIFT * size

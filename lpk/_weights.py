@@ -27,3 +27,9 @@ def flat_gradients(names: Iterable[str], grads: Iterable[Tensor | None], copy: b
 def rounding_tolerance(epsilon: float) -> float:
     """Return the relative difference that rounding can put between two ways of computing one gradient."""
     return max(epsilon, min(epsilon ** (2 / 3), 1e-3))
+
+
+def distance(weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> float:
+    """Return the Euclidean distance from `weights` to the tensors of the same names among `others`."""
+    parts = [torch.dist(own.detach().to(working_dtype(own.dtype)), others[n].detach()) for n, own in weights.items()]
+    return float(torch.stack(parts).norm())

@@ -62,6 +62,7 @@ class Accountant:
     ) -> None:
         self._engine, self._options, self._ranks = engine, options, ranks
         self._untracked, self._checks_updates = untracked or {}, checks_updates
+        self._has_drifted = False
         self._accounts = Accounts(origin, start, Totals(), Momenta({}), None)
 
     @property
@@ -131,6 +132,7 @@ class Accountant:
         momenta, probes, notes = before.momenta, before.probes, list(step.summary.notes)
         if probes is not None or self._checks_updates:
             delta = delta or step.changes.since(before.snapshot.weights)
+            momenta = momenta.drifted_to(step.momentum_found) if self._has_drifted else momenta
             momenta, replaced = momenta.matched_to(step.momentum_found, before.origin.epsilon)
             momenta, moves = momenta.advanced(step, before.snapshot.weights)
             if add_stray_movement(moves, delta, step.changes.weights) or step.changes.edited:
@@ -145,6 +147,11 @@ class Accountant:
                     probes, momenta = probes.with_window_turned(), momenta.aged()
         totals = before.totals.after(step.summary).noting(*notes)
         return Accounts(before.origin, before.snapshot.after(step.changes), totals, momenta, probes)
+
+    def book_drift(self, real: ModelSnapshot) -> None:
+        """Book the jump from a rerun's model to the `real` one. From now on, so is any jump in the momentum."""
+        probes, self._has_drifted = self._accounts.probes, True
+        self._change(snapshot=real, probes=probes and probes.after_drift(real))
 
     def stop(self, reason: str) -> None:
         self._change(totals=replace(self.totals, stopped=reason))

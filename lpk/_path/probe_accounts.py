@@ -21,7 +21,7 @@ from lpk._path.momentum.window import MomentumWindow
 from lpk._path.options import LedgerOptions
 from lpk._path.quadrature.integrator import Integrator
 from lpk._path.quadrature.path_kernel import PathKernel
-from lpk._path.step_record import StepRecord
+from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet
@@ -104,6 +104,12 @@ class ProbeAccounts:
             window=window,
             mismatched=integral.mismatched,
         )
+
+    def after_drift(self, real: ModelSnapshot) -> "ProbeAccounts":
+        """The accounts at the `real` values of a model that had drifted from them."""
+        values = self.point.values
+        point = self.integrator.point(ModelValues(values.weights | real.weights, values.buffers | real.buffers))
+        return replace(self, point=point, ledger=self.ledger.after_jump("drift", point.losses()))
 
     def uses(self, samples: int) -> list[ResourceUse]:
         size, window, budget = self.probes.size, self.window, self.probes.engine.budget

@@ -1,19 +1,13 @@
 """What a recording of batches holds: all that it takes to run a step again, and a digest of how it came out."""
 
-import functools
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lpk._errors import LPKError
 from lpk._storage.plain import stored_as
 from lpk._weights import Weights
-
-_DIGEST_LENGTH, _SIGNS = 32, 2**12
 
 
 class NotRepeatable(LPKError):
@@ -28,6 +22,8 @@ class RecordedPass:
     `batch` is in its stored form. `module_states` pairs each outermost module that was called with the random state
     that it began in, or with None where that follows from `random_state`. `in_eval` names the modules in eval mode.
     `numbers` has the module, the name and the value of each attribute that is a float, such as a dropout rate.
+    `losses` are None if they were not seen. `weights` is empty if the loop threw the pass's gradient away, as a
+    GradScaler does after an overflow, and only its effect on the buffers stands.
     """
 
     batch: Any
@@ -39,6 +35,7 @@ class RecordedPass:
     numbers: list[Any]
     autocast: str | None
     rank: int
+    losses: Tensor | None = None
 
 
 @stored_as("Clip")
@@ -59,7 +56,8 @@ class BatchStep:
     Its gradient is that of the `passes` and of `penalty` times the penalty, times `scale`, after the `clips`. `groups`
     has each optimizer's parameter groups, with the names of the trained parameters under "params", and `stepped` the
     numbers of the optimizers that stepped. `with_gradient` are the parameters that had a gradient, if only of zeros.
-    The digests are of the optimizers' gradient, which is good to `epsilon`, and of the weights' move.
+    The digests are of the optimizers' gradient, which is good to `epsilon`, of the weights' move, and of each buffer
+    that changed. `number` counts the steps from 1, and is 0 up to format version 4.
     """
 
     passes: list[RecordedPass]
@@ -73,10 +71,16 @@ class BatchStep:
     move_digest: Tensor
     epsilon: float
     samples: int
+    buffer_digests: dict[str, Tensor]
+    number: int
 
     @property
     def trained(self) -> list[str]:
         return [name for groups in self.groups for group in groups for name in group["params"]]
+
+    @property
+    def trained_passes(self) -> list[RecordedPass]:
+        return [one for one in self.passes if len(one.weights)]
 
 
 @stored_as("Checkpoint")
@@ -87,18 +91,3 @@ class Checkpoint:
     weights: Weights
     buffers: Weights
     states: dict[str, dict[str, Any]]
-
-
-@functools.cache
-def _signs(device: torch.device) -> Tensor:
-    """Fixed signs, from a formula, since a generator's numbers may change with torch's version."""
-    return ((torch.arange(_SIGNS, device="cpu") ** 2 * 2654435761 >> 17 & 1) * 2.0 - 1).to(device)
-
-
-def digest(tensors: Iterable[Tensor]) -> Tensor:
-    """A few sums of the elements under fixed signs. Two digests differ by about as much as the tensors do."""
-    vector = torch.cat([tensor.detach().to_dense().flatten() for tensor in tensors]).float()
-    rows, signs = F.pad(vector, (0, -len(vector) % _DIGEST_LENGTH)).view(-1, _DIGEST_LENGTH), _signs(vector.device)
-    whole = len(rows) - len(rows) % _SIGNS
-    repeated = signs @ rows[:whole].view(-1, _SIGNS, _DIGEST_LENGTH)
-    return (repeated.sum(0) + signs[: len(rows) - whole] @ rows[whole:]).cpu()

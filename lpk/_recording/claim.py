@@ -25,7 +25,7 @@ class Claim:
         self.log: StepLog | None = None
 
     def release(self, stopped: str | None = None, cut_short: str | None = None) -> None:
-        """Close the recording and let go. `stopped` says why tracking ended early, and `cut_short` why recording did."""
+        """Close the recording. `stopped` says why tracking ended early, and `cut_short` why recording did."""
         if not self._lock.is_locked:
             return
         if (log := self.log) is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lpk._errors import LPKError
+from lpk._recording.additions import Addition
 from lpk._recording.folder import END, START, STOP, UNFINISHED, own_files, single_name, single_numbers
 from lpk._recording.step_log import StepLog
 from lpk._storage import files
@@ -26,6 +27,7 @@ class RecordingReader:
     """Reads a recording. `start` is the content of its first file, and iterating gives its steps.
 
     `tracking_stopped` says why tracking ended early, and `cut_short` why later steps are lacking; else they are None.
+    `additions` are by the number of steps before each, and `start` has their first values too.
     """
 
     def __init__(self, folder: Path, device: torch.device) -> None:
@@ -54,6 +56,11 @@ class RecordingReader:
                 f"{folder / END} is missing, so the recording's length is not known. To use the {len(self)} steps that "
                 f'are there, make an empty file "{UNFINISHED}" in its place.'
             )
+        numbers = self._log.numbers_of("addition")
+        self.additions: dict[int, Addition] = {n: self._log.after_step("addition", n, device) for n in numbers}
+        for addition in self.additions.values():
+            self.start["untracked"] |= addition.weights
+            self.start["buffers"] |= addition.buffers
 
     def _compare_with(self, end: dict[str, Any]) -> None:
         """Refuse steps that are not those which the recording was closed with, unless the last file is cut short."""
@@ -64,7 +71,8 @@ class RecordingReader:
             return
         last = log.path
         if last is not None and last.name == end["file"] and last.stat().st_size < end["size"]:
-            self.cut_short = f"The recording is cut short after {len(self)} of {end['steps']} steps: {last} is truncated."
+            steps = f"{len(self)} of {end['steps']} steps"
+            self.cut_short = f"The recording is cut short after {steps}: {last} is truncated."
         elif log.steps < end["steps"]:
             raise log.missing(end["steps"])
         else:
@@ -103,7 +111,3 @@ class RecordingReader:
         if self._log.has("checkpoint", number):
             return self._log.after_step("checkpoint", number, self._device)
         return files.read(self.folder / single_name("checkpoint", number), "checkpoint", self._device)
-
-    def additions(self) -> dict[int, Any]:
-        """What the model gained in mid-run, as an `Addition` by the number of steps before it."""
-        return {n: self._log.after_step("addition", n, self._device) for n in self._log.numbers_of("addition")}

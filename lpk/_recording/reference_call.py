@@ -14,6 +14,8 @@ from lpk._gradients.tracing.interception import CallListener, listening
 from lpk._interrupts import interruptible
 from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.sandbox import ModelValues, Sandbox
+from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
+from lpk._recording.additions import LaterParts
 from lpk._recording.reader import RecordingReader
 from lpk._storage.files import PathLike
 from lpk._storage.plain import stored_as, to_plain
@@ -76,8 +78,16 @@ def opened_for(folder: PathLike, model: nn.Module, loss_fn: LossFn) -> Recording
     recording = RecordingReader(Path(folder), TrackedModel.of(model, parameters).device)
     start = recording.start
     initial = ModelValues(start["tracked"] | start["untracked"], start["buffers"])
+    for steps, addition in recording.additions.items():
+        if absent := addition.weights.keys() - parameters.keys():
+            raise LPKError(
+                f"The recorded model gained a parameter {min(absent)} after {steps} steps, and this one lacks it. Pass "
+                "a model with all the parts that training ended with."
+            )
     _require_same_parameters(parameters, initial.weights)
-    sandbox = Sandbox(TrackedModel(model, {name: parameters[name] for name in start["tracked"]}), loss_fn)
+    if recording.additions:
+        LaterParts(model := Twin(model, SMALL_TENSOR_BYTES).model, recording.additions).show_as_at(1)
+    sandbox = Sandbox(TrackedModel(model, {name: model.get_parameter(name) for name in start["tracked"]}), loss_fn)
     if start["witness"] is not None:
         sandbox.run(lambda isolated: _require_same_function(isolated, start["witness"], start["epsilon"]), initial)
     return recording

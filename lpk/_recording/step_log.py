@@ -53,7 +53,7 @@ class StepLog:
     def scan(self, most_steps: float = float("inf")) -> None:
         """Find the whole entries in the folder, by their headers alone. Refuses a file that does not follow on."""
         for first in log_numbers(self.folder):
-            if first > most_steps + 1 or first > most_steps and self.path is not None:
+            if first > most_steps:
                 return
             path = self.folder / log_name(first)
             if first > self.steps + 1:
@@ -68,7 +68,9 @@ class StepLog:
     def _scan_file(self, path: Path, most_steps: float) -> None:
         with path.open("rb") as file:
             offset, size = 0, path.stat().st_size
-            while (header := entries.header_at(file, offset)) and header.number <= most_steps:
+            while header := entries.header_at(file, offset):
+                if header.number + (header.kind == "addition") > most_steps:  # it belongs to the step after it
+                    return
                 if header.owner != self.token:
                     raise LPKError(f"{path} is of another recording than {START} beside it.")
                 if header.number != self.steps + (header.kind in _STEP_KINDS):

@@ -17,6 +17,7 @@ from lpk._path.result import RunOrigin
 from lpk._path.spill import size_of
 from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
+from lpk._recording.additions import Addition
 from lpk._recording.batch_step import BatchStep, Checkpoint
 from lpk._recording.claim import Claim, staged
 from lpk._recording.folder import END, START, STOP, UNFINISHED, log_name, own_files, single_name, single_numbers
@@ -201,6 +202,11 @@ class RecordingWriter:
         """Write training's state as the last step written left it, unless that is done."""
         if self._claim and (log := self._claim.log) and self.steps and not log.has("checkpoint", self.steps):
             log.append("checkpoint", checkpoint)
+
+    def write_addition(self, addition: Addition) -> None:
+        """Write what the model has gained since the last step written."""
+        if self._claim and self._claim.log:
+            self._claim.log.append("addition", addition)
 
     def use(self) -> ResourceUse:
         steps = self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN

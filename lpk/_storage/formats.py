@@ -47,10 +47,14 @@ RECORDS = {
     "Matrix": "values sizes",
     "Sides": "by_name",
     "Side": "values on_left rounding",
-    "BatchStep": "passes penalty scale clips groups stepped with_gradient gradient_digest move_digest epsilon samples",
-    "Pass": "batch ids weights random_state module_states in_eval numbers autocast rank",
+    "BatchStep": (
+        "passes penalty scale clips groups stepped with_gradient gradient_digest move_digest epsilon samples "
+        "buffer_digests number"
+    ),
+    "Pass": "batch ids weights random_state module_states in_eval numbers autocast rank losses",
     "Clip": "names limit order",
     "Checkpoint": "weights buffers states",
+    "Addition": "parts weights buffers",
     # A tracker's state.
     "Snapshot": "weights buffers joined",
     "Totals": "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped audits",
@@ -168,6 +172,10 @@ def _rank_2(rank: Any) -> Any:
     return rank | {"accounts": rank["accounts"] | {"probes": probes}}
 
 
+def _batch_step_4(step: Any) -> Any:
+    return step | {"passes": [one | {"losses": None} for one in step["passes"]], "buffer_digests": {}, "number": 0}
+
+
 # From each version to the next, by the kind of content. A kind that is left out did not change.
 _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
     1: {"run": partial(_with_details, _NEW_IN_2), "step": _step_1, "rank state": _rank_1},
@@ -179,5 +187,5 @@ _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
         "search": _search_2,
     },
     3: {"run": partial(_with_details, {"source": None}), "recording": lambda start: start | {"record_as": "shares"}},
-    4: {"recording": lambda start: start | {"file_per_step": True}},
+    4: {"recording": lambda start: start | {"file_per_step": True}, "batch step": _batch_step_4},
 }

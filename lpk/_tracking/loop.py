@@ -109,7 +109,7 @@ class TrackedLoop:
             return False
         with self.guarded():
             if self._batches.was_cleared(self._model):
-                self._batches = self._batches.emptied()
+                self._batches = self._batches.thrown_away()
             backward.audited = is_audited(self.accountant.totals.steps + 1)
             backward.by_token = self._batches.by_token is not None
             self.capture.clips = None if self._batches.passes is None else []
@@ -218,7 +218,9 @@ class TrackedLoop:
     def _build_record(self) -> None:
         self.capture.matcher.stepped(self._batches.batches)
         if not (updates := [update for update in self._updates if update.gradient]):
+            left = self._batches.thrown_away()
             self._end_step()
+            self._batches = left
             return
         with self.guarded(raises_mistakes=False):
             snapshot, batches = self.accountant.snapshot, self._batches

@@ -144,7 +144,7 @@ class Tracker:
                 self._recording = writer = RecordingWriter(
                     Path(record), record_as, if_recorded, engine.sandbox, origin, options.tokens, ranks
                 )
-                recorder = Recorder(writer, accountant)
+                recorder = Recorder(writer, accountant, self._model)
                 if of_batches:
                     recorder = BatchRecorder(writer, accountant, engine.sandbox, reader, ranks)
         lists = [SpillList.empty(engine.budget.shares, options.spill_dir, self._model.device) for _ in range(2)]

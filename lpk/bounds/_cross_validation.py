@@ -1,6 +1,7 @@
 """A measured generalization gap for a run without held-out data."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from torch.utils.data import DataLoader
 from lpk._data.batches import LossFn
 from lpk._data.loaders import LoaderListener
 from lpk._errors import LPKError, require_count, require_fraction
-from lpk._recording.batch_recording import BatchRecording
+from lpk._recording.rerunning.baseline import DRIFT_CAUSE, DROWNS, Baseline
+from lpk._recording.rerunning.batch_recording import BatchRecording
 from lpk._recording.stored_batch import restored
 from lpk._storage.files import PathLike
 from lpk.bounds._gap import Gap
-from lpk.bounds._training import measured_losses
+from lpk.bounds._training import measured_losses, seeded
 
 
 @torch.inference_mode(False)
@@ -48,28 +50,37 @@ def cross_validated_gap(
     measure = rerun.adopted(loss_fn if measure is None else measure)
 
     def losses() -> Tensor:
-        return measured_losses(rerun.module, measure, train, "train")
+        with seeded(0):  # so that a dataset which augments at random gives each model the same samples
+            return measured_losses(rerun.module, measure, train, "train")
 
     recording.go_to(len(recording))
-    if (count := len(trained := losses())) != recording.samples:
+    if (count := len(real := losses())) != recording.samples:
         raise LPKError(f"train has {count} samples, and the recording {recording.samples}; pass the training set.")
-    first = recording.reader.step(1).passes[0]
+    first = recording.reader.step(1).trained_passes[0]
     of_first = measured_losses(rerun.module, measure, restored(first.batch, rerun.device), "a batch")
-    _require_in_order(of_first, first.ids, trained)
+    _require_in_order(of_first, first.ids, real)
     if not 2 <= (size := round(fraction * count)) < count - 1 or folds * size > count:
         raise LPKError(
             f"{folds} folds of {size} samples cannot be left out of {count}: each needs two or more, and they must not "
             "overlap. Change fraction or folds."
         )
+    baseline = Baseline(recording, 0)
+    trained = losses()
     order, rises = torch.randperm(count, generator=torch.Generator("cpu").manual_seed(0), device="cpu"), []
     for fold in order.split(size)[:folds]:
         kept = trained.new_ones(count).index_fill_(0, fold, 0)
-        recording.retrain(kept, 0)
+        baseline.retrain(kept)
         rise = losses() - trained
         rises.append(rise[fold] - rise[kept == 1].mean())
     found = torch.cat(rises)
     if not found.isfinite().all():
         raise LPKError("A loss is NaN or infinite, so there is no gap to measure; check the model and the data.")
+    if (drift := float((trained - real).std() / found.square().mean().sqrt())) > DROWNS:
+        warnings.warn(
+            f"The reruns' drift drowns the effect: with nothing left out, a sample's measure already moves by "
+            f"{drift:.0%} of what leaving it out does. {DRIFT_CAUSE} More folds average that out.",
+            stacklevel=3,
+        )
     # Even a model that has learned nothing has a gap, from the luck of its training set; that is the second term.
     error = math.sqrt(float(found.var()) / len(found) + float(trained.var()) / count)
     value, margin = float(found.mean()), float(t.isf(delta / 2, len(found) - 1)) * error

@@ -40,6 +40,12 @@ def totals(
     row, subject, _, wording = figures_for(run, probe, part)
     (keys, members), mask = grouped(groups, len(row), "groups", "training samples"), chosen(among, len(row))
     present, sums = members[mask].unique(), row.new_zeros(len(keys)).index_add(0, members[mask], row[mask])
+    largest = int(members[mask].bincount(minlength=1).max())
+    if isinstance(run, Effects) and run.check and largest > run.check.subset_size:
+        wording["_unit"] = (
+            f"{SIGN}; unverified: the largest group has {largest} samples, and so is larger than the subsets of "
+            f"{run.check.subset_size} that verify() tried. Measure a group's effect with removal.retrain"
+        )
     return Table(keys[present.numpy()], sums[present], f"Totals for {subject}", "group", **wording)
 
 

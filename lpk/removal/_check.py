@@ -1,6 +1,8 @@
 """Whether predicted removals agree with retraining."""
 
+import math
 import textwrap
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,10 +11,12 @@ import torch
 from torch import Tensor
 
 from lpk._progress import progress_bar
+from lpk._recording.rerunning.baseline import DRIFT_CAUSE, DROWNS
 
 _RESAMPLES, _LEAST_CORRELATION = 1000, 0.5
 # Training is chaotic if so small a change of a subset's weights has this share of the effect of removing it.
 _NUDGE, _CHAOTIC = 1e-3, 0.25
+_NOTICEABLE_DRIFT = 0.01
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -21,7 +25,8 @@ class EffectsCheck:
 
     `correlation` is the probes' mean rank correlation between the two, also called the linear datamodeling score.
     `slope` is that of the retrained changes against the predicted ones. Each interval has 95% of the results from
-    resampling the subsets. `cause` is None if it passed.
+    resampling the subsets. `cause` is None if it passed. `drift` is how far an unchanged rerun ends from the real run,
+    as a share of the retrained changes, for the median probe. Each subset had `subset_size` samples.
     """
 
     passed: bool
@@ -33,6 +38,8 @@ class EffectsCheck:
     cause: str | None
     predicted: Tensor
     retrained: Tensor
+    drift: float = 0.0
+    subset_size: int = 0
 
     def __bool__(self) -> bool:
         return self.passed
@@ -45,6 +52,8 @@ class EffectsCheck:
             ("slope", self.slope, self.slope_interval),
         ):
             lines.append(f"  {name:<18}{value:.2f}  (95% interval {low:.2f} to {high:.2f})")
+        if self.drift >= _NOTICEABLE_DRIFT:
+            lines.append(f"  {'drift':<18}{self.drift:.0%} of the retrained changes")
         if self.cause:
             lines.append(textwrap.fill(f"Cause: {self.cause}", 100, initial_indent="  ", subsequent_indent="  "))
         return "\n".join(lines)
@@ -67,9 +76,17 @@ def _figures(predicted: np.ndarray, retrained: np.ndarray) -> np.ndarray:
 
 
 def checked(
-    if_removed: Tensor, subsets: list[Tensor], without: Callable[..., Tensor], later_start: int | None, progress: bool
+    if_removed: Tensor,
+    subsets: list[Tensor],
+    without: Callable[..., Tensor],
+    drifts: Tensor,
+    later_start: int | None,
+    progress: bool,
 ) -> EffectsCheck:
-    """Compare predictions for `subsets` with `without(ids, share=1)`, which retrains without that share of them."""
+    """Compare predictions for `subsets` with `without(ids, share=1)`, which retrains without that share of them.
+
+    `drifts`, shape (probes,), is the change of the measure in a rerun with nothing removed.
+    """
     predicted = torch.stack([if_removed[:, ids].sum(1) for ids in subsets])
     retrained = torch.stack([without(ids) for ids in progress_bar(progress, "retraining", subsets, unit="subset")])
     x, y = predicted.numpy(), retrained.nan_to_num(0.0, 0.0, 0.0).numpy()
@@ -79,11 +96,24 @@ def checked(
     diverged = not retrained.isfinite().all()
     passed, chaotic, cause = correlation >= _LEAST_CORRELATION and intervals[0][0] > 0 and not diverged, False, None
     later = f" Predict for the last steps alone, with a later start such as {later_start}." if later_start else ""
+
+    def share_of_effect(changes: Tensor) -> float:
+        return float((changes.abs() / retrained.square().mean(0).sqrt()).nanmedian().nan_to_num(0.0, math.inf))
+
+    drowned = None
+    if (drift := share_of_effect(drifts)) > DROWNS:
+        drowned = (
+            f"The reruns' drift drowns the effect: with nothing removed, the measure already moves by {drift:.0%} of "
+            f"what removing a subset does. {DRIFT_CAUSE}{later}"
+        )
+        warnings.warn(drowned, stacklevel=4)
     if not passed:
-        noise = float((without(subsets[0], _NUDGE).abs() / retrained.square().mean(0).sqrt()).nanmedian())
+        noise = share_of_effect(without(subsets[0], _NUDGE))
         chaotic = noise > _CHAOTIC
         if diverged:
             cause = f"Training diverges without some of the subsets.{later}"
+        elif drowned:
+            cause = drowned
         elif chaotic:
             cause = (
                 f"Training is too chaotic for any prediction: lowering a subset's weight by {_NUDGE:.1%} already moves "
@@ -93,6 +123,5 @@ def checked(
             cause = "The subsets are too few to tell the correlation from chance; verify with more."
         else:
             cause = f"The effects of single samples do not add up to that of a subset. Try a smaller fraction.{later}"
-    return EffectsCheck(
-        passed, correlation, tuple(intervals[0]), slope, tuple(intervals[1]), chaotic, cause, predicted, retrained
-    )
+    figures = correlation, tuple(intervals[0]), slope, tuple(intervals[1])
+    return EffectsCheck(passed, *figures, chaotic, cause, predicted, retrained, drift, len(subsets[0]))

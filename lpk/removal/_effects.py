@@ -16,7 +16,8 @@ from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget, require_memory
 from lpk._progress import progress_bar
-from lpk._recording.batch_recording import BatchRecording
+from lpk._recording.rerunning.baseline import Baseline
+from lpk._recording.rerunning.batch_recording import BatchRecording
 from lpk._samples.sample_set import SampleSet
 from lpk._storage.files import PathLike
 from lpk._weights import Weights
@@ -39,7 +40,7 @@ class Effects:
     if_removed: Tensor
     final: Tensor
     start: int
-    _recording: BatchRecording
+    _baseline: Baseline
     _probes: SampleSet
     _checks: list[EffectsCheck] = field(default_factory=list)
 
@@ -58,24 +59,27 @@ class Effects:
         require_fraction("fraction", fraction)
         if subsets < 4:
             raise LPKError(f"subsets={subsets} is too few for a rank correlation; pass at least 4.")
-        recording, generator = self._recording, torch.Generator("cpu").manual_seed(0)
+        recording, generator = self._baseline.recording, torch.Generator("cpu").manual_seed(0)
         steps = recording.steps(self.start, len(recording))
-        seen = {sample for _, step in steps for one in step.passes for sample in one.ids.tolist()}
+        seen = {sample for _, step in steps for one in step.trained_passes for sample in one.ids.tolist()}
         ids = torch.tensor(sorted(seen), device="cpu")
         orders = (torch.randperm(len(ids), generator=generator, device="cpu") for _ in range(subsets))
         drawn = [ids[order[: max(1, round(fraction * len(ids)))]] for order in orders]
+        recording.rerun.load(self._baseline.end)
+        unchanged = self._probes.losses()
 
         def without(ids: Tensor, share: float = 1.0) -> Tensor:
-            recording.retrain(self.if_removed.new_ones(recording.samples).index_fill_(0, ids, 1 - share), self.start)
-            return self._probes.losses() - self.final
+            self._baseline.retrain(self.if_removed.new_ones(recording.samples).index_fill_(0, ids, 1 - share))
+            return self._probes.losses() - unchanged
 
         later = self.start + 2 * (len(recording) - self.start) // 3
-        self._checks.append(checked(self.if_removed, drawn, without, later if later > self.start else None, progress))
+        drift, advised = unchanged - self.final, later if later > self.start else None
+        self._checks.append(checked(self.if_removed, drawn, without, drift, advised, progress))
         return self._checks[-1]
 
     def __repr__(self) -> str:
         probes, samples = self.if_removed.shape
-        steps = f"steps {self.start + 1} to {len(self._recording)}"
+        steps = f"steps {self.start + 1} to {len(self._baseline.recording)}"
         heading = f"Effects of removing each of {samples} samples from {steps}, on {probes} probes"
         return f"{heading}\n  if_removed: {SIGN}\n{UNVERIFIED if self.check is None else self.check}"
 
@@ -106,6 +110,7 @@ def effects(
     budget = Budget.of(memory_budget)
     recording = BatchRecording.opened(folder, model, loss_fn, optimizer, penalty, require_differentiable)
     rerun, start = recording.rerun, recording.checked_start(start)
+    baseline = Baseline(recording, start)
     recording.go_to(len(recording))
     final = rerun.checkpoint()
     trained = {name: rerun.parameters[name].requires_grad_() for name in final.weights}
@@ -123,7 +128,7 @@ def effects(
     blocks = list(spans(samples.size, each, budget.total - 2 * budget.work))
     with progress_bar(progress, "effects", total=len(blocks) * (len(recording) - start), unit="step") as bar:
         for block in blocks:
-            recording.restore(final)
+            rerun.load(final)
             sweep = Sweep(recording, *sandbox.run(partial(_gradients, probes=samples, rows=block)), budget)
             with rerun.isolated(), interruptible():
                 sweep.run(start, bar.update)
@@ -135,7 +140,7 @@ def effects(
             "Training is too chaotic for any prediction: the derivatives overflow on their way back through it. "
             f"Predict for the last steps alone, with a later start such as {start + 2 * (len(recording) - start) // 3}."
         )
-    return Effects(if_removed, measured, start, recording, samples)
+    return Effects(if_removed, measured, start, baseline, samples)
 
 
 def _gradients(model: IsolatedModel, probes: SampleSet, rows: slice) -> tuple[Weights, Weights]:

@@ -6,7 +6,7 @@ The run is gone through backward in stretches. Each is run again from its start,
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from lpk._errors import LPKError
 from lpk._gradients.forms.terms import spans
-from lpk._interrupts import uninterrupted
+from lpk._interrupts import interruptible, uninterrupted
 from lpk._memory import Budget
 from lpk._optimizers.preconditioner import Update
 from lpk._optimizers.registry import stepped_by
-from lpk._recording.batch_recording import BatchRecording, checking
 from lpk._recording.batch_step import BatchStep, RecordedPass
+from lpk._recording.rerunning.batch_recording import BatchRecording
 from lpk._torch import patches
 from lpk._weights import Weights, rounding_tolerance
 from lpk.removal._curvature import Curvature
@@ -45,7 +45,7 @@ class _HeldStep:
     updates: dict[str, tuple[Update, SecondMoment | None]]
 
 
-def _held(recording: BatchRecording, number: int, step: BatchStep) -> _HeldStep:
+def _held(recording: BatchRecording, step: BatchStep) -> _HeldStep:
     """Run `step` again, and keep what the way back through it needs."""
     rerun = recording.rerun
     trained, buffers = rerun.prepare(step), rerun.buffers()
@@ -61,8 +61,7 @@ def _held(recording: BatchRecording, number: int, step: BatchStep) -> _HeldStep:
         rerun.clip(clip)
     gradient = gradient_of(step.with_gradient)
     had_state = {id(p) for own in rerun.optimizers for p, state in own.state.items() if state}
-    with checking(number):
-        rerun.update(step, checked=True)
+    rerun.update(step)
     names, updates = {id(parameter): name for name, parameter in trained.items() if name in gradient}, {}
     before = {key: (gradient[name], weights[name]) for key, name in names.items()}
     for optimizer in (rerun.optimizers[place] for place in step.stepped):
@@ -80,14 +79,13 @@ def _latest_first(recording: BatchRecording, start: int, most_steps: int) -> Ite
         recording.go_to(first)
         checkpoints = [rerun.checkpoint()]
         for number, step in recording.steps(first, starts[-1]):
-            with checking(number):
-                rerun.step(step)
+            rerun.step(step)
             if number in starts:
                 checkpoints.append(rerun.checkpoint())
         for begin in reversed(starts):
-            recording.restore(checkpoints.pop())
+            rerun.load(checkpoints.pop())
             steps = recording.steps(begin, min(last, begin + length))
-            held = [_held(recording, number, step) for number, step in steps]
+            held = [_held(recording, step) for _, step in steps]
             while held:
                 yield held.pop()
 
@@ -131,22 +129,27 @@ class Sweep:
             buffers.append(rerun.buffers() if one.rank == following.rank else held.buffers)
         for one, own in zip(step.passes[::-1], buffers[::-1], strict=True):
             losses, observed = self._forward(one, own, step.epsilon)
-            weights = step.scale * one.weights
-            products = self._through(losses, weights, gammas, observed if one.rank == 0 else [])
+            weights = step.scale * one.weights if len(one.weights) else one.weights.new_zeros(len(one.ids))
+            with self._unfused():  # a checkpoint runs its part of the pass again
+                products = self._through(losses, weights, gammas, observed if one.rank == 0 else [])
             self.derivatives.index_add_(1, one.ids, products * weights)
         if step.penalty:
             weight = torch.tensor([step.scale * step.penalty], dtype=torch.float64, device="cpu")
             self._through(rerun.penalty(rerun.module).reshape(1), weight, gammas, [], exact=True)
 
+    @contextmanager
+    def _unfused(self) -> Iterator[None]:
+        """A block without the fused kernels, which have no second derivative."""
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in self._rerun.module.modules())
+        with uninterrupted(), patches.unfused_attention, patches.unfused_recurrence if is_recurrent else nullcontext():
+            with interruptible():
+                yield
+
     def _forward(self, one: RecordedPass, buffers: Weights, epsilon: float) -> tuple[Tensor, list[Observed]]:
-        """Run the pass `one` from these `buffers`, without the fused kernels that have no second derivative."""
+        """Run the pass `one` from these `buffers`, so that it can be differentiated twice."""
         rerun, observed = self._rerun, list[Observed]()
         rerun.set_buffers(buffers)
-        with uninterrupted(), patches.unfused_attention, ExitStack() as stack:
-            if any(isinstance(module, nn.RNNBase) for module in rerun.module.modules()):
-                stack.enter_context(patches.unfused_recurrence)
-            if self._at_statistics:
-                stack.enter_context(observing(rerun.module, observed))
+        with self._unfused(), observing(rerun.module, observed) if self._at_statistics else nullcontext():
             losses = rerun.losses(one)
         if rerun.device.type != "cpu":  # there a fused kernel draws its dropout in a way of its own
             rerun.set_buffers(buffers)

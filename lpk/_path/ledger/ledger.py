@@ -34,6 +34,11 @@ class Ledger:
         credits, rows = Credits.opened(len(initial), split, tokens), zeros(0, 2, len(initial))
         return Ledger(initial, initial, initial, credits, terms, rows, 0, [NODE_RESERVE] * blocks)
 
+    def after_jump(self, cause: str, losses: Tensor) -> "Ledger":
+        """The ledger whose last step ended at `losses` after all, for this `cause`. It writes over that step's row."""
+        amount = losses - self.current
+        return replace(self, steps=self.steps - 1).after(losses, amount, {cause: amount})
+
     def after(self, losses: Tensor, explained: Tensor, amounts: dict[str, Tensor]) -> "Ledger":
         """The ledger with a row for a step that ended at `losses`, and with the step's `amounts` in its terms."""
         predicted = self.predicted + explained

@@ -54,6 +54,15 @@ class Momenta:
                 _add(by_cause, "earlier_momentum", name, momentum)
         return Momenta(by_cause), replaced
 
+    def drifted_to(self, found: Mapping[str, Tensor | None]) -> "Momenta":
+        """The momenta with all by which they miss what the optimizer was `found` to hold as that of "drift"."""
+        by_cause = self._copy()
+        for name, momentum in found.items():
+            parts = [momenta[name] for momenta in self.by_cause.values() if name in momenta]
+            if parts and momentum is not None:
+                _add(by_cause, "drift", name, momentum - sum(parts[1:], parts[0]))
+        return Momenta(by_cause)
+
     def advanced(self, step: StepRecord, weights: Weights) -> tuple["Momenta", ByCause]:
         """The momenta after `step`, and how far each cause moved the parameters from `weights`."""
         preconditioner, by_cause, moves = step.preconditioner, self._copy(), ByCause()

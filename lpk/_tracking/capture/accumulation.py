@@ -20,6 +20,8 @@ from lpk._tracking.checks.loss_weights import LossWeights, measure_loss_weights
 from lpk._tracking.faults import LOST_ROWS
 from lpk._weights import Weights, flat_gradients
 
+_MOST_DISCARDED = 256
+
 
 def present_gradient(model: TrackedModel, copy: bool) -> Weights:
     return flat_gradients(model.parameters, [parameter.grad for parameter in model.parameters.values()], copy)
@@ -32,7 +34,8 @@ class Accumulation:
     `shares`, `weights` and `batches` have an entry for each. `by_token` has the same shares split by position, and
     `passes` what a recording of batches keeps of each; they are None if not wanted. `unclipped` is the gradient as the
     last pass left it, if it is kept. `epsilon` is the coarsest rounding met. `audit` has the parameters that failed
-    one, and is None if no batch was audited. `notes` are keys of `lpk._run.notes`.
+    one, and is None if no batch was audited. `notes` are keys of `lpk._run.notes`. `discarded` are the last passes
+    before these whose gradient was never used, which may still have moved buffers.
     """
 
     shares: SpillList[Shares]
@@ -44,10 +47,16 @@ class Accumulation:
     epsilon: float = 0.0
     audit: tuple[str, ...] | None = None
     notes: frozenset[str] = frozenset()
+    discarded: tuple[RecordedPass, ...] = ()
 
     def emptied(self) -> "Accumulation":
         by_token = None if self.by_token is None else self.by_token.emptied()
         return Accumulation(self.shares.emptied(), by_token, None if self.passes is None else ())
+
+    def thrown_away(self) -> "Accumulation":
+        """What is left once the gradient of these batches is gone unused."""
+        unused = (*self.discarded, *(one for one in self.passes or () if not isinstance(one, str)))
+        return replace(self.emptied(), discarded=unused[-_MOST_DISCARDED:])
 
     def trim(self) -> None:
         for shares in (self.shares, self.by_token):

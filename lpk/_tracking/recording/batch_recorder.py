@@ -4,24 +4,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
-from lpk._errors import LPKError, is_out_of_memory
+from lpk._errors import LPKError
 from lpk._isolation.sandbox import Sandbox
 from lpk._optimizers.reader import OptimizerReader, OptimizerUpdate
 from lpk._path.accountant import Accountant
-from lpk._path.step_record import StepRecord
+from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
-from lpk._recording.batch_step import BatchStep, Checkpoint, NotRepeatable, RecordedPass, digest
-from lpk._recording.rerun import Rerun
+from lpk._recording.batch_step import BatchStep, Checkpoint, NotRepeatable, RecordedPass
+from lpk._recording.digests import buffer_digests, digest, reshaped_or_new
 from lpk._recording.stored_optimizers import groups_of, kind_of, states_of
 from lpk._recording.writer import RecordingWriter
 from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.capture.clips import SeenClip
 from lpk._tracking.checks.gradient_check import Reconciliation
 from lpk._tracking.checks.loss_weights import LossWeights
-from lpk._tracking.faults import OBSERVE_CHANGES
 from lpk._tracking.recording.recorder import Recorder
+from lpk._tracking.recording.repeater import Repeater
 from lpk._tracking.recording.written_factors import gradient_scale, loss_weights, rounded
 from lpk._weights import Weights
 
@@ -33,6 +34,10 @@ _OTHER_LOSS = (
 )
 _OTHER_FACTOR = "The gradient was scaled or clipped, and not by torch's clip_grad_norm_ or clip_grad_value_. Use those."
 _OTHER_GRADIENT = "The gradient was not that of the samples' losses alone. Declare any regularizer as penalty=."
+_EDITED = (
+    "The optimizer does not train {}, and it changed, as a moving average of the weights does. Keep such a copy "
+    "outside the model."
+)
 # By the keys of `lpk._run.notes`.
 _NOTICED = {
     "other_loss": _OTHER_LOSS,
@@ -45,19 +50,19 @@ _NOTICED = {
 class BatchRecorder(Recorder):
     """Writes a recording of batches, in which each step is a `BatchStep`, with a checkpoint now and then.
 
-    The first step, and one in every few after it, is run again to show that it can be. If the first cannot, that is
-    raised as a mistake in use.
+    The first step, and one in every few after it, is run again to show that it can be; so is one that treats the
+    buffers as none before it did. If the first cannot be, that is raised as a mistake in use.
     """
 
     def __init__(
         self, writer: RecordingWriter, accountant: Accountant, sandbox: Sandbox, reader: OptimizerReader, ranks: Ranks
     ) -> None:
-        super().__init__(writer, accountant)
-        self._model, self._loss_fn, self._penalty = sandbox.model, sandbox.loss_fn, reader.penalty
+        super().__init__(writer, accountant, sandbox.model)
+        self._penalty, self._repeater = reader.penalty, Repeater(sandbox, reader)
         self._optimizers, self._kinds, self._ranks = reader.optimizers, list(map(kind_of, reader.optimizers)), ranks
         self._groups: dict[Optimizer, list[dict[str, Any]]] = {}  # as each optimizer had them at its last update
-        self._before: Checkpoint | None = None  # of the next step, if that is to be run again
-        self._rerun: Rerun | None = None  # kept, since a new one would take over whatever has changed in the model
+        self._before = ModelSnapshot({}, {}, {})  # the model as the step that is prepared found it
+        self._states: dict[str, dict[str, Any]] | None = None  # the optimizers' before a step that is to be run again
         self._has_repeated_a_step = False
 
     @property
@@ -74,8 +79,8 @@ class BatchRecorder(Recorder):
     def _for_start(self) -> dict[str, Any]:
         if self._has_repeated_a_step:
             return {}
-        self._before = self._checkpoint()
-        return {"optimizers": self._kinds, "states": self._before.states, "has_penalty": self._penalty is not None}
+        self._states = self._checkpoint().states
+        return {"optimizers": self._kinds, "states": self._states, "has_penalty": self._penalty is not None}
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._groups[optimizer] = groups_of(optimizer, {id(p): name for name, p in self._model.parameters.items()})
@@ -94,10 +99,15 @@ class BatchRecorder(Recorder):
         scale = gradient_scale(outcome, clips, epsilon)
         pairs = zip(batches.passes or (), batches.weights, strict=True)
         own = [self._weighted(one, measured, scale or 1.0, epsilon) for one, measured in pairs]
+        if record.changes.buffers:  # if not, those passes left no trace
+            own = [replace(one, rank=self._ranks.rank) for one in batches.discarded] + own
+        self._before = self._accountant.snapshot
         everyone, sizes = zip(*self._ranks.gather((own, record.samples)), strict=True)
         passes = [one for of_rank in everyone for one in of_rank]
         if any(update.is_partial for update in updates):
             self._prepared = LPKError(_PARTIAL_UPDATE)
+        elif record.changes.edited:
+            self._prepared = NotRepeatable(_EDITED.format(min(record.changes.edited)))
         elif reason := next((one for one in passes if isinstance(one, str)), None):
             self._prepared = NotRepeatable(reason)
         elif scale is None:
@@ -106,6 +116,7 @@ class BatchRecorder(Recorder):
             for idle in set(self._optimizers).difference(stepped):
                 self.before_update(idle)
             gradient = {name: grad for update in updates for name, grad in update.gradient.items()}
+            caches = reshaped_or_new(changed := record.changes.buffers, self._before.buffers)
             self._prepared = BatchStep(
                 passes=passes,
                 penalty=rounded(outcome.penalty_weight * scale, max(1e-4, epsilon)) / scale,
@@ -118,6 +129,8 @@ class BatchRecorder(Recorder):
                 move_digest=digest(delta[name] for name in gradient),
                 epsilon=epsilon,
                 samples=max(sizes),
+                buffer_digests=buffer_digests({name: changed[name] for name in changed if name not in caches}),
+                number=self._accountant.totals.steps + 1,
             )
 
     def _weighted(
@@ -125,39 +138,28 @@ class BatchRecorder(Recorder):
     ) -> RecordedPass | str:
         if isinstance(one, str) or not measured.same_loss(epsilon):
             return one if isinstance(one, str) else _OTHER_LOSS
-        return replace(one, weights=loss_weights(measured, scale, epsilon) / self._ranks.size, rank=self._ranks.rank)
+        weights = loss_weights(measured, scale, epsilon) / self._ranks.size
+        losses = torch.tensor(measured.losses, dtype=torch.float32, device="cpu") if measured.at_output else None
+        return replace(one, weights=weights, rank=self._ranks.rank, losses=losses)
 
     def _write(self, number: int, step: BatchStep | LPKError) -> None:
         if isinstance(step, LPKError):
             raise step
         if reason := next((reason for key, reason in _NOTICED.items() if key in self._accountant.totals.notes), None):
             raise NotRepeatable(reason)
-        if self._before is not None:
-            self._repeat(step, self._before)
-            self._before, self._has_repeated_a_step = None, True
+        before, self._before = self._before, ModelSnapshot({}, {}, {})
+        if self._addition is not None:
+            self._repeater.forget_model()
+            before = replace(before, buffers=self._addition.buffers | before.buffers)
+        self._repeater.check(step, before, self._states)
+        self._states, self._has_repeated_a_step = None, True
         self.writer.write(number, step)
         is_due = self.writer.is_checkpoint_due(3 * sum(w.nbytes for w in self._accountant.snapshot.weights.values()))
         if is_due or number % _STEPS_BETWEEN_CHECKS == 0:
-            self._before = self._checkpoint()
+            checkpoint = self._checkpoint()
+            self._states = checkpoint.states
             if is_due:
-                self.writer.write_checkpoint(self._before)
-
-    def _repeat(self, step: BatchStep, before: Checkpoint) -> None:
-        """Raise NotRepeatable unless `step`, run again from `before`, comes out as it did."""
-        if self._rerun is None:
-            self._rerun = Rerun(self._model.module, self._loss_fn, self._penalty, self._kinds, self._optimizers, step)
-        self._rerun.load(before)
-        try:
-            with self._rerun.isolated():
-                self._rerun.step(step)
-        except Exception as error:
-            if is_out_of_memory(error) or isinstance(error, NotRepeatable):
-                raise
-            what = error if isinstance(error, LPKError) else f"it raised {type(error).__name__}: {error}"
-            raise NotRepeatable(
-                f"When the step is run again, {what}. loss_fn must repeat the loop's pass from the batch alone, "
-                f"with no random numbers but torch's and no state but buffers; {OBSERVE_CHANGES}."
-            ) from error
+                self.writer.write_checkpoint(checkpoint)
 
     def close(self, stopped: str | None = None) -> None:
         """Unless tracking has `stopped` early, the last step gets a checkpoint."""

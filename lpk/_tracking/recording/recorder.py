@@ -9,8 +9,10 @@ from torch.optim import Optimizer
 
 from lpk._data.batches import Batch
 from lpk._errors import LPKError
+from lpk._isolation.model import TrackedModel
 from lpk._path.accountant import Accountant
 from lpk._path.step_record import StepRecord
+from lpk._recording.additions import Addition, Layout
 from lpk._recording.writer import RecordingWriter
 from lpk._tracking.faults import reason_for
 
@@ -21,8 +23,10 @@ class Recorder:
     For each step the loop calls `begin`, `before_update`, `prepare` and `write`, in this order.
     """
 
-    def __init__(self, writer: RecordingWriter, accountant: Accountant) -> None:
-        self.writer, self._accountant = writer, accountant
+    def __init__(self, writer: RecordingWriter, accountant: Accountant, model: TrackedModel) -> None:
+        self.writer, self._accountant, self._model = writer, accountant, model
+        self._layout: Layout | None = None  # as the last batch found it
+        self._addition: Addition | None = None  # to be written before the next step
         self._prepared: Any = None
         self._refusal: LPKError | None = None  # to be raised once the step is booked
 
@@ -36,11 +40,24 @@ class Recorder:
         return False
 
     def begin(self, batch: Batch) -> None:
-        """Write the start of the recording, if this is its first batch."""
+        """Write the start of the recording, if this is its first batch, and note what the model has gained."""
         self.writer.require_resumed()
         if self.is_recording:
             with self._ending_on_fault():
                 self.writer.begin(batch, self._accountant.snapshot, self._for_start())
+                self._follow_layout()
+
+    def _follow_layout(self) -> None:
+        if self._layout is not None:
+            if (lost := self._layout.lost_parameter()) is not None:
+                raise LPKError(
+                    f"The parameter {lost} was replaced, renamed or removed, and a recording is of one model, which "
+                    "may only gain parts. Record the two stages of training apart."
+                )
+            if (addition := self._layout.addition()) is None:
+                return
+            self._addition = addition if self._addition is None else self._addition | addition
+        self._layout = Layout(self._model.module)
 
     def _for_start(self) -> dict[str, Any]:
         """What the first file holds beside the model."""
@@ -58,7 +75,10 @@ class Recorder:
         step, self._prepared = self._prepared, None
         if self.is_recording:
             with self._ending_on_fault():
+                if self._addition is not None:
+                    self.writer.write_addition(self._addition)
                 self._write(self._accountant.totals.steps, step)
+                self._addition = None
         if (refusal := self._refusal) is not None:
             self._refusal = None
             raise refusal

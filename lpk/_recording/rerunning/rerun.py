@@ -1,6 +1,7 @@
 """Running recorded steps again, on a twin of the model and with optimizers of its own."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,28 +16,39 @@ from lpk._isolation.model import TrackedModel
 from lpk._isolation.own_work import autocast
 from lpk._isolation.randomness import set_random_state, without_drawing
 from lpk._isolation.replaced_calls import replaced_calls
+from lpk._isolation.sandbox import ModelValues
 from lpk._isolation.tripwire import refers_to_original
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
-from lpk._recording.batch_step import BatchStep, Checkpoint, Clip, NotRepeatable, RecordedPass, digest
+from lpk._recording.additions import LaterParts
+from lpk._recording.batch_step import BatchStep, Checkpoint, Clip, NotRepeatable, RecordedPass
+from lpk._recording.reader import RecordingReader
 from lpk._recording.stored_batch import restored
 from lpk._recording.stored_optimizers import rebuilt, set_groups, states_of
 from lpk._samples.cutting import blaming_loss_fn
 from lpk._torch import patches
 from lpk._torch.precision import Precision
-from lpk._weights import Weights, rounding_tolerance
+from lpk._weights import Weights
 
-# Other arithmetic may tip a ReLU, and Adam scales even a gradient that is mere rounding up to a full step.
-_GRADIENT_TOLERANCE, _MOVE_TOLERANCE = 0.02, 0.25
+# Gets a pass's batch and its ids, just before the pass.
+Announce = Callable[[Any, Tensor], None]
 
 
 class Rerun:
     """Runs recorded steps on `module`, a twin that shares only the frozen weights of `model`. Use it within `isolated`.
 
-    `kinds` and `optimizer` are as for `rebuilt`, and `first` is any step of the recording.
+    `kinds` and `optimizer` are as for `rebuilt`, and `first` is any step of the recording. What a checkpoint lacks is
+    taken from the `reader`'s start, and without one from `model`.
     """
 
     def __init__(
-        self, model: nn.Module, loss_fn: LossFn, penalty: Any, kinds: list[str], optimizer: Any, first: BatchStep
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        penalty: Any,
+        kinds: list[str],
+        optimizer: Any,
+        first: BatchStep,
+        reader: RecordingReader | None = None,
     ) -> None:
         self._twin = twin = Twin(model, SMALL_TENSOR_BYTES)
         self.module, self.loss_fn, self.penalty = twin.model, self.adopted(loss_fn), penalty and self.adopted(penalty)
@@ -47,6 +59,9 @@ class Rerun:
         self.optimizers = rebuilt(kinds, optimizer, trained)
         self._own: set[str] = set()  # the parameters that no longer share their memory
         self._states: dict[str, dict[str, Any]] = {}  # of the parameters that are in no optimizer yet
+        self._initial = ModelValues(reader.start["untracked"], reader.start["buffers"]) if reader else ModelValues()
+        self._later_parts = LaterParts(self.module, reader.additions if reader else {})
+        self._numbers = [(vars(own), _numbers_of(own)) for own in self.module.modules()]
         self.set_buffers(self._model.buffers())
 
     def adopted(self, function: Any) -> Any:
@@ -74,7 +89,7 @@ class Rerun:
 
     # The state.
 
-    def share(self, weights: Weights) -> None:
+    def _share(self, weights: Weights) -> None:
         """Take these values without a copy, until they are trained."""
         for name in weights.keys() & self.parameters.keys():
             self.parameters[name].data = weights[name].detach().to(self.parameters[name])
@@ -88,12 +103,19 @@ class Rerun:
             slots[key] = buffers.get(name, slots[key]).detach().to(slots[key].device, copy=True)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        self.share(checkpoint.weights)
+        """Go to `checkpoint`, and undo any counting that earlier passes did in the modules' attributes."""
+        self._later_parts.show_as_at(math.inf)
+        self._share(self._initial.weights | checkpoint.weights)
         self._own_copies(checkpoint.weights)
-        self.set_buffers(checkpoint.buffers)
+        self.set_buffers(self._initial.buffers | checkpoint.buffers)
+        for attributes, numbers in self._numbers:
+            attributes.update(numbers)
         self._states = map_tensors(torch.clone, checkpoint.states)
         for optimizer in self.optimizers:
             optimizer.state.clear()
+
+    def gradient(self) -> Weights:
+        return {name: p.grad.to_dense() for name, p in self.parameters.items() if p.grad is not None}
 
     def _own_copies(self, names: Any) -> None:
         for name in set(names) - self._own:
@@ -108,7 +130,8 @@ class Rerun:
     # A step.
 
     def prepare(self, step: BatchStep) -> Weights:
-        """Set the optimizers as they were, and clear the gradients. Returns the parameters that are trained."""
+        """Set the model's parts and the optimizers as they were, and clear the gradients. Returns what is trained."""
+        self._later_parts.show_as_at(step.number)
         trained = {name: self.parameters[name] for name in step.trained}
         self._own_copies(trained)
         for name, parameter in self.parameters.items():
@@ -120,8 +143,8 @@ class Rerun:
                     optimizer.state[trained[name]] = _placed(self._states.pop(name), group, self.device)
         return trained
 
-    def losses(self, one: RecordedPass, announce: Callable[[Any, Tensor], None] | None = None) -> Tensor:
-        """Run the forward pass of `one`, and return its losses. `announce` gets the batch and its ids just before."""
+    def losses(self, one: RecordedPass, announce: Announce | None = None) -> Tensor:
+        """Run the forward pass of `one`, and return its losses."""
         in_eval, data = set(one.in_eval), restored(one.batch, self.device)
         modules = dict(self.module.named_modules())
         for name, module in modules.items():
@@ -143,16 +166,23 @@ class Rerun:
         set_random_state(state or [], self.device)
         return forward(*args, **kwargs)
 
-    def backward(self, step: BatchStep, kept: Tensor | None = None, announce: Any = None) -> None:
-        """Run the passes of `step`, leaving the gradient before clipping. `kept` scales each sample's loss."""
+    def backward(self, step: BatchStep, kept: Tensor | None = None, announce: Announce | None = None) -> Tensor:
+        """Run the passes of `step`, leaving the gradient before clipping, and return the losses that were trained.
+
+        `kept` has a factor for each sample's loss.
+        """
         trained = list(self.prepare(step).values())
         first = self.buffers() if step.passes[-1].rank else {}
-        left = first
+        left, found = first, []
         for rank, passes in itertools.groupby(step.passes, lambda one: one.rank):
             if rank:  # each rank begins with the buffers of rank 0, and those are the ones that stand
                 self.set_buffers(first)
             for one in passes:
+                if not len(one.weights):
+                    self.losses(one)
+                    continue
                 losses = self.losses(one, announce)
+                found.append(losses.detach())
                 if not losses.requires_grad:
                     raise NotRepeatable("loss_fn's result does not depend on the model that it was called with.")
                 weights = (one.weights if kept is None else one.weights * kept[one.ids]).to(losses)
@@ -169,6 +199,7 @@ class Rerun:
         for parameter in trained if step.scale != 1 else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(step.scale)
+        return torch.cat(found).cpu()
 
     def clip(self, clip: Clip) -> None:
         parameters = [self.parameters[name] for name in clip.names]
@@ -177,36 +208,21 @@ class Rerun:
         else:
             nn.utils.clip_grad_norm_(parameters, clip.limit, clip.order)
 
-    def update(self, step: BatchStep, checked: bool) -> None:
-        """Step the optimizers on the clipped gradient. If `checked`, raise StepDiffers unless all is as recorded."""
-        moved = [self.parameters[name].detach() for name in step.with_gradient]
-        if checked:
-            grads = [self.parameters[name].grad for name in step.with_gradient]
-            tolerance = max(_GRADIENT_TOLERANCE, 8 * rounding_tolerance(step.epsilon))
-            _require_close("gradient", digest(g for g in grads if g is not None), step.gradient_digest, tolerance)
-            before = [weight.clone() for weight in moved]
+    def update(self, step: BatchStep) -> None:
+        """Step the optimizers on the clipped gradient."""
         for number in step.stepped:
             self.optimizers[number].step()
-        if checked:
-            moves = (weight - earlier for weight, earlier in zip(moved, before, strict=True))
-            _require_close("move of the weights", digest(moves), step.move_digest, _MOVE_TOLERANCE)
 
-    def step(self, step: BatchStep, kept: Tensor | None = None, announce: Any = None) -> None:
-        """Run a whole step. It is checked against the recorded one, unless `kept` changes it."""
-        self.backward(step, kept, announce)
+    def step(self, step: BatchStep, kept: Tensor | None = None) -> None:
+        """Run a whole step, with `kept` as for `backward`."""
+        self.backward(step, kept)
         for clip in step.clips:
             self.clip(clip)
-        self.update(step, checked=kept is None)
+        self.update(step)
 
 
-class StepDiffers(LPKError):
-    """A step came out otherwise than it was recorded. The message is the rest of a sentence."""
-
-
-def _require_close(what: str, found: Tensor, recorded: Tensor, tolerance: float) -> None:
-    difference, size = float(torch.dist(found, recorded)), float(recorded.norm())
-    if not difference <= tolerance * size:
-        raise StepDiffers(f"its {what} is {difference / (size or difference):.0%} away from the real one")
+def _numbers_of(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if type(value) in (bool, int, float)}
 
 
 def _placed(state: dict[str, Any], group: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Running a recording of batches again, and checking that it comes out as it did. Start at `baseline.py`."""

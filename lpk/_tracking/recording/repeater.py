@@ -1,0 +1,74 @@
+"""Running some steps again while training goes on, so that a recording that would not serve ends at once."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lpk import _torch
+from lpk._errors import LPKError, is_out_of_memory
+from lpk._isolation.sandbox import Sandbox
+from lpk._optimizers.reader import OptimizerReader
+from lpk._path.step_record import ModelSnapshot
+from lpk._recording.batch_step import BatchStep, Checkpoint, NotRepeatable
+from lpk._recording.rerunning.rerun import Rerun
+from lpk._recording.rerunning.step_check import StepCheck, StepDiffers
+from lpk._recording.stored_optimizers import kind_of
+from lpk._tracking.faults import OBSERVE_CHANGES
+
+# If the buffers are written to in more ways than this, a new way is no sign of anything.
+_MOST_PATTERNS = 64
+_OTHER_PASS = (
+    "loss_fn must repeat the loop's pass from the batch alone, with no random numbers but torch's and no state but "
+    f"buffers, and at the weights that the step began with; {OBSERVE_CHANGES}."
+)
+
+
+class Repeater:
+    """Runs steps again on one twin. It is kept, since a new one would take over whatever has changed in the model."""
+
+    def __init__(self, sandbox: Sandbox, reader: OptimizerReader) -> None:
+        self._sandbox, self._reader = sandbox, reader
+        self._twin: tuple[Rerun, StepCheck] | None = None
+        self._versions: dict[str, int] = {}  # of the buffers, as the last step left them
+        self._patterns: set[Any] = set()
+
+    def forget_model(self) -> None:
+        """Make a new twin for the next step, since the model has gained parts."""
+        self._twin = None
+
+    def check(self, step: BatchStep, before: ModelSnapshot, states: dict[str, dict[str, Any]] | None) -> None:
+        """Raise NotRepeatable if `step` is run again from `before`, and comes out otherwise. Call it for every step.
+
+        It is run if the optimizers' `states` are given; or else without them, if the model or its use of buffers is new.
+        """
+        if not self._has_new_pattern(step) and states is None and self._twin is not None:
+            return
+        if states is None:
+            step = replace(step, stepped=[], move_digest=torch.zeros_like(step.move_digest))
+        if self._twin is None:
+            model, optimizers = self._sandbox.model.module, self._reader.optimizers
+            kinds = list(map(kind_of, optimizers))
+            made = Rerun(model, self._sandbox.loss_fn, self._reader.penalty, kinds, optimizers, step)
+            self._twin = made, StepCheck(lambda: made)
+        rerun, check = self._twin
+        try:
+            with rerun.isolated():
+                check.require_repeatable(step, Checkpoint(before.weights, before.buffers, states or {}))
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, NotRepeatable):
+                raise
+            what = error if isinstance(error, LPKError) else f"it raised {type(error).__name__}: {error}"
+            cause = error.cause if isinstance(error, StepDiffers) else None
+            raise NotRepeatable(f"When the step is run again, {what}. {cause or _OTHER_PASS}") from error
+
+    def _has_new_pattern(self, step: BatchStep) -> bool:
+        """Whether no earlier step of as many passes has changed the same buffers, and written to each as often."""
+        buffers = self._sandbox.model.buffers()
+        earlier, self._versions = self._versions, {name: _torch.version(own) for name, own in buffers.items()}
+        writes = tuple((name, self._versions.get(name, 0) - earlier.get(name, 0)) for name in step.buffer_digests)
+        pattern = len(step.passes), writes
+        if not writes or pattern in self._patterns or len(self._patterns) >= _MOST_PATTERNS:
+            return False
+        self._patterns.add(pattern)
+        return True
