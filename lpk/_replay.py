@@ -142,7 +142,8 @@ def _tracked_again(recording: BatchRecording, probes: Any, settings: dict[str, A
     rerun, checked = recording.rerun, CheckedSteps(recording)
     rerun.prepare(recording.reader.step(1))
     settings |= {"num_samples": recording.samples, "penalty": rerun.penalty}
-    with _RerunTracker(rerun.module, rerun.optimizers, rerun.loss_fn, probes, **settings) as tracker:
+    tracker = _RerunTracker(rerun.module, rerun.optimizers, rerun.loss_fn, probes, **settings)
+    with tracker:
         steps = recording.steps(0, len(recording))
         for number, step in progress_bar(progress, "replay", steps, total=len(recording), unit="step"):
             with interruptible():

@@ -65,6 +65,12 @@ def torch_rewound(device: torch.device) -> Iterator[None]:
             generator.graphsafe_set_state(users)
 
 
+def others_state() -> tuple[object, ...]:
+    """The state of NumPy's and Python's generators, in a form that can be compared."""
+    _, keys, *place = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), *place
+
+
 @contextmanager
 def others_rewound() -> Iterator[None]:
     """A block after which NumPy's and Python's generators are as they were before."""

@@ -71,7 +71,9 @@ class Twin:
         if "_original_forward" in attributes:  # accelerate's replacement turns autocast on
             attributes["forward"] = attributes["_original_forward"]
         for name, value in attributes.items():
-            if name in _torch.REGISTRIES:
+            if name in _torch.STATE_DICT_HOOKS:  # no pass calls them, so it does not matter what they refer to
+                attributes[name] = value.copy()
+            elif name in _torch.REGISTRIES:
                 attributes[name] = self._filled(value.copy(), False) if value else type(value)()
             elif type(value) not in _IMMUTABLE:
                 attributes[name] = self._copy(value, False)

@@ -142,7 +142,7 @@ class Accountant:
             if probes is not None:
                 restarted = replace(step, preconditioner=step.preconditioner.restarted(replaced))
                 probes = probes.after(restarted, delta, moves)
-                notes += ["mismatch"] * probes.mismatched
+                notes += ["mismatch"] * probes.mismatched + ["grew"] * (probes.jumped and not step.changes.edited)
                 if step.preconditioner.carries and probes.window.is_due(momenta.by_cause.get("older_samples", ())):
                     probes, momenta = probes.with_window_turned(), momenta.aged()
         totals = before.totals.after(step.summary).noting(*notes)

@@ -25,7 +25,7 @@ from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet
-from lpk._weights import Weights
+from lpk._weights import Weights, rounding_tolerance
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class ProbeAccounts:
     kernel: PathKernel | None
     window: MomentumWindow
     mismatched: bool = False  # whether the gradient has been seen not to be the loss's derivative
+    jumped: bool = False  # whether parameters that joined or were edited in the last step changed the losses
 
     @staticmethod
     def opened(probes: SampleSet, start: ModelValues, options: LedgerOptions, ranks: Ranks) -> "ProbeAccounts":
@@ -87,7 +88,8 @@ class ProbeAccounts:
         amounts = dict(zip(others, map(torch.cat, zip(*by_block, strict=True)), strict=True))
         explained = integral.movement - amounts.get("unattributed", 0.0) + integral.jumps.get("buffers", 0.0)
         amounts |= {cause: jump + amounts.get(cause, 0.0) for cause, jump in integral.jumps.items()}
-        ledger = self.ledger.after(integral.end.losses(), explained, amounts | {"quadrature": integral.error})
+        losses, jump = integral.end.losses(), integral.jumps.get("unattributed")
+        ledger = self.ledger.after(losses, explained, amounts | {"quadrature": integral.error})
 
         waiting = WaitingStep(step.preconditioner, step.factors, len(integral.means), integral.means, step.shares)
         window, credits = self.window, ledger.credits
@@ -103,6 +105,7 @@ class ProbeAccounts:
             kernel=self.kernel and self.kernel.after(integral.nodes, step.preconditioner),
             window=window,
             mismatched=integral.mismatched,
+            jumped=jump is not None and bool(jump.norm() > rounding_tolerance(self.probes.epsilon) * losses.norm()),
         )
 
     def after_drift(self, real: ModelSnapshot) -> "ProbeAccounts":

@@ -19,11 +19,8 @@ def _signs(device: torch.device) -> Tensor:
 
 
 def _sums(vector: Tensor) -> Tensor:
-    rows, signs = (
-        F.pad(vector.float(), (0, -len(vector) % DIGEST_LENGTH)).view(-1, DIGEST_LENGTH),
-        _signs(vector.device),
-    )
-    whole = len(rows) - len(rows) % _SIGNS
+    rows = F.pad(vector.float(), (0, -len(vector) % DIGEST_LENGTH)).view(-1, DIGEST_LENGTH)
+    signs, whole = _signs(vector.device), len(rows) - len(rows) % _SIGNS
     repeated = signs @ rows[:whole].view(-1, _SIGNS, DIGEST_LENGTH)
     return repeated.sum(0) + signs[: len(rows) - whole] @ rows[whole:]
 

@@ -27,6 +27,10 @@ CAUSES = {
         "between steps, a second optimizer that was not passed in a list with the first, or an optimizer subclass "
         "with a rule of its own (see register_update_rule)"
     ),
+    "grew": (
+        "the model gained a part that changed the probes' loss at a stroke, which is no sample's doing. Let a new part "
+        "begin by changing nothing, as LoRA does, or track the two stages apart"
+    ),
     "mismatch": (
         "the probes' loss changed in a way that its gradient does not show, even over short stretches of a step, so "
         "lpk stopped refining for it. Either the gradient is not the loss's derivative (a detach(), as of DoRA's "

@@ -133,6 +133,7 @@ BatchNorm: Any = nn.BatchNorm1d.__base__
 LossModule: Any = nn.MSELoss.__base__
 # The attributes in which every module keeps its parameters, buffers, children and hooks.
 REGISTRIES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
+STATE_DICT_HOOKS = frozenset(name for name in REGISTRIES if "state_dict" in name)
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:

@@ -75,7 +75,7 @@ class Curvature:
                 raise
             raise LPKError(
                 f"Predicting removals needs the model's second derivatives, and autograd has none here ({error}). "
-                "Replace that layer, or use removal.retrain."
+                "Replace that layer or loss, or use removal.retrain."
             ) from error
         return torch.stack([own for own, _ in found]), [*map(torch.stack, zip(*(own for _, own in found), strict=True))]
 

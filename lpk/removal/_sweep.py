@@ -141,9 +141,9 @@ class Sweep:
     def _unfused(self) -> Iterator[None]:
         """A block without the fused kernels, which have no second derivative."""
         is_recurrent = any(isinstance(module, nn.RNNBase) for module in self._rerun.module.modules())
-        with uninterrupted(), patches.unfused_attention, patches.unfused_recurrence if is_recurrent else nullcontext():
-            with interruptible():
-                yield
+        recurrence = patches.unfused_recurrence if is_recurrent else nullcontext()
+        with uninterrupted(), patches.unfused_attention, recurrence, interruptible():
+            yield
 
     def _forward(self, one: RecordedPass, buffers: Weights, epsilon: float) -> tuple[Tensor, list[Observed]]:
         """Run the pass `one` from these `buffers`, so that it can be differentiated twice."""

@@ -27,7 +27,7 @@ class CheckedSteps:
 
     def __init__(self, recording: BatchRecording) -> None:
         self._recording, self._rerun = recording, recording.rerun
-        self._check = StepCheck(recording.new_rerun)
+        self._check = StepCheck(recording.new_rerun())
         self._real: Checkpoint | None = None  # training's state after the last step, if the recording has it
         self._drift_at_checkpoint = 0.0
         self._drift_since = torch.zeros((), device="cpu")  # a digest of what the steps since then have added

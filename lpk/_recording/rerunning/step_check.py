@@ -6,15 +6,13 @@ turn the last bit into a large difference, and then a nudge does the same.
 """
 
 import math
-import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from lpk._errors import LPKError
-from lpk._isolation.randomness import without_drawing
+from lpk._isolation.randomness import others_state, without_drawing
 from lpk._recording.batch_step import BatchStep, Checkpoint
 from lpk._recording.rerunning.outcome import GRADIENT, MOVE, Outcome
 from lpk._recording.rerunning.rerun import Rerun
@@ -34,7 +32,7 @@ _MARGIN = 4
 # and is likely one to which the step is sensitive.
 _AT_RANDOM, _ALONG_GRADIENT = 100, 10
 
-_FOREIGN_RANDOMNESS = (
+FOREIGN_RANDOMNESS = (
     "The pass draws from NumPy's or Python's generator, which is not recorded; use no random numbers but torch's."
 )
 _UNSTEADY = (
@@ -60,19 +58,20 @@ class StepDiffers(LPKError):
 
 
 class StepCheck:
-    """Compares steps with their records. `spare` makes a `Rerun` for trials. Use it within a rerun's `isolated`.
+    """Compares steps with their records. `spare` is for trials. Use it within a rerun's `isolated`.
 
-    `drift` is in each method how far the weights `before` the step are from the real ones.
+    `drift` is in each method how far the weights `before` the step are from the real ones. `draws_elsewhere` says
+    that a trial has drawn from NumPy's or Python's generator.
     """
 
-    def __init__(self, spare: Callable[[], Rerun]) -> None:
-        self._make_spare, self._spare = spare, list[Rerun]()
+    def __init__(self, spare: Rerun) -> None:
+        self._spare, self.draws_elsewhere = spare, False
         self._largest_gradient = 0.0
         self._allowed_by_drift: dict[str, float] = {}  # drift hardly shrinks, so what it was seen to do stays allowed
 
     def require_repeatable(self, step: BatchStep, before: Checkpoint, drift: float = 0.0) -> None:
         """Run `step` on the spare twin, and raise StepDiffers unless it comes out as it was recorded."""
-        self.require_as_recorded(step, before, self._trial(step, before)[0], drift)
+        self.require_as_recorded(step, before, self._trial(step, before), drift)
 
     def require_as_recorded(self, step: BatchStep, before: Checkpoint, found: Outcome, drift: float) -> None:
         """Raise StepDiffers unless rounding explains what is between the `found` outcome of `step` and its record."""
@@ -83,8 +82,7 @@ class StepCheck:
         allowed = self._allowed_by_drift if drift else {}
         if not (beyond := _beyond(differences, tolerances, allowed)):
             return
-        trials = [self._trial(step, before) for _ in range(_REPEATS)]
-        repeats, draws = [outcome for outcome, _ in trials], any(draws for _, draws in trials)
+        repeats = [self._trial(step, before) for _ in range(_REPEATS)]
         if is_steady := self._are_alike(found, repeats, step):
             for responses in self._responses(step, before, repeats, drift):
                 allowed |= {key: max(allowed.get(key, 0), _MARGIN * responses[key]) for key in beyond}
@@ -94,23 +92,21 @@ class StepCheck:
         if (of_loss := found.loss_difference(recorded)) > _tolerance(step) and beyond[0] == GRADIENT:
             how += f", and its loss {_percent(of_loss)}"
         cause = None if beyond[0] == GRADIENT else _OTHER_UPDATE if beyond[0] == MOVE else _MOVED_BUFFER
-        if not is_steady or draws and cause is None:
-            cause = _FOREIGN_RANDOMNESS if draws else _UNSTEADY
+        if not is_steady or self.draws_elsewhere and cause is None:
+            cause = FOREIGN_RANDOMNESS if self.draws_elsewhere else _UNSTEADY
         raise StepDiffers(how, cause)
 
     def _differences(self, one: Outcome, other: Outcome) -> dict[str, float]:
         """Relative differences. A gradient or a buffer that has all but vanished is a remainder of larger numbers."""
         return one.differences(other, 16 * _DIGEST_EPSILON * self._largest_gradient, 16 * _DIGEST_EPSILON)
 
-    def _trial(self, step: BatchStep, before: Checkpoint) -> tuple[Outcome, bool]:
-        """The outcome on the spare twin, and whether it drew from NumPy or Python. Each trial draws the same there."""
-        if not self._spare:
-            self._spare.append(self._make_spare())
-        [spare] = self._spare
-        spare.load(before)
-        with without_drawing(spare.device):
-            states = _foreign_states()
-            return Outcome.of(spare, step), _foreign_states() != states
+    def _trial(self, step: BatchStep, before: Checkpoint) -> Outcome:
+        """The outcome on the spare twin. All trials draw the same numbers from NumPy and Python."""
+        self._spare.load(before)
+        with without_drawing(self._spare.device):
+            state, outcome = others_state(), Outcome.of(self._spare, step)
+            self.draws_elsewhere |= others_state() != state
+        return outcome
 
     def _are_alike(self, first: Outcome, others: list[Outcome], step: BatchStep) -> bool:
         """Whether runs of `step` from one state differ by rounding alone. In some of them, a ReLU may tip."""
@@ -124,8 +120,8 @@ class StepCheck:
         """How much the outcome changes if the step is only repeated, and then if its weights are nudged."""
         plain = repeats[0]
         yield from (self._differences(other, plain) for other in repeats[1:])
-        for weights in _nudged(before.weights, self._spare[0].gradient(), step.epsilon, drift):
-            nudged, again = (self._trial(step, replace(before, weights=weights))[0] for _ in range(2))
+        for weights in _nudged(before.weights, self._spare.gradient(), step.epsilon, drift):
+            nudged, again = (self._trial(step, replace(before, weights=weights)) for _ in range(2))
             responses = self._differences(nudged, plain)
             if self._are_alike(nudged, [again], step) or drift and responses[GRADIENT] > 1 / _MARGIN:
                 yield responses
@@ -161,11 +157,6 @@ def _nudged(weights: Weights, gradient: Weights, epsilon: float, drift: float) -
             nudges[name] = noise * (relative * weight.abs() + at_random) + along * gradient.get(name, 0.0)
         for sign in (1, -1):
             yield {name: weight + sign * nudges[name] for name, weight in weights.items()}
-
-
-def _foreign_states() -> tuple[object, ...]:
-    _, keys, *place = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), *place
 
 
 def _percent(share: float) -> str:

@@ -1,6 +1,7 @@
 """Getting ready for a batch that the loop may train on, when `watch` yields it or `observe` names it."""
 
 import functools
+import weakref
 
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.faults import rows_do_not_fit
 from lpk._tracking.loop import TrackedLoop
 from lpk._tracking.model_changes import copies
+from lpk._tracking.phases import Phase
 from lpk._tracking.unwrapping import optimized_parameters
 
 
@@ -25,6 +27,7 @@ class Announcer:
     def __init__(self, loop: TrackedLoop) -> None:
         self._loop, self._capture, self._matcher = loop, loop.capture, loop.capture.matcher
         self._engine, self._model, self._accountant = loop.engine, loop.engine.model, loop.accountant
+        self._capture.before_forward = weakref.WeakMethod(self._prepare_again)
 
     def fetching(self, first: bool) -> None:
         """A watched loader is about to load a batch, the `first` of a pass or not. Capture would only slow that."""
@@ -67,6 +70,14 @@ class Announcer:
             self._matcher.fetched(batch, fetched.data)
             self._take_precedence(batch)
 
+    def _prepare_again(self) -> None:
+        """Check the batches that wait once more, if the loop has unfrozen or added parameters since it got them."""
+        if self._loop.phase is Phase.GATHERING and self._has_new_parameters():
+            with uninterrupted():
+                for batch in self._matcher.waiting():
+                    if (again := self._prepared(FetchedBatch(batch.batch.data, batch.ids))) is not None:
+                        batch.choices = again.choices
+
     def _take_precedence(self, batch: TrainingBatch) -> None:
         """Keep a tracker that was left open from taking `batch` for its own, and lpk's step hooks behind new ones."""
         self._loop.has_successor = False
@@ -100,12 +111,16 @@ class Announcer:
         if (device := next(iter(tracked.values())).device) != self._model.device:
             raise LPKError(f"The model moved from {self._model.device} to {device}; move it before making the Tracker.")
         self._loop.watcher.resume()
-        known, optimizers = set(map(id, tracked.values())), self._loop.reader.optimizers
-        if any(p.requires_grad and id(p) not in known for own in optimizers for p in parameters_of(own)):
-            found = optimized_parameters(self._model.module, optimizers)
+        if self._has_new_parameters():
+            known = set(map(id, tracked.values()))
+            found = optimized_parameters(self._model.module, self._loop.reader.optimizers)
             joining = {name: parameter for name, parameter in found.items() if id(parameter) not in known}
             self._accountant.join(joining, copies(joining))
         self._capture.follow_parameters()
+
+    def _has_new_parameters(self) -> bool:
+        known, optimizers = set(map(id, self._model.parameters.values())), self._loop.reader.optimizers
+        return any(id(p) not in known and p.requires_grad for own in optimizers for p in parameters_of(own))
 
     def _checked(self, fetched: FetchedBatch) -> TrainingBatch:
         """Run the self-check if the batch calls for it. A mistake of the user's is kept in the result, not raised."""

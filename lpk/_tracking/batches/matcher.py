@@ -117,6 +117,11 @@ class BatchMatcher:
     def is_waiting_for(self, ids: Tensor) -> bool:
         return any(batch is not None and torch.equal(batch.ids, ids) for batch in (self.current, self._latest))
 
+    def waiting(self) -> list[TrainingBatch]:
+        """The batches that a pass may yet belong to."""
+        found = (self.current, self._latest, *(mark.batch for mark in list(self.marks.values())))
+        return list(dict.fromkeys(own for batch in found if batch for own in (batch, batch.whole) if own))
+
     def iteration_began(self) -> None:
         """A new pass over a loader begins. A batch that the last one left unused waits no longer, if it is gone."""
         if self._unmatched == 1 and not any(mark.batch is self._latest for mark in list(self.marks.values())):

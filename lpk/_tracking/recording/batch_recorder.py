@@ -21,6 +21,7 @@ from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.capture.clips import SeenClip
 from lpk._tracking.checks.gradient_check import Reconciliation
 from lpk._tracking.checks.loss_weights import LossWeights
+from lpk._tracking.recording.diagnosis import cause_in_loss_fn
 from lpk._tracking.recording.recorder import Recorder
 from lpk._tracking.recording.repeater import Repeater
 from lpk._tracking.recording.written_factors import gradient_scale, loss_weights, rounded
@@ -42,7 +43,10 @@ _EDITED = (
 _NOTICED = {
     "other_loss": _OTHER_LOSS,
     **dict.fromkeys(("gradient", "rows", "coupled", "after_mean"), _OTHER_GRADIENT),
-    "update": "The weights moved by something other than the optimizer's update. Leave them to the optimizer.",
+    "update": (
+        "The weights moved by something other than the optimizer's update. Leave them to the optimizer, and keep a "
+        "moving average of them outside the model."
+    ),
     "momentum": "The optimizer's state was cleared or replaced between steps.",
 }
 
@@ -58,7 +62,7 @@ class BatchRecorder(Recorder):
         self, writer: RecordingWriter, accountant: Accountant, sandbox: Sandbox, reader: OptimizerReader, ranks: Ranks
     ) -> None:
         super().__init__(writer, accountant, sandbox.model)
-        self._penalty, self._repeater = reader.penalty, Repeater(sandbox, reader)
+        self._sandbox, self._penalty, self._repeater = sandbox, reader.penalty, Repeater(sandbox, reader)
         self._optimizers, self._kinds, self._ranks = reader.optimizers, list(map(kind_of, reader.optimizers)), ranks
         self._groups: dict[Optimizer, list[dict[str, Any]]] = {}  # as each optimizer had them at its last update
         self._before = ModelSnapshot({}, {}, {})  # the model as the step that is prepared found it
@@ -109,7 +113,9 @@ class BatchRecorder(Recorder):
         elif record.changes.edited:
             self._prepared = NotRepeatable(_EDITED.format(min(record.changes.edited)))
         elif reason := next((one for one in passes if isinstance(one, str)), None):
-            self._prepared = NotRepeatable(reason)
+            self._prepared = NotRepeatable(self._cause_in_loss_fn(batches) or reason)
+        elif "gradient" in record.summary.notes and (cause := self._cause_in_loss_fn(batches)):
+            self._prepared = NotRepeatable(cause)
         elif scale is None:
             self._prepared = NotRepeatable(_OTHER_GRADIENT if "unattributed" in outcome.gradients else _OTHER_FACTOR)
         else:
@@ -132,6 +138,9 @@ class BatchRecorder(Recorder):
                 buffer_digests=buffer_digests({name: changed[name] for name in changed if name not in caches}),
                 number=self._accountant.totals.steps + 1,
             )
+
+    def _cause_in_loss_fn(self, batches: Accumulation) -> str | None:
+        return cause_in_loss_fn(self._sandbox, batches.batches[-1].batch) if self.is_recording else None
 
     def _weighted(
         self, one: RecordedPass | str, measured: LossWeights, scale: float, epsilon: float

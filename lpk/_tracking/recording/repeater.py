@@ -40,9 +40,11 @@ class Repeater:
     def check(self, step: BatchStep, before: ModelSnapshot, states: dict[str, dict[str, Any]] | None) -> None:
         """Raise NotRepeatable if `step` is run again from `before`, and comes out otherwise. Call it for every step.
 
-        It is run if the optimizers' `states` are given; or else without them, if the model or its use of buffers is new.
+        It is run if the optimizers' `states` are given. It is run without the optimizers if the model or its use of
+        buffers is new, or if the model draws random numbers that are not recorded and may matter only now and then.
         """
-        if not self._has_new_pattern(step) and states is None and self._twin is not None:
+        is_doubtful = self._has_new_pattern(step) or self._twin is None or self._twin[1].draws_elsewhere
+        if states is None and not is_doubtful:
             return
         if states is None:
             step = replace(step, stepped=[], move_digest=torch.zeros_like(step.move_digest))
@@ -50,7 +52,7 @@ class Repeater:
             model, optimizers = self._sandbox.model.module, self._reader.optimizers
             kinds = list(map(kind_of, optimizers))
             made = Rerun(model, self._sandbox.loss_fn, self._reader.penalty, kinds, optimizers, step)
-            self._twin = made, StepCheck(lambda: made)
+            self._twin = made, StepCheck(made)
         rerun, check = self._twin
         try:
             with rerun.isolated():
