@@ -12,7 +12,7 @@ import torch
 from lpk._data.batches import Batch
 from lpk._errors import LPKError, require_choice
 from lpk._isolation.sandbox import ModelValues, Sandbox
-from lpk._memory import ResourceUse, require_disk
+from lpk._memory import ResourceUse, format_bytes, require_disk
 from lpk._path.result import RunOrigin
 from lpk._path.spill import size_of
 from lpk._path.step_record import ModelSnapshot, StepRecord
@@ -29,6 +29,8 @@ from lpk._storage import files
 # Between two checkpoints of a recording of batches.
 _FEWEST_STEPS, _MOST_STEPS = 16, 512
 _STEPS_IF_UNKNOWN = 100
+# Batches are expected to take no more room than their data set, so a smaller growth is told than for shares.
+_WORTH_TELLING = 2**24
 # The writers of this process, by folder.
 _WRITERS: "weakref.WeakValueDictionary[Path, RecordingWriter]" = weakref.WeakValueDictionary()
 
@@ -54,7 +56,7 @@ class RecordingWriter:
         self._sandbox, self._origin, self._tokens, self._ranks = sandbox, origin, tokens, ranks
         self._claim: Claim | None = None
         self.steps, self._begun, self.taken_over, self.steps_expected = 0, False, False, 1
-        self._step_bytes = 0
+        self._step_bytes = self._checkpoint_bytes_per_step = 0
         self._require_replayable()
         refusal, self.token = ranks.first((self._claim_folder() if ranks.rank == 0 else None, uuid.uuid4().hex))
         if refusal is not None:
@@ -196,6 +198,7 @@ class RecordingWriter:
     def is_checkpoint_due(self, size: int) -> bool:
         """Whether to write one of about `size` bytes now. Within limits, they take no more space than the steps."""
         interval = min(max(size // max(1, self._step_bytes), _FEWEST_STEPS), _MOST_STEPS)
+        self._checkpoint_bytes_per_step = size // interval
         return self._claim is not None and self.steps % interval == 0
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -208,11 +211,24 @@ class RecordingWriter:
         if self._claim and self._claim.log:
             self._claim.log.append("addition", addition)
 
+    @property
+    def _steps_foreseen(self) -> int:
+        return self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN
+
     def use(self) -> ResourceUse:
-        steps = self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN
-        what = f"every {steps} steps of the recording"
+        """The disk that an epoch takes, estimated from the first step."""
+        what, each = f"every {self._steps_foreseen} steps of the recording", self._step_bytes
         remedy = 'pass record_as="batches"' if self._record_as == "shares" else "record a shorter run"
-        return ResourceUse(what, remedy, disk=self._step_bytes * steps)
+        return ResourceUse(what, remedy, disk=(each + self._checkpoint_bytes_per_step) * self._steps_foreseen)
+
+    def growth_warning(self) -> str | None:
+        """How fast a recording of batches grows, if that is worth telling."""
+        if self._record_as == "shares" or (size := self.use().disk) < _WORTH_TELLING:
+            return None
+        return (
+            f"The recording in {self._folder} will grow by about {format_bytes(size)} every {self._steps_foreseen} "
+            "steps. It holds each batch as it was trained, anew in every epoch, and checkpoints."
+        )
 
     def close(self, stopped: str | None = None, cut_short: str | None = None) -> None:
         """Let go of the folder. `stopped` says why tracking ended early, and `cut_short` why recording did."""

@@ -88,9 +88,9 @@ class StepCheck:
                 allowed |= {key: max(allowed.get(key, 0), _MARGIN * responses[key]) for key in beyond}
                 if not (beyond := _beyond(differences, tolerances, allowed)):
                     return
-        how = f"its {beyond[0]} is {_percent(differences[beyond[0]])} away from the real one"
+        how = f"its {beyond[0]} is {_how_far(differences[beyond[0]])}"
         if (of_loss := found.loss_difference(recorded)) > _tolerance(step) and beyond[0] == GRADIENT:
-            how += f", and its loss {_percent(of_loss)}"
+            how += f", and its loss is {_percent(of_loss)} off"
         cause = None if beyond[0] == GRADIENT else _OTHER_UPDATE if beyond[0] == MOVE else _MOVED_BUFFER
         if not is_steady or self.draws_elsewhere and cause is None:
             cause = FOREIGN_RANDOMNESS if self.draws_elsewhere else _UNSTEADY
@@ -159,5 +159,9 @@ def _nudged(weights: Weights, gradient: Weights, epsilon: float, drift: float) -
             yield {name: weight + sign * nudges[name] for name, weight in weights.items()}
 
 
+def _how_far(share: float) -> str:
+    return "not finite, here or in training" if math.isinf(share) else f"{_percent(share)} away from the real one"
+
+
 def _percent(share: float) -> str:
-    return "infinitely far" if math.isinf(share) else f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
