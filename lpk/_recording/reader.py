@@ -82,13 +82,9 @@ class RecordingReader:
         if (steps := self._log.intact_steps()) < len(self):
             self._log = StepLog(self.folder, self._log.token, self._log.earlier)
             self._log.scan(steps)
-        if reason := (self.folder / UNFINISHED).read_text("utf-8", "replace"):
-            self.cut_short = f"The recording is cut short. {reason}"
-        else:
-            self.cut_short = (
-                f"The recording is cut short after {steps} steps: the disk failed or ran out of space, the process "
-                "was killed, or the tracker is not closed yet."
-            )
+        written = (self.folder / UNFINISHED).read_text("utf-8", "replace").split(" steps: ", 1)[-1]
+        reason = written or "the disk failed or ran out of space, the process was killed, or the tracker is still open."
+        self.cut_short = f"The recording is cut short after {steps} steps: {reason}"
 
     def __len__(self) -> int:
         return self._log.steps

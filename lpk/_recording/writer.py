@@ -12,7 +12,7 @@ import torch
 from lpk._data.batches import Batch
 from lpk._errors import LPKError, require_choice
 from lpk._isolation.sandbox import ModelValues, Sandbox
-from lpk._memory import ResourceUse, format_bytes, require_disk
+from lpk._memory import ResourceUse, require_disk
 from lpk._path.result import RunOrigin
 from lpk._path.spill import size_of
 from lpk._path.step_record import ModelSnapshot, StepRecord
@@ -29,8 +29,6 @@ from lpk._storage import files
 # Between two checkpoints of a recording of batches.
 _FEWEST_STEPS, _MOST_STEPS = 16, 512
 _STEPS_IF_UNKNOWN = 100
-# Batches are expected to take no more room than their data set, so a smaller growth is told than for shares.
-_WORTH_TELLING = 2**24
 # The writers of this process, by folder.
 _WRITERS: "weakref.WeakValueDictionary[Path, RecordingWriter]" = weakref.WeakValueDictionary()
 
@@ -212,23 +210,15 @@ class RecordingWriter:
             self._claim.log.append("addition", addition)
 
     @property
-    def _steps_foreseen(self) -> int:
-        return self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN
+    def bytes_per_step(self) -> int:
+        """The disk that a step takes with its part of a checkpoint, estimated from the first."""
+        return self._step_bytes + self._checkpoint_bytes_per_step
 
     def use(self) -> ResourceUse:
-        """The disk that an epoch takes, estimated from the first step."""
-        what, each = f"every {self._steps_foreseen} steps of the recording", self._step_bytes
+        steps = self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN
+        what = f"every {steps} steps of the recording"
         remedy = 'pass record_as="batches"' if self._record_as == "shares" else "record a shorter run"
-        return ResourceUse(what, remedy, disk=(each + self._checkpoint_bytes_per_step) * self._steps_foreseen)
-
-    def growth_warning(self) -> str | None:
-        """How fast a recording of batches grows, if that is worth telling."""
-        if self._record_as == "shares" or (size := self.use().disk) < _WORTH_TELLING:
-            return None
-        return (
-            f"The recording in {self._folder} will grow by about {format_bytes(size)} every {self._steps_foreseen} "
-            "steps. It holds each batch as it was trained, anew in every epoch, and checkpoints."
-        )
+        return ResourceUse(what, remedy, disk=self.bytes_per_step * steps)
 
     def close(self, stopped: str | None = None, cut_short: str | None = None) -> None:
         """Let go of the folder. `stopped` says why tracking ended early, and `cut_short` why recording did."""

@@ -251,9 +251,8 @@ class TrackedLoop:
             warnings.warn(faults.OTHER_LOSS, stacklevel=2)
         if not self._knows_footprint and self.is_tracking:
             self._knows_footprint = True
-            writer = self.recorder.writer if self.recorder else None
-            uses = self.accountant.uses() + ([writer.use()] if writer else [])
-            if self._ranks.rank == 0 and (warning := footprint_warning(uses) or writer and writer.growth_warning()):
+            uses = self.accountant.uses() + ([self.recorder.writer.use()] if self.recorder else [])
+            if self._ranks.rank == 0 and (warning := footprint_warning(uses)):
                 warnings.warn(warning, stacklevel=2)
 
     def _end_step(self) -> None:

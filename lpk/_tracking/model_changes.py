@@ -61,7 +61,7 @@ class ModelWatcher:
     def _new_buffers(self, known: Weights) -> Weights:
         """Copies of the buffers that differ from those `known`. With several ranks, those of rank 0 stand for all."""
         buffers = self._model.buffers() if self._whole else {}
-        changed = {name: buffers[name].detach().clone() for name in _differing(buffers, known)}
+        changed = {name: buffers[name].detach().clone() for name in differing(buffers, known)}
         return self._ranks.first(changed, self._model.device) if buffers else changed
 
     def _edited(self, now: Signatures) -> list[str]:
@@ -77,11 +77,12 @@ class ModelWatcher:
     def has_changed(self, snapshot: ModelSnapshot) -> bool:
         """Whether the model differs from the `snapshot` of its last step."""
         buffers = self._model.buffers() if self._whole and self._ranks.rank == 0 else {}
-        changed = self._edited(self._signatures()) or _differing(self._model.parameters, snapshot.weights)
-        return bool(changed or _differing(buffers, snapshot.buffers))
+        changed = self._edited(self._signatures()) or differing(self._model.parameters, snapshot.weights)
+        return bool(changed or differing(buffers, snapshot.buffers))
 
 
-def _differing(tensors: Mapping[str, Tensor], known: Weights) -> list[str]:
+def differing(tensors: Mapping[str, Tensor], known: Weights) -> list[str]:
+    """The names of the `tensors` that are not equal to those `known`."""
     alike = [name for name, tensor in tensors.items() if name in known and tensor.shape == known[name].shape]
     answers = [_equal(tensors[name].detach().to(known[name].device), known[name]) for name in alike]
     same = dict(zip(alike, torch.stack(answers).tolist() if alike else [], strict=True))  # one transfer

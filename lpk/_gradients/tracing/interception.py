@@ -30,6 +30,9 @@ class CallListener:
     def enter_module(self, module: nn.Module, frame: FrameType) -> None:
         """A module is about to run in `frame`, with gradients on."""
 
+    def skip_module(self, module: nn.Module) -> None:
+        """A module is about to run without gradients, and nothing inside it will be seen."""
+
     def wakes_for(self, module: nn.Module, args: Any) -> bool:
         """Whether the thread that calls `module` is the one to listen to, after `Interceptor.wait`."""
         return False
@@ -109,6 +112,8 @@ class Interceptor(ListeningMode):
             listener.enter_module(module, _torch.caller_frame())
         else:  # Any mode turns off the fused inference paths of attention, and gets into what `jit.trace` records.
             self.pause(_torch.caller_frame())
+            if not torch.jit.is_tracing():
+                listener.skip_module(module)
 
     def _after_module(self, module: nn.Module, args: Any, *kwargs_and_output: Any) -> None:
         if torch.compiler.is_compiling() or (listener := self._listener()) is None:

@@ -27,7 +27,7 @@ class Announcer:
     def __init__(self, loop: TrackedLoop) -> None:
         self._loop, self._capture, self._matcher = loop, loop.capture, loop.capture.matcher
         self._engine, self._model, self._accountant = loop.engine, loop.engine.model, loop.accountant
-        self._capture.before_forward = weakref.WeakMethod(self._prepare_again)
+        self._capture.before_forward = weakref.WeakMethod(self._before_forward)
 
     def fetching(self, first: bool) -> None:
         """A watched loader is about to load a batch, the `first` of a pass or not. Capture would only slow that."""
@@ -70,9 +70,11 @@ class Announcer:
             self._matcher.fetched(batch, fetched.data)
             self._take_precedence(batch)
 
-    def _prepare_again(self) -> None:
-        """Check the batches that wait once more, if the loop has unfrozen or added parameters since it got them."""
-        if self._loop.phase is Phase.GATHERING and self._has_new_parameters():
+    def _before_forward(self, may_train: bool) -> None:
+        """Tell the recorder, and check the batches that wait once more if the loop has gained parameters since."""
+        if self._loop.recorder is not None:
+            self._loop.recorder.before_forward()
+        if may_train and self._loop.phase is Phase.GATHERING and self._has_new_parameters():
             with uninterrupted():
                 for batch in self._matcher.waiting():
                     if (again := self._prepared(FetchedBatch(batch.batch.data, batch.ids))) is not None:

@@ -85,7 +85,7 @@ class Capture(CallTracer):
     `unknown` are the outputs that the self-check had not seen, and `training_when_unknown` the modules that were in
     training mode then. `unwrapped` says that the model ran inside a wrapper other than `wrapper`, and `scales_the_mean`
     that a parameter has been applied to the loss after the mean over the batch. `clips` is a list if clipping is noted.
-    `before_forward` is a weak reference to what is called as a forward pass begins.
+    `before_forward` is a weak reference to what is called as a forward pass begins, with whether it has gradients.
     """
 
     def __init__(self, sandbox: Sandbox, wrapper: nn.Module, owner: Owner) -> None:
@@ -97,7 +97,7 @@ class Capture(CallTracer):
         self.unwrapped = self.scales_the_mean = False
         self.running: BackwardPass | None = None
         self.clips: list[SeenClip] | None = None
-        self.before_forward: Callable[[], Callable[[], None] | None] = lambda: None
+        self.before_forward: Callable[[], Callable[[bool], None] | None] = lambda: None
         self._wrapper, self._owner, self._numbers = wrapper, owner, itertools.count()
         self._parameters: list[int] = []
         self._names: dict[int, str] = {}
@@ -189,14 +189,21 @@ class Capture(CallTracer):
             self._end_abandoned_forward()
             if self.matcher.arrivals:
                 self._take_arrivals()
-            if not self._modules and self.running is None and (listener := self.before_forward()):
-                self._safely(listener)
+            self._announce_forward(may_train=True)
             known = self._names[id(module)] in self._known_modules
             first_known = known and all(running.random_state is None for running in self._modules)
             state = random_state(self.model.device) if first_known else None
             self._modules.append(_RunningModule(module, frame, len(self._returned), state))
         elif isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             self.unwrapped |= module.module is self.model.module and module is not self._wrapper
+
+    def skip_module(self, module: nn.Module) -> None:
+        if id(module) in self._names:
+            self._announce_forward(may_train=False)
+
+    def _announce_forward(self, may_train: bool) -> None:
+        if not self._modules and self.running is None and (listener := self.before_forward()):
+            self._safely(listener, may_train)
 
     def _end_abandoned_forward(self) -> None:
         """Forget the modules that Ctrl-C has ended without a word from torch."""

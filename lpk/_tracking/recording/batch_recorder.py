@@ -1,5 +1,6 @@
 """Making and writing the steps of a recording of batches from what the loop was seen to do."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from lpk._errors import LPKError
 from lpk._isolation.sandbox import Sandbox
+from lpk._memory import format_bytes
 from lpk._optimizers.reader import OptimizerReader, OptimizerUpdate
 from lpk._path.accountant import Accountant
 from lpk._path.step_record import ModelSnapshot, StepRecord
@@ -28,6 +30,8 @@ from lpk._tracking.recording.written_factors import gradient_scale, loss_weights
 from lpk._weights import Weights
 
 _STEPS_BETWEEN_CHECKS = 32
+# People expect batches to take no more room than their data set, so their growth is told from this size on.
+_WORTH_TELLING = 2**24
 _PARTIAL_UPDATE = "The next step was interrupted after the optimizer had updated only some of the weights."
 _OTHER_LOSS = (
     "The loop trains another loss than loss_fn, as under label smoothing or mixup. Make loss_fn the loss that is "
@@ -67,7 +71,7 @@ class BatchRecorder(Recorder):
         self._groups: dict[Optimizer, list[dict[str, Any]]] = {}  # as each optimizer had them at its last update
         self._before = ModelSnapshot({}, {}, {})  # the model as the step that is prepared found it
         self._states: dict[str, dict[str, Any]] | None = None  # the optimizers' before a step that is to be run again
-        self._has_repeated_a_step = False
+        self._has_repeated_a_step, self._owes_growth = False, ranks.rank == 0
 
     @property
     def keeps_final_model(self) -> bool:
@@ -85,6 +89,10 @@ class BatchRecorder(Recorder):
             return {}
         self._states = self._checkpoint().states
         return {"optimizers": self._kinds, "states": self._states, "has_penalty": self._penalty is not None}
+
+    def before_forward(self) -> None:
+        if self.is_recording:
+            self._repeater.before_forward(self._accountant.snapshot)
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._groups[optimizer] = groups_of(optimizer, {id(p): name for name, p in self._model.parameters.items()})
@@ -150,6 +158,18 @@ class BatchRecorder(Recorder):
         weights = loss_weights(measured, scale, epsilon) / self._ranks.size
         losses = torch.tensor(measured.losses, dtype=torch.float32, device="cpu") if measured.at_output else None
         return replace(one, weights=weights, rank=self._ranks.rank, losses=losses)
+
+    def write(self) -> None:
+        """Also tells how fast the recording grows, once an epoch, or else the steps so far, are seen to be large."""
+        super().write()
+        steps = max(self.writer.steps_expected, self.writer.steps)
+        if self._owes_growth and self.is_recording and (size := steps * self.writer.bytes_per_step) >= _WORTH_TELLING:
+            self._owes_growth = False
+            warnings.warn(
+                f"The recording will grow by about {format_bytes(size)} every {steps} steps. It holds each batch as "
+                "it was trained, anew in every epoch, and checkpoints.",
+                stacklevel=2,
+            )
 
     def _write(self, number: int, step: BatchStep | LPKError) -> None:
         if isinstance(step, LPKError):

@@ -20,7 +20,7 @@ from lpk._tracking.faults import reason_for
 class Recorder:
     """Writes a recording of shares, in which each step is its `StepRecord`. Every rank must make the same calls.
 
-    For each step the loop calls `begin`, `before_update`, `prepare` and `write`, in this order.
+    For each step the loop calls `begin`, `before_forward`, `before_update`, `prepare` and `write`, in this order.
     """
 
     def __init__(self, writer: RecordingWriter, accountant: Accountant, model: TrackedModel) -> None:
@@ -62,6 +62,9 @@ class Recorder:
     def _for_start(self) -> dict[str, Any]:
         """What the first file holds beside the model."""
         return {}
+
+    def before_forward(self) -> None:
+        """Note what the recording needs of a forward pass that is about to run, whether it is trained on or not."""
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Note what the recording needs of an optimizer that is about to step."""

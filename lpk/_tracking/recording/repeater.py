@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from lpk import _torch
 from lpk._errors import LPKError, is_out_of_memory
+from lpk._isolation.own_work import own_work
 from lpk._isolation.sandbox import Sandbox
 from lpk._optimizers.reader import OptimizerReader
 from lpk._path.step_record import ModelSnapshot
@@ -15,8 +15,9 @@ from lpk._recording.rerunning.rerun import Rerun
 from lpk._recording.rerunning.step_check import StepCheck, StepDiffers
 from lpk._recording.stored_optimizers import kind_of
 from lpk._tracking.faults import OBSERVE_CHANGES
+from lpk._tracking.model_changes import differing
 
-# If the buffers are written to in more ways than this, a new way is no sign of anything.
+# If steps treat the buffers in more ways than this, a new way is no sign of anything.
 _MOST_PATTERNS = 64
 _OTHER_PASS = (
     "loss_fn must repeat the loop's pass from the batch alone, with no random numbers but torch's and no state but "
@@ -30,12 +31,19 @@ class Repeater:
     def __init__(self, sandbox: Sandbox, reader: OptimizerReader) -> None:
         self._sandbox, self._reader = sandbox, reader
         self._twin: tuple[Rerun, StepCheck] | None = None
-        self._versions: dict[str, int] = {}  # of the buffers, as the last step left them
+        self._forwards, self._moved_before = 0, False  # of the step under way
         self._patterns: set[Any] = set()
 
     def forget_model(self) -> None:
         """Make a new twin for the next step, since the model has gained parts."""
         self._twin = None
+
+    def before_forward(self, last: ModelSnapshot) -> None:
+        """Count a forward pass. At a step's first, note whether the buffers have moved since the `last` step."""
+        if not self._forwards and last.buffers:
+            with own_work(self._sandbox.model.device):
+                self._moved_before = bool(differing(self._sandbox.model.buffers(), last.buffers))
+        self._forwards += 1
 
     def check(self, step: BatchStep, before: ModelSnapshot, states: dict[str, dict[str, Any]] | None) -> None:
         """Raise NotRepeatable if `step` is run again from `before`, and comes out otherwise. Call it for every step.
@@ -65,12 +73,10 @@ class Repeater:
             raise NotRepeatable(f"When the step is run again, {what}. {cause or _OTHER_PASS}") from error
 
     def _has_new_pattern(self, step: BatchStep) -> bool:
-        """Whether no earlier step of as many passes has changed the same buffers, and written to each as often."""
-        buffers = self._sandbox.model.buffers()
-        earlier, self._versions = self._versions, {name: _torch.version(own) for name, own in buffers.items()}
-        writes = tuple((name, self._versions.get(name, 0) - earlier.get(name, 0)) for name in step.buffer_digests)
-        pattern = len(step.passes), writes
-        if not writes or pattern in self._patterns or len(self._patterns) >= _MOST_PATTERNS:
+        """Whether `step` changed buffers, and no earlier step changed the same ones by as many passes."""
+        pattern = len(step.passes), self._forwards, self._moved_before, tuple(step.buffer_digests)
+        self._forwards, self._moved_before = 0, False
+        if not step.buffer_digests or pattern in self._patterns or len(self._patterns) >= _MOST_PATTERNS:
             return False
         self._patterns.add(pattern)
         return True
