@@ -40,7 +40,6 @@ def test_two_ranks_match_one_process(tmp_path):
     torch.testing.assert_close(
         lpk.replay(tmp_path / "batches", model, cross_entropy, probes).contributions, run.contributions
     )
-    next(iter(sorted((tmp_path / "batches").glob("checkpoint-*"), reverse=True))).unlink()
     again = lpk.removal.retrain(tmp_path / "batches", model, cross_entropy)
     torch.testing.assert_close(again.state_dict(), torch.load(tmp_path / "trained"))
     windows = zip(*(torch.load(tmp_path / f"windows-{rank}") for rank in (0, 1)), strict=True)

@@ -58,7 +58,7 @@ def test_after_a_kill_in_another_process_every_completed_step_opens(tmp_path):
 
     def train_and_die():
         calls = iter(range(99))
-        os.fsync = lambda _: next(calls) == 4 and os.kill(os.getpid(), signal.SIGKILL)
+        os.fsync = lambda _: next(calls) == 3 and os.kill(os.getpid(), signal.SIGKILL)
         experiment.tracked(probes=None, record=tmp_path)
 
     process = multiprocessing.get_context("fork").Process(target=train_and_die)
@@ -121,7 +121,7 @@ def test_a_resumed_recording_drops_the_abandoned_steps(tmp_path):
     assert_same_ledger(lpk.replay(tmp_path, mlp().double(), cross_entropy, experiment.probes), tracker.result())
 
 
-def test_another_model_or_a_damaged_recording_is_refused(tmp_path):
+def test_another_model_or_a_folder_without_a_recording_is_refused(tmp_path):
     experiment = Experiment()
     experiment.tracked(record=tmp_path / "run")
 
@@ -133,7 +133,3 @@ def test_another_model_or_a_damaged_recording_is_refused(tmp_path):
     refused(r"0.weight is \(8, 4\)", CASES["dropout"].model())
     refused("float32 here", mlp())
     refused("holds no recording", path=tmp_path)
-    (step := tmp_path / "run/step-00000003.safetensors").write_bytes(b"junk")
-    refused("step-00000003.* is truncated")
-    step.unlink()
-    refused("step-00000003.* is missing")

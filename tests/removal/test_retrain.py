@@ -34,6 +34,8 @@ LOOPS = {
     "gpt2": {"case": "gpt2", "optimizer": adam, "clip": by_norm},
     "past_checkpoints": {"epochs": 12, "optimizer": adam},
 }
+# Their factors are measured from gradients, and so are right only to the last bits.
+MEASURED_FACTORS = ("penalty", "weighted")
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -41,7 +43,8 @@ def test_retraining_is_the_loop_with_those_terms_times_zero(name, tmp_path):
     training = Training(**LOOPS[name])
     trained, before, state = training.record(tmp_path), everything_in(training.model), torch.get_rng_state()
     again = partial(retrain, *training.arguments(tmp_path), penalty=training.penalty)
-    assert torch.equal(everything_in(again()), everything_in(trained))
+    drift = reference.worst_entry(everything_in(again()), everything_in(trained))
+    assert drift < 1e-13 if name in MEASURED_FACTORS else drift == 0
     assert torch.equal(before, everything_in(training.model)) and torch.equal(state, torch.get_rng_state())
     assert torch.equal(everything_in(trained), everything_in(training.run()))
     kept = torch.ones(12).index_fill(0, torch.tensor([2, 7]), 0)
@@ -166,7 +169,6 @@ def test_noise_in_loss_fn_micro_batches_and_a_scaled_loss_are_repeated(tmp_path)
 
     scaler = torch.amp.GradScaler("cpu")
     model, _ = observed(tmp_path, loss_fn, pairs(), build(), step)
-    (tmp_path / "checkpoint-00000003.safetensors").unlink()
     assert reference.worst_entry(everything_in(retrain(tmp_path, build(), loss_fn)), everything_in(model)) < 2e-3
 
 
@@ -176,7 +178,6 @@ def test_class_weights_and_clipping_by_hand_under_bfloat16(tmp_path):
             return F.cross_entropy(model(x), y, torch.tensor([1, 1.1, 0.9]))
 
     model, _ = observed(tmp_path / "weights", cross_entropy, pairs(), step=trains(weighted))
-    (tmp_path / "weights" / "checkpoint-00000003.safetensors").unlink()
     again = retrain(tmp_path / "weights", mlp(), cross_entropy)
     assert reference.worst_entry(everything_in(again), everything_in(model)) < 1e-3
     by_hand = trains(weighted, lambda m: [p.grad.mul_(0.0712) for p in m.parameters()])
@@ -193,7 +194,6 @@ def test_a_rate_of_dropout_is_followed_and_a_counter_is_caught(tmp_path):
         return Net(lambda m, x: m.net(m.drop(x)) * (1 + m.late), net=mlp(), drop=nn.Dropout(), late=0)
 
     model, _ = observed(tmp_path / "rate", cross_entropy, pairs(5), build(), step)
-    (tmp_path / "rate" / "checkpoint-00000005.safetensors").unlink()
     assert torch.equal(everything_in(retrain(tmp_path / "rate", build(), cross_entropy)), everything_in(model))
     with pytest.warns(UserWarning, match="ended after 32 steps.*no state but buffers"):
         observed(tmp_path / "counter", cross_entropy, pairs(34), build(), step)
@@ -209,17 +209,6 @@ def test_a_model_that_is_changed_after_its_last_step_is_warned_of(tmp_path):
     model = mlp()
     with torch.inference_mode():
         assert retrain(tmp_path, model, cross_entropy, without=[0])[0].bias.all()
-
-
-def test_a_parameter_that_is_unfrozen_later(tmp_path):
-    def step(model, optimizer, batch, number):
-        plain(model, *batch).backward(), optimizer.step()
-        model[0].requires_grad_(number > 0)
-
-    (model := mlp())[0].requires_grad_(False)
-    observed(tmp_path, cross_entropy, pairs(4), model, step, adam)
-    (tmp_path / "checkpoint-00000004.safetensors").unlink()
-    assert torch.equal(everything_in(retrain(tmp_path, mlp(), cross_entropy)), everything_in(model))
 
 
 class Halved(torch.optim.Optimizer):

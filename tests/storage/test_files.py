@@ -86,7 +86,7 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(tmp_path):
         return lpk.replay(tmp_path, mlp().double(), cross_entropy, experiment.probes, progress=False)
 
     readers = {"run": lambda: lpk.load(tmp_path / "run"), "start.safetensors": replayed}
-    for name, read in (readers | {"step-00000001.safetensors": replayed}).items():
+    for name, read in (readers | {"steps-00000001.lpk": replayed}).items():
         content, expected, refused = (tmp_path / name).read_bytes(), read(), 0
         for bit in random.Random(0).sample(range(8 * len(content)), 60):
             damaged = bytearray(content)

@@ -1,5 +1,6 @@
 """The files that earlier releases wrote still open."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -79,3 +80,33 @@ def test_batches_muon_and_newer_terms_of_every_format_open(folder):
         replayed, run = lpk.replay(folder / name, model, loss_fn, PROBES), lpk.load(folder / name / "run.safetensors")
         torch.testing.assert_close((replayed.contributions, replayed.other), (run.contributions, run.other))
     torch.testing.assert_close(loss_fn(lpk.removal.retrain(folder / name, model, loss_fn), PROBES), run.final_loss)
+
+
+@pytest.mark.parametrize("folder", FORMATS[4:], ids=lambda folder: folder.name)
+def test_a_model_that_grew_opens_in_every_format(folder):
+    model = Net(lambda m, x: m.net(x) + (m.adapter(x) if m.adapter else 0), net=mlp(), adapter=torch.nn.Linear(4, 3))
+    replayed = lpk.replay(folder / "grown", model.double(), without_ids(cross_entropy), PROBES)
+    torch.testing.assert_close(replayed.contributions, lpk.load(folder / "grown" / "run.safetensors").contributions)
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_recording_of_every_format_is_resumed(folder, tmp_path):
+    state, model = torch.load(folder / "state.pt", weights_only=True), mlp().double()
+    options = {"record": shutil.copytree(folder / "recording", tmp_path / "own"), "if_recorded": "resume"}
+    for steps in (5, 4):  # the second time, what the first added is an abandoned course
+        optimizer = torch.optim.AdamW(model.parameters())
+        with lpk.Tracker(model, optimizer, cross_entropy, PROBES, quadrature="trapezoid", **options) as tracker:
+            tracker.load_state_dict(state)
+            for _ in range(3, steps):
+                tracker.observe(PROBES, range(3))
+                optimizer.zero_grad(), cross_entropy(model, PROBES).mean().backward(), optimizer.step()
+        replayed = lpk.replay(options["record"], model, cross_entropy, PROBES, quadrature="trapezoid")
+        assert len(replayed.history.time) == steps and replayed.stopped is None
+        torch.testing.assert_close(replayed.contributions, tracker.result().contributions)
+
+
+@pytest.mark.parametrize("name", ["step-00000002.safetensors", "step-00000003.safetensors"])
+def test_a_step_that_is_missing_from_a_file_for_each_is_named(name, tmp_path):
+    (shutil.copytree(FORMATS[3] / "batches", tmp_path / "own") / name).unlink()
+    with pytest.raises(lpk.LPKError, match=f"{name} is missing"):
+        lpk.removal.retrain(tmp_path / "own", mlp().double(), without_ids(cross_entropy))
