@@ -14,7 +14,7 @@ import lpk
 from lpk.removal import effects, retrain
 from tests import reference
 from tests.comparing import assert_same
-from tests.models import Net, floats
+from tests.models import Net, floats, mlp
 from tests.removal.loops import everything_in
 from tests.removal.scripts import GONE, Script
 from tests.removal.test_departures import Departing
@@ -112,7 +112,8 @@ def test_a_rerun_that_rounds_otherwise_is_compared_with_a_rerun(tmp_path):
         logits = model(batch[0])
         return (logits.logsumexp(1) - logits.gather(1, batch[1][:, None])[:, 0]) * (batch[0][:, 0] < 0)
 
-    script = Script(optimizer=partial(torch.optim.Adam, lr=0.05), loss_fn=loss_fn, dtype=torch.float32, steps=20)
+    # Adam scales the rounding that a bias in front of BatchNorm has for a gradient up to whole steps.
+    script = Script(partial(mlp, partial(nn.BatchNorm1d, 6)), optimizer=adam, loss_fn=loss_fn, dtype=torch.float32)
     script.probes = -script.probes[0].abs(), script.probes[1]
     arguments, idle = script.record(tmp_path).arguments(rounded_otherwise), script.data[0][:, 0] >= 0
     with warnings.catch_warnings():
@@ -121,7 +122,7 @@ def test_a_rerun_that_rounds_otherwise_is_compared_with_a_rerun(tmp_path):
         check = effects(*arguments, script.probes).verify(subsets=8)
     assert torch.equal(whole, rest) and not torch.equal(whole, everything_in(script.trained))
     unaffected = ~check.predicted.any(1)
-    assert unaffected.any() and not check.retrained[unaffected].any()
+    assert check.drift > 0 and unaffected.any() and not check.retrained[unaffected].any()
 
 
 @pytest.mark.parametrize(("depth", "step"), [(1, 7), (20, 17)])
