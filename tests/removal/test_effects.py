@@ -150,6 +150,9 @@ def test_verify_passes_a_stable_run_and_tables_say_what_they_show(tmp_path):
     assert influence.helpful(found, 2).keys[0] == row.argmax() and "would be higher; verified" in str(harmful)
     assert list(harmful.to_pandas()) == ["sample", "if_removed"]
     torch.testing.assert_close(influence.totals(found, torch.arange(64) % 2, 2).contributions, row.view(-1, 2).sum(0))
+    halves, singles = (" ".join(str(influence.totals(found, torch.arange(64) % n)).split()) for n in (2, 64))
+    assert "unverified: the largest group has 32 samples" in halves and "removal.retrain" in halves
+    assert "; verified" in singles and "; verified" not in halves
     without = removal.retrain(*training.arguments(tmp_path), without=harmful.keys)
     assert training.loss_fn(without, training.probes)[2] < found.final[2]
 
@@ -185,3 +188,19 @@ def test_the_cross_validated_gap_is_the_held_out_gap(tmp_path):
         lpk.bounds.cross_validated_gap(tmp_path, model, cross_entropy, [part.flip(0) for part in train[:]])
     with pytest.raises(lpk.LPKError, match="must not overlap"):
         lpk.bounds.cross_validated_gap(tmp_path, model, cross_entropy, train, folds=11)
+
+
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.1 * torch.randn(x.shape), y
+
+
+def test_the_cross_validated_gap_of_a_dataset_that_augments_at_random(tmp_path):
+    x, y = torch.randn(60, 30), torch.randint(3, (60,))
+    optimizer, loader = SGD((model := nn.Linear(30, 3)).parameters(), 0.5), DataLoader(Augmented(x, y), 20)
+    with lpk.Tracker(model, optimizer, cross_entropy, record=tmp_path, record_as="batches") as tracker:
+        for batch in (batch for _ in range(5) for batch in tracker.watch(loader)):
+            optimizer.zero_grad(), cross_entropy(model, batch).mean().backward(), optimizer.step()
+    gap = partial(lpk.bounds.cross_validated_gap, tmp_path, model, cross_entropy, folds=5)
+    assert gap(loader) == gap(loader.dataset) and gap(loader).value == pytest.approx(gap((x, y)).value, rel=0.1)
