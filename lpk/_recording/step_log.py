@@ -22,12 +22,14 @@ class StepLog:
     """The entries of the recording `token` in `folder`, after the `earlier` steps that have files of their own.
 
     A step is numbered from 1, and any other entry by the step before it. `steps` counts the earlier ones too. The last
-    entry has the checksum `link`, and ends after `size` bytes of the file `path`, which is None before any.
+    entry has the checksum `link`, and ends after `size` bytes of the file `path`, which is None before any. The last
+    step's content has the checksum `of_last_step`.
     """
 
     def __init__(self, folder: Path, token: str, earlier: int = 0) -> None:
         self.folder, self.token, self.earlier = folder, token, earlier
         self.steps, self.link, self.size = earlier, 0, 0
+        self.of_last_step: int | None = None
         self._first_steps: list[int] = []  # of each file
         self._offsets, self._links = array("Q"), array("L")  # of each step
         self._between: dict[tuple[str, int], tuple[Path, int, int]] = {}
@@ -44,6 +46,7 @@ class StepLog:
         if header.kind in _STEP_KINDS:
             self._offsets.append(self.size)
             self._links.append(header.link)
+            self.of_last_step = header.checksum
         else:
             self._between[header.kind, header.number] = path, self.size, header.link
         self.steps, self.link, self.size = header.number, header.link, self.size + header.entry_bytes

@@ -3,6 +3,7 @@
 import gc
 import uuid
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ class RecordingWriter:
         self._claim: Claim | None = None
         self.steps, self._begun, self.taken_over, self.steps_expected = 0, False, False, 1
         self._step_bytes = self._checkpoint_bytes_per_step = 0
+        self._of_last_step: int | None = None
         self._require_replayable()
         refusal, self.token = ranks.first((self._claim_folder() if ranks.rank == 0 else None, uuid.uuid4().hex))
         if refusal is not None:
@@ -90,9 +92,13 @@ class RecordingWriter:
         _WRITERS[folder] = self
         return None
 
-    def resume(self, token: str | None, steps: int) -> None:
+    def bookmark(self) -> tuple[str, int | None]:
+        """What a tracker's state keeps to `resume` with: the token and the last step's checksum. All ranks must ask."""
+        return self.token, self._ranks.first(self._of_last_step)
+
+    def resume(self, bookmark: Sequence[Any] | None, steps: int) -> None:
         """Go on after `steps`. Any later steps are of a course that training has abandoned."""
-        folder = self._folder
+        folder, (token, of_last_step) = self._folder, bookmark or (None, None)
         start = files.read(folder / START, "recording") if (folder / START).exists() else {}
         if token is None or start.get("token") != token:
             raise LPKError(f"{folder} does not hold the recording that this state was saved with.")
@@ -102,7 +108,12 @@ class RecordingWriter:
         log.scan(steps)
         if log.intact_steps() < steps:
             raise LPKError(f"{folder} lacks some of the {steps} steps of this state, so it cannot be continued.")
-        self.token, self.steps, self._begun = token, steps, True
+        if of_last_step not in (None, log.of_last_step):
+            raise LPKError(
+                f"Step {steps} in {folder} is not this state's: training was resumed from an earlier state since, and "
+                "took another course. Resume from a state of that course, or record elsewhere."
+            )
+        self.token, self.steps, self._begun, self._of_last_step = token, steps, True, log.of_last_step
         if self._claim is not None:
             (folder / UNFINISHED).write_bytes(b"")
             for name in (END, STOP):
@@ -185,13 +196,13 @@ class RecordingWriter:
         if number == 1:
             what = f"Recording the first {self.steps_expected} steps"
             require_disk(self._step_bytes * self.steps_expected, self._folder, what, "Record elsewhere.")
-        if self._claim.log is None:
+        if (log := self._claim.log) is None:
             log = StepLog(self._folder, self.token)
             log.append(kind, step, staged(self._folder / log_name(1)))
             self._publish(log)
         else:
-            self._claim.log.append(kind, step)
-        self.steps = number
+            log.append(kind, step)
+        self.steps, self._of_last_step = number, log.of_last_step
 
     def is_checkpoint_due(self, size: int) -> bool:
         """Whether to write one of about `size` bytes now. Within limits, they take no more space than the steps."""

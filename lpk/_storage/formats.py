@@ -187,5 +187,9 @@ _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
         "search": _search_2,
     },
     3: {"run": partial(_with_details, {"source": None}), "recording": lambda start: start | {"record_as": "shares"}},
-    4: {"recording": lambda start: start | {"file_per_step": True}, "batch step": _batch_step_4},
+    4: {
+        "recording": lambda start: start | {"file_per_step": True},
+        "batch step": _batch_step_4,
+        "rank state": lambda rank: rank | {"recording": rank["recording"] and [rank["recording"], None]},
+    },
 }

@@ -189,7 +189,8 @@ class Tracker:
             self._warned_of_size = True
             warnings.warn(_LARGE_STATE.format(format_bytes(size * self._ranks.size)), stacklevel=2)
         with own_work(self._model.device), interruptible():
-            own = {"accounts": self._accountant.state(exact), "recording": self._recording and self._recording.token}
+            bookmark = self._recording and self._recording.bookmark()
+            own = {"accounts": self._accountant.state(exact), "recording": bookmark}
             return tracker_state.packed(self._settings, self._ranks.gather(own))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

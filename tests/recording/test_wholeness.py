@@ -9,9 +9,10 @@ import torch
 import lpk
 from lpk._recording import step_log
 from lpk.removal import retrain
-from tests.models import floats
+from tests.models import floats, mlp
 from tests.removal.loops import everything_in
 from tests.removal.scripts import Script
+from tests.training import sgd
 
 STEPS = 7
 
@@ -71,23 +72,29 @@ def test_swapped_and_stray_files_are_named(script):
         replayed(script)
 
 
-def test_a_file_from_a_course_that_was_abandoned_is_named(tmp_path, monkeypatch):
+def test_a_file_or_a_state_of_a_course_that_was_abandoned_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(step_log, "_FILE_BYTES", 1)
-    script, saved = Script(), None
-    model = script.model()
-    optimizer, options = script.optimizer(model.parameters()), {"record": tmp_path, "if_recorded": "resume"}
-    for course in range(2):
-        with lpk.Tracker(model, optimizer, script.loss_fn, **options) as tracker:
-            if saved:
-                tracker.load_state_dict(saved)
-            for _ in range(3 - course):
+    model, loss_fn, last = mlp().double(), Script.loss_fn, tmp_path / "steps-00000003.lpk"
+
+    def states_of_steps(steps, state=None):
+        optimizer, states = sgd(model.parameters()), []
+        with lpk.Tracker(model, optimizer, loss_fn, record=tmp_path, if_recorded="resume") as tracker:
+            if state:
+                tracker.load_state_dict(state)
+            for _ in range(steps):
                 tracker.observe(batch := floats(4)(4), range(4))
-                optimizer.zero_grad(), script.loss_fn(model, batch).mean().backward(), optimizer.step()
-                saved = saved or tracker.state_dict()
-        abandoned = (last := tmp_path / "steps-00000003.lpk").read_bytes() if course == 0 else abandoned  # noqa: F821
+                optimizer.zero_grad(), loss_fn(model, batch).mean().backward(), optimizer.step()
+                states.append(tracker.state_dict())
+        return states
+
+    (first, second, _), abandoned = states_of_steps(3), last.read_bytes()
+    states_of_steps(2, first)
+    with pytest.raises(lpk.LPKError, match="Step 2 in .* is not this state's"):
+        states_of_steps(1, second)
+    assert len(lpk.replay(tmp_path, model, loss_fn, floats(4)(2)).history.time) == 3
     last.write_bytes(abandoned)
     with pytest.raises(lpk.LPKError, match="steps-00000003.lpk does not follow .*another course"):
-        lpk.replay(tmp_path, model, script.loss_fn, script.probes)
+        lpk.replay(tmp_path, model, loss_fn, floats(4)(2))
 
 
 def test_a_last_file_that_is_cut_anywhere_serves_its_whole_steps(script):
