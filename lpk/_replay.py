@@ -1,5 +1,6 @@
 """The ledger of a recorded run, for probes chosen after training."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +25,7 @@ from lpk._ranks import Ranks
 from lpk._recording.additions import LaterParts
 from lpk._recording.reader import RecordingReader
 from lpk._recording.reference_call import opened_for
+from lpk._recording.rerunning.baseline import DRIFT_CAUSE
 from lpk._recording.rerunning.batch_recording import BatchRecording
 from lpk._recording.rerunning.checked_steps import CheckedSteps
 from lpk._run.figures import details_of
@@ -34,6 +36,7 @@ from lpk._weights import Weights
 
 # Weights that are this close to a checkpoint's differ by the rounding of float64, which is not worth an entry.
 _NO_DRIFT = 1e-12
+_NOTICEABLE_DRIFT = 0.1
 
 
 @torch.inference_mode(False)
@@ -69,7 +72,7 @@ def replay(
     if reader.start["record_as"] == "shares":
         model = Twin(model, SMALL_TENSOR_BYTES).model if reader.additions else model
         parameters, later_parts = Weights(model.named_parameters()), LaterParts(model, reader.additions)
-        later_parts.show_as_at(1)
+        later_parts.show_as_at(0)
         engine = Engine.of(model, loss_fn, memory_budget, only=reader.start["tracked"])
         accountant = _accountant_at_start(reader, engine, replace(options, parts=checked_patterns(parts, engine.model)))
         with own_work(engine.model.device), interruptible():
@@ -81,9 +84,21 @@ def replay(
     recording = BatchRecording(reader, model, loss_fn, optimizer, penalty)
     with recording.rerun.isolated():
         run = _tracked_again(recording, probes, settings, progress)
+    _warn_of_drift(run)
     details = details_of(run)
     stopped = details.stopped or reader.tracking_stopped
     return replace(run, _details=replace(details, stopped=stopped, recording_stopped=reader.cut_short))
+
+
+def _warn_of_drift(run: Run) -> None:
+    if "drift" in run.other:
+        share = float(run.other["drift"].norm() / run.contributions.sum(1).norm())
+        if share > _NOTICEABLE_DRIFT:
+            warnings.warn(
+                f'other["drift"] is {share:.0%} of what the samples contributed. The contributions are those of a '
+                f"rerun that strays so far from the real run. {DRIFT_CAUSE}",
+                stacklevel=4,
+            )
 
 
 def _accountant_at_start(reader: RecordingReader, engine: Engine, options: LedgerOptions) -> Accountant:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lpk._errors import LPKError
+from lpk._recording.module_floats import Floats
 from lpk._storage.plain import stored_as
 from lpk._weights import Weights
 
@@ -21,7 +22,6 @@ class RecordedPass:
 
     `batch` is in its stored form. `module_states` pairs each outermost module that was called with the random state
     that it began in, or with None where that follows from `random_state`. `in_eval` names the modules in eval mode.
-    `numbers` has the module, the name and the value of each attribute that is a float, such as a dropout rate.
     `losses` are None if they were not seen. `weights` is empty if the loop threw the pass's gradient away, as a
     GradScaler does after an overflow, and only its effect on the buffers stands.
     """
@@ -32,7 +32,7 @@ class RecordedPass:
     random_state: list[Tensor]
     module_states: list[Any]
     in_eval: list[str]
-    numbers: list[Any]
+    floats: Floats
     autocast: str | None
     rank: int
     losses: Tensor | None = None
@@ -57,7 +57,8 @@ class BatchStep:
     has each optimizer's parameter groups, with the names of the trained parameters under "params", and `stepped` the
     numbers of the optimizers that stepped. `with_gradient` are the parameters that had a gradient, if only of zeros.
     The digests are of the optimizers' gradient, which is good to `epsilon`, of the weights' move, and of each buffer
-    that changed. `number` counts the steps from 1, and is 0 up to format version 4.
+    that changed. `number` counts the steps from 1, and is 0 up to format version 4. `exact_on` is the
+    `arithmetic` of training, if that was seen to repeat a forward pass bit for bit.
     """
 
     passes: list[RecordedPass]
@@ -73,6 +74,7 @@ class BatchStep:
     samples: int
     buffer_digests: dict[str, Tensor]
     number: int
+    exact_on: int | None = None
 
     @property
     def trained(self) -> list[str]:

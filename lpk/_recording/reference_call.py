@@ -16,6 +16,7 @@ from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.sandbox import ModelValues, Sandbox
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
 from lpk._recording.additions import LaterParts
+from lpk._recording.module_floats import floats_of, set_floats
 from lpk._recording.reader import RecordingReader
 from lpk._storage.files import PathLike
 from lpk._storage.plain import stored_as, to_plain
@@ -85,8 +86,9 @@ def opened_for(folder: PathLike, model: nn.Module, loss_fn: LossFn) -> Recording
                 "a model with all the parts that training ended with."
             )
     _require_same_parameters(parameters, initial.weights)
-    if recording.additions:
-        LaterParts(model := Twin(model, SMALL_TENSOR_BYTES).model, recording.additions).show_as_at(1)
+    if recording.additions or start["floats"] and start["floats"] != floats_of(model):
+        LaterParts(model := Twin(model, SMALL_TENSOR_BYTES).model, recording.additions).show_as_at(0)
+        set_floats(model, start["floats"])
     sandbox = Sandbox(TrackedModel(model, {name: model.get_parameter(name) for name in start["tracked"]}), loss_fn)
     if start["witness"] is not None:
         sandbox.run(lambda isolated: _require_same_function(isolated, start["witness"], start["epsilon"]), initial)

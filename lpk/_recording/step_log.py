@@ -117,11 +117,12 @@ class StepLog:
     # Writing.
 
     def append(self, kind: str, value: Any, staged: Path | None = None) -> None:
-        """Add an entry. The first may be `staged` in another file, which the caller then renames to `path`."""
+        """Add an entry. The first ones may be `staged` in another file, which the caller then renames to `path`."""
         is_step, path = kind in _STEP_KINDS, self.path
         if path is None or is_step and self.size >= _FILE_BYTES:
             path = self.folder / log_name(self.steps + 1)
-        place, offset = (self.token, kind, self.steps + is_step, self.link), self.size if path == self.path else 0
+        place = entries.Place(self.token, kind, self.steps + is_step, self.link)
+        offset = self.size if path == self.path else 0
         self._note(entries.append(staged or path, offset, place, value, synced=kind != "batch step"), path)
 
     def cut(self) -> None:

@@ -22,6 +22,7 @@ from lpk._recording.additions import Addition
 from lpk._recording.batch_step import BatchStep, Checkpoint
 from lpk._recording.claim import Claim, staged
 from lpk._recording.folder import END, START, STOP, UNFINISHED, log_name, own_files, single_name, single_numbers
+from lpk._recording.module_floats import floats_of
 from lpk._recording.reader import single_steps
 from lpk._recording.reference_call import take_reference_call
 from lpk._recording.step_log import StepLog
@@ -96,8 +97,8 @@ class RecordingWriter:
         """What a tracker's state keeps to `resume` with: the token and the last step's checksum. All ranks must ask."""
         return self.token, self._ranks.first(self._of_last_step)
 
-    def resume(self, bookmark: Sequence[Any] | None, steps: int) -> None:
-        """Go on after `steps`. Any later steps are of a course that training has abandoned."""
+    def resume(self, bookmark: Sequence[Any] | None, steps: int) -> set[str]:
+        """Go on after `steps`, and drop any later ones. Returns the names of the parameters that are recorded."""
         folder, (token, of_last_step) = self._folder, bookmark or (None, None)
         start = files.read(folder / START, "recording") if (folder / START).exists() else {}
         if token is None or start.get("token") != token:
@@ -124,6 +125,8 @@ class RecordingWriter:
                     if number > log.earlier:
                         (folder / single_name(kind, number)).unlink()
             self._claim.log = log
+        added = (log.after_step("addition", number, "cpu").weights for number in log.numbers_of("addition"))
+        return set().union(start["tracked"], start["untracked"], *added)
 
     def require_resumed(self) -> None:
         if self._claim and not self._begun and self._if_recorded == "resume" and (self._folder / START).exists():
@@ -147,6 +150,7 @@ class RecordingWriter:
             "tracked": start.weights,
             "untracked": {n: p for n, p in self._sandbox.model.module.named_parameters() if n not in start.weights},
             "buffers": start.buffers,
+            "floats": floats_of(self._sandbox.model.module) if self._record_as == "batches" else [],
             "witness": self._sandbox.run(lambda model: take_reference_call(model, batch), values),
         }
         files.write(staged(self._folder / START), "recording", content | extra)
@@ -183,8 +187,8 @@ class RecordingWriter:
         )
         return replace(step, summary=summary, shares=[b for batches in shares for b in batches], samples=max(samples))
 
-    def write(self, number: int, step: StepRecord | BatchStep) -> None:
-        """Write step `number`, which must have the samples of all ranks."""
+    def write(self, number: int, step: StepRecord | BatchStep, addition: Addition | None) -> None:
+        """Write step `number`, which must have the samples of all ranks, after what the model has gained for it."""
         if self.taken_over:
             raise LPKError(f"A newer tracker has taken over {self._folder}.")
         if self._claim is None:
@@ -196,12 +200,13 @@ class RecordingWriter:
         if number == 1:
             what = f"Recording the first {self.steps_expected} steps"
             require_disk(self._step_bytes * self.steps_expected, self._folder, what, "Record elsewhere.")
-        if (log := self._claim.log) is None:
-            log = StepLog(self._folder, self.token)
-            log.append(kind, step, staged(self._folder / log_name(1)))
+        log = self._claim.log or StepLog(self._folder, self.token)
+        stage = None if self._claim.log else staged(self._folder / log_name(1))
+        if addition is not None:
+            log.append("addition", addition, stage)
+        log.append(kind, step, stage)
+        if stage is not None:
             self._publish(log)
-        else:
-            log.append(kind, step)
         self.steps, self._of_last_step = number, log.of_last_step
 
     def is_checkpoint_due(self, size: int) -> bool:
@@ -214,11 +219,6 @@ class RecordingWriter:
         """Write training's state as the last step written left it, unless that is done."""
         if self._claim and (log := self._claim.log) and self.steps and not log.has("checkpoint", self.steps):
             log.append("checkpoint", checkpoint)
-
-    def write_addition(self, addition: Addition) -> None:
-        """Write what the model has gained since the last step written."""
-        if self._claim and self._claim.log:
-            self._claim.log.append("addition", addition)
 
     @property
     def bytes_per_step(self) -> int:

@@ -18,11 +18,17 @@ _MAGIC, _LAYOUT, _CHECKSUM = b"lpk\n", struct.Struct("<4sI32s12sQIQQI"), struct.
 HEADER_BYTES = _LAYOUT.size + _CHECKSUM.size
 
 
-class Header(NamedTuple):
-    """An entry's place: its `owner`, its `kind`, its `number`, and the `link` of the entry before it as `previous`.
+class Place(NamedTuple):
+    """Where an entry belongs. `previous` is the `link` of the entry before it."""
 
-    The entry goes on with a description and data of these sizes, whose CRC-32 is `checksum`.
-    """
+    owner: str
+    kind: str
+    number: int
+    previous: int
+
+
+class Header(NamedTuple):
+    """An entry's `Place`, and the sizes of the description and the data that follow, whose CRC-32 is `checksum`."""
 
     version: int
     owner: str
@@ -60,8 +66,8 @@ def header_at(file: IO[bytes], offset: int) -> Header | None:
     return Header(version, *(text.rstrip(b"\0").decode(errors="replace") for text in (owner, kind)), *numbers)
 
 
-def append(path: Path, offset: int, place: tuple[str, str, int, int], value: Any, synced: bool) -> Header:
-    """Write `value` at `offset`, the end of the file, whole or not at all. `place` is the header's four fields for it.
+def append(path: Path, offset: int, place: Place, value: Any, synced: bool) -> Header:
+    """Write `value` at `offset`, the end of the file, whole or not at all.
 
     If it is `synced`, it outlasts a power cut, and else only the process.
     """

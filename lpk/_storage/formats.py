@@ -49,12 +49,12 @@ RECORDS = {
     "Side": "values on_left rounding",
     "BatchStep": (
         "passes penalty scale clips groups stepped with_gradient gradient_digest move_digest epsilon samples "
-        "buffer_digests number"
+        "buffer_digests number exact_on"
     ),
     "Pass": "batch ids weights random_state module_states in_eval numbers autocast rank losses",
     "Clip": "names limit order",
     "Checkpoint": "weights buffers states",
-    "Addition": "parts weights buffers",
+    "Addition": "parts switches weights buffers",
     # A tracker's state.
     "Snapshot": "weights buffers joined",
     "Totals": "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped audits",
@@ -173,7 +173,8 @@ def _rank_2(rank: Any) -> Any:
 
 
 def _batch_step_4(step: Any) -> Any:
-    return step | {"passes": [one | {"losses": None} for one in step["passes"]], "buffer_digests": {}, "number": 0}
+    passes = [one | {"losses": None} for one in step["passes"]]
+    return step | {"passes": passes, "buffer_digests": {}, "number": 0, "exact_on": None}
 
 
 # From each version to the next, by the kind of content. A kind that is left out did not change.
@@ -188,7 +189,7 @@ _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
     },
     3: {"run": partial(_with_details, {"source": None}), "recording": lambda start: start | {"record_as": "shares"}},
     4: {
-        "recording": lambda start: start | {"file_per_step": True},
+        "recording": lambda start: start | {"file_per_step": True, "floats": []},
         "batch step": _batch_step_4,
         "rank state": lambda rank: rank | {"recording": rank["recording"] and [rank["recording"], None]},
     },

@@ -239,8 +239,8 @@ class Tracker:
                 )
         if self._num_samples is not None and (samples := accounts.totals.samples) > self._num_samples:
             raise LPKError(f"The state has {samples} training samples, and this tracker {self._num_samples}.")
-        if self._recording is not None:
-            self._recording.resume(own["recording"], accounts.totals.steps)
+        if self._loop.recorder is not None:
+            self._loop.recorder.resume(own["recording"], accounts.totals.steps)
         self._loop.restart()
         self._accountant.restore(accounts, {name: known[name] for name in accounts.snapshot.weights})
 

@@ -53,7 +53,7 @@ def cross_validated_gap(
         with seeded(0):  # so that a dataset which augments at random gives each model the same samples
             return measured_losses(rerun.module, measure, train, "train")
 
-    recording.go_to(len(recording))
+    recording.go_to_end()
     if (count := len(real := losses())) != recording.samples:
         raise LPKError(f"train has {count} samples, and the recording {recording.samples}; pass the training set.")
     first = recording.reader.step(1).trained_passes[0]

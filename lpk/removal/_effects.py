@@ -65,7 +65,7 @@ class Effects:
         ids = torch.tensor(sorted(seen), device="cpu")
         orders = (torch.randperm(len(ids), generator=generator, device="cpu") for _ in range(subsets))
         drawn = [ids[order[: max(1, round(fraction * len(ids)))]] for order in orders]
-        recording.rerun.load(self._baseline.end)
+        recording.load_final(self._baseline.end)
         unchanged = self._probes.losses()
 
         def without(ids: Tensor, share: float = 1.0) -> Tensor:
@@ -111,8 +111,7 @@ def effects(
     recording = BatchRecording.opened(folder, model, loss_fn, optimizer, penalty, require_differentiable)
     rerun, start = recording.rerun, recording.checked_start(start)
     baseline = Baseline(recording, start)
-    recording.go_to(len(recording))
-    final = rerun.checkpoint()
+    final = recording.go_to_end()
     trained = {name: rerun.parameters[name].requires_grad_() for name in final.weights}
     sandbox = Sandbox(TrackedModel(rerun.module, trained), rerun.adopted(loss_fn if measure is None else measure))
     try:
@@ -128,7 +127,7 @@ def effects(
     blocks = list(spans(samples.size, each, budget.total - 2 * budget.work))
     with progress_bar(progress, "effects", total=len(blocks) * (len(recording) - start), unit="step") as bar:
         for block in blocks:
-            rerun.load(final)
+            recording.load_final(final)
             sweep = Sweep(recording, *sandbox.run(partial(_gradients, probes=samples, rows=block)), budget)
             with rerun.isolated(), interruptible():
                 sweep.run(start, bar.update)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lpk._data.batches import LossFn
 from lpk._isolation.model import TrackedModel
+from lpk._recording.module_floats import floats_of, set_floats
 from lpk._recording.rerunning.baseline import DRIFT_CAUSE, Baseline
 from lpk._recording.rerunning.batch_recording import BatchRecording
 from lpk._recording.rerunning.rerun import Rerun
@@ -62,7 +63,7 @@ def _warn_of_drift(baseline: Baseline, effect: float) -> None:
 
 
 def _copy_with_state_of(rerun: Rerun, model: nn.Module) -> nn.Module:
-    """A copy of `model` with the weights and buffers of `rerun`."""
+    """A copy of `model` with the weights, buffers and floats of `rerun`."""
     own, copies = dict(model.named_parameters()), dict[int, Any]()
     for name, parameter in rerun.parameters.items():
         copies[id(own[name])] = nn.Parameter(parameter.detach().clone(), own[name].requires_grad)
@@ -75,4 +76,5 @@ def _copy_with_state_of(rerun: Rerun, model: nn.Module) -> nn.Module:
     result, buffers = copy.deepcopy(model, copies), rerun.buffers()
     for name, slots, key in TrackedModel(result, dict(result.named_parameters())).buffer_slots():
         slots[key] = buffers.get(name, slots[key])
+    set_floats(result, floats_of(rerun.module))
     return result

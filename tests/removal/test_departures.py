@@ -280,7 +280,14 @@ def focal(losses):
     return (losses * (1 - (-losses.detach()).exp()) ** 2).mean()
 
 
-@pytest.mark.parametrize("reduce", [mined, focal, torch.mean, lambda losses: losses @ torch.rand(8).double()])
+def by_a_rare_class(losses):
+    """A class that is learned late has the largest losses, and the largest weight."""
+    return (losses * (1 + (losses == losses.max()))).mean()
+
+
+@pytest.mark.parametrize(
+    "reduce", [mined, focal, torch.mean, by_a_rare_class, lambda losses: losses @ torch.rand(8).double()]
+)
 def test_weights_that_follow_the_losses_are_said_to_be_held_fixed(reduce, tmp_path):
     def body(loop):
         loop.optimizer.zero_grad(), reduce(loop.losses()).backward(), loop.optimizer.step()

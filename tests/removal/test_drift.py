@@ -1,5 +1,6 @@
 """Recordings whose steps do not repeat to the last bit, as on a GPU."""
 
+import platform
 import random
 import re
 import warnings
@@ -16,7 +17,7 @@ from tests import reference
 from tests.comparing import assert_same
 from tests.models import Net, floats, mlp
 from tests.removal.loops import everything_in
-from tests.removal.scripts import GONE, Script
+from tests.removal.scripts import GONE, Script, usual_step
 from tests.removal.test_departures import Departing
 from tests.training import adam, momentum
 
@@ -41,7 +42,8 @@ def unrepeatable(depth):
 
     def make():
         Unrepeatable.seeds.seed(next(calls))
-        blocks = [(nn.Linear(inputs, 16, False), nn.BatchNorm1d(16), nn.ReLU()) for inputs in (4, *[16] * (depth - 1))]
+        widths = 4, *[16] * (depth - 1)
+        blocks = [(nn.Linear(inputs, 16, False), nn.BatchNorm1d(16), nn.ReLU()) for inputs in widths]
         body = nn.Sequential(*(layer for block in blocks for layer in block))
         return Net(lambda m, x: m.out(Unrepeatable.apply(m.body(x))), body=body, out=nn.Linear(16, 3))
 
@@ -76,8 +78,10 @@ def test_slight_drift_is_booked_and_takes_nothing_from_the_samples(optimizer, tm
     assert script.error(retrain(*script.arguments(), without=GONE)) < 1e-3
 
 
-def test_a_replay_that_drifts_far_ends_at_the_real_weights_and_verifies(chaotic, tmp_path):
-    replayed = lpk.replay(*chaotic.arguments(), chaotic.probes, rtol=0.1)
+def test_a_replay_that_drifts_far_ends_at_the_real_weights_and_verifies(chaotic, tmp_path, monkeypatch):
+    monkeypatch.setattr("lpk._replay._NOTICEABLE_DRIFT", 1e-3)  # in eval mode, little of the drift reaches the probes
+    with pytest.warns(UserWarning, match=r'other\["drift"\] is \d+% of what the samples'):
+        replayed = lpk.replay(*chaotic.arguments(), chaotic.probes, rtol=0.1)
     real = chaotic.loss_fn(chaotic.trained.eval(), chaotic.probes).detach().double()
     torch.testing.assert_close(replayed.final_loss, real, rtol=1e-5, atol=0)
     assert replayed.verify().passed and replayed.other["drift"].abs().max() > 1e-3
@@ -132,3 +136,45 @@ def test_drift_is_no_excuse_for_another_loss(depth, step, tmp_path):
     script = script_of(depth, steps=20, body=body, loss_fn=body.loss_fn).record(tmp_path)
     with pytest.raises(lpk.LPKError, match=f"Step {step} does not come out"):
         retrain(*script.arguments())
+
+
+@pytest.mark.filterwarnings("ignore:With nothing removed")
+@pytest.mark.parametrize("steps", [[], [5], [21, 22]])
+def test_drift_in_weights_that_do_nothing_is_no_excuse_either(steps, tmp_path):
+    """The classes' weights are measured to the last bit but one, and Adam walks the bias in front of BatchNorm."""
+
+    def body(loop):
+        departing.coefficient = 0.1 * (loop.number + 1 in steps)
+        loop.optimizer.zero_grad()
+        (loop.losses() * torch.tensor([1, 1.7, 0.6])[loop.batch[1]]).mean().backward()
+        loop.optimizer.step()
+
+    departing, make = Departing("", []), partial(mlp, lambda: nn.Sequential(nn.BatchNorm1d(6), nn.ReLU()))
+    script = Script(make, body, adam, departing.loss_fn, 25, torch.float32, floats(4)(32), 16).record(tmp_path)
+    if steps:
+        with pytest.raises(lpk.LPKError, match=f"Step {steps[0]} does not come out.*its loss is"):
+            retrain(*script.arguments())
+    else:
+        assert torch.dist(retrain(*script.arguments())[0].bias, script.trained[0].bias) > 0.01
+
+
+@pytest.mark.parametrize("left_at", [0, 0.005])
+def test_half_precision_is_no_excuse_where_the_forward_pass_repeats_exactly(left_at, tmp_path, monkeypatch):
+    def loss_fn(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(batch[0]).float()
+        return departing.loss_fn(lambda _: logits, batch)
+
+    def body(loop):
+        departing.coefficient = 0.005 * (loop.number >= 6)
+        usual_step(loop)
+
+    departing = Departing("", [])
+    script = Script(body=body, loss_fn=loss_fn, dtype=torch.float32, data=floats(4)(32), batch_size=16)
+    arguments, departing.coefficient = script.record(tmp_path).arguments(), left_at
+    with pytest.raises(lpk.LPKError, match=f"Step {1 if left_at else 7} does not come out.*its loss is"):
+        retrain(*arguments)
+    monkeypatch.setattr(platform, "node", lambda: "one whose kernels may differ")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert 0 < torch.dist(everything_in(retrain(*arguments)), everything_in(script.trained)) < 0.01

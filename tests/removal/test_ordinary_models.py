@@ -13,7 +13,7 @@ import lpk
 from lpk.removal import effects, retrain
 from tests import reference
 from tests.comparing import assert_same_ledger
-from tests.models import CASES, Net, mlp
+from tests.models import CASES, Net, floats, mlp
 from tests.removal.loops import Training, everything_in
 from tests.removal.scripts import GONE, Script, usual_step
 from tests.training import adam, sgd
@@ -72,53 +72,121 @@ def test_parameters_that_are_unfrozen_in_mid_run(step, is_in_body, tmp_path):
     assert_serves(Script(make, body, slowly, steps=step + 3), tmp_path)
 
 
-def adaptable():
-    def forward(m, x):
-        return m.net(x) + (m.adapter(x) if m.adapter else 0)
-
-    return Net(forward, net=mlp(), adapter=None)
-
-
-def add_adapter(model, start=0.0):
-    model.adapter = nn.Linear(4, 3).double()
-    for parameter in model.adapter.parameters():
+def adapter(start=0.0):
+    """It adds nothing if its weights `start` at 0."""
+    linear = nn.Linear(3, 3).double()
+    for parameter in linear.parameters():
         nn.init.uniform_(parameter, -start, start)
+    return Net(lambda m, x: x + m.linear(x), linear=linear)
+
+
+# For each way to grow: the model before, and what gives it a new part.
+GROWTH = {
+    "None": (
+        lambda: Net(lambda m, x: m.part(m.net(x)) if m.part else m.net(x), net=mlp(), part=None),
+        lambda model, part: setattr(model, "part", part),
+    ),
+    "Identity": (lambda: nn.Sequential(mlp(), nn.Identity()), lambda model, part: model.add_module("1", part)),
+    "appended": (mlp, nn.Sequential.append),
+    "flag": (
+        lambda: Net(lambda m, x: m.part(m.net(x)) if m.has_part else m.net(x), net=mlp(), has_part=False),
+        lambda model, part: (setattr(model, "part", part), setattr(model, "has_part", True)),
+    ),
+    "ParameterList": (
+        lambda: Net(lambda m, x: m.net(x) + sum(m.shifts), net=mlp(), shifts=nn.ParameterList()),
+        lambda model, part: model.shifts.append(part.linear.bias),
+    ),
+}
+
+
+def grow(way, model, optimizer=None, start=0.0):
+    known = set(model.parameters())
+    GROWTH[way][1](model, adapter(start))
+    if optimizer:
+        optimizer.add_param_group({"params": [own for own in model.parameters() if own not in known]})
     return model
 
 
-def growing(start=0.0):
+def growing(way, step=4, start=0.0, optimizer=slowly):
     def body(loop):
-        if loop.number == 4:
-            loop.optimizer.add_param_group({"params": list(add_adapter(loop.model, start).adapter.parameters())})
+        if loop.number == step:
+            grow(way, loop.model, loop.optimizer, start)
         usual_step(loop)
 
-    return body
+    return Script(GROWTH[way][0], body, optimizer)
 
 
-def test_a_module_that_is_added_in_mid_run(tmp_path):
-    assert_serves(script := Script(adaptable, growing(), slowly), tmp_path, add_adapter(adaptable().double(), 5))
-    with pytest.raises(lpk.LPKError, match="adapter"):
+@pytest.mark.parametrize("way", GROWTH)
+def test_a_part_that_is_added_in_mid_run(way, tmp_path):
+    assert_serves(script := growing(way), tmp_path, grow(way, script.model(), start=5))
+    with pytest.raises(lpk.LPKError, match="gained a parameter .* after 4 steps"):
         retrain(*script.arguments())
 
 
-@pytest.mark.parametrize("start", [0.0, 0.1])
-def test_an_added_module_is_replayed_from_shares(start, tmp_path):
-    script = Script(adaptable, growing(start), adam)
-    script.train(record=tmp_path, probes=script.probes)
-    model = add_adapter(adaptable().double(), 5)
-    before = everything_in(model)
+@pytest.mark.parametrize(("step", "start"), [(4, 0.0), (4, 0.1), (0, 0.1)])
+def test_an_added_part_is_replayed_from_shares(step, start, tmp_path):
+    script = growing("None", step, start, adam)
+    for _ in range(2):
+        script.train(record=tmp_path, probes=script.probes, if_recorded="overwrite")
+    before = everything_in(model := grow("None", script.model(), start=5))
     assert_same_ledger(replayed := lpk.replay(tmp_path, model, script.loss_fn, script.probes), script.run)
     assert replayed.verify().passed == (not start) == ("gained a part" not in " ".join(replayed.notes))
     assert torch.equal(everything_in(model), before)
 
 
-def test_a_parameter_that_is_replaced_ends_the_recording(tmp_path):
+def test_a_part_that_is_added_around_a_resume(tmp_path):
+    def train(folder, state=None, grows=None):
+        optimizer, options = sgd(model.parameters()), {"record_as": "batches", "if_recorded": "resume"}
+        with lpk.Tracker(model, optimizer, Script.loss_fn, record=tmp_path / folder, **options) as tracker:
+            if state:
+                tracker.load_state_dict(state)
+            if grows:
+                grow("appended", model, optimizer)
+            tracker.observe(batch := floats(4)(4), range(4))
+            optimizer.zero_grad(), Script.loss_fn(model, batch).mean().backward(), optimizer.step()
+        return tracker.state_dict()
+
+    model = mlp().double()
+    train("after", train("after", train("after"), grows=True))
+    assert torch.equal(everything_in(retrain(tmp_path / "after", model, Script.loss_fn)), everything_in(model))
+    model = mlp().double()
+    state, _ = train("before"), grow("appended", model)
+    with pytest.warns(UserWarning, match="resumed with a parameter 3.linear.bias"):
+        train("before", state)
+
+
+def test_a_float_of_a_module_that_the_loop_anneals(tmp_path):
+    def body(loop):
+        loop.model.scale = 1 + 0.2 * loop.number
+        usual_step(loop)
+
+    script = Script(lambda: Net(lambda m, x: m.scale * m.net(x), net=mlp(), scale=0.5), body, slowly)
+    live, expected = script.record(tmp_path, probes=script.probes).run, script.train(GONE)
+    final, without = (script.loss_fn(own, script.probes).detach() for own in (script.trained, expected))
+    for model in (script.model(), script.trained):
+        arguments, scale = (tmp_path, model, script.loss_fn), model.scale
+        torch.testing.assert_close(script.loss_fn(retrain(*arguments, without=GONE), script.probes), without)
+        found, replayed = effects(*arguments, script.probes), lpk.replay(*arguments, script.probes)
+        check = found.verify(subsets=6, fraction=0.1)
+        assert torch.equal(found.final, final) and not check.drift and abs(check.slope - 1) < 0.1
+        assert_same_ledger(replayed, live)
+        assert model.scale == scale
+
+
+@pytest.mark.parametrize(
+    ("replace", "message"),
+    [
+        (lambda model: prune.l1_unstructured(model[0], "weight", 0.3), "parameter 0.weight was replaced"),
+        (lambda model: model.add_module("1", nn.PReLU().double()), "module 1 was replaced"),
+    ],
+)
+def test_a_part_that_is_replaced_ends_the_recording(replace, message, tmp_path):
     def body(loop):
         usual_step(loop)
         if loop.number == 3:
-            prune.l1_unstructured(loop.model[0], "weight", 0.3)
+            replace(loop.model)
 
-    with pytest.warns(UserWarning, match="after 4 steps.*0.weight was replaced, renamed or removed"):
+    with pytest.warns(UserWarning, match=f"after 4 steps: the {message}"):
         Script(body=body).record(tmp_path)
 
 

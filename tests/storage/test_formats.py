@@ -7,8 +7,12 @@ import pytest
 import torch
 
 import lpk
+from lpk._recording.rerunning.batch_recording import BatchRecording
+from lpk._recording.rerunning.outcome import Outcome
 from lpk._storage.formats import VERSION
+from lpk._storage.plain import checksum
 from tests.models import Net, cross_entropy, head, mlp
+from tests.removal.test_ordinary_models import GROWTH, grow
 from tests.training import Experiment, sgd, without_ids
 
 DATA = Path(__file__).parents[1] / "data"
@@ -84,8 +88,8 @@ def test_batches_muon_and_newer_terms_of_every_format_open(folder):
 
 @pytest.mark.parametrize("folder", FORMATS[4:], ids=lambda folder: folder.name)
 def test_a_model_that_grew_opens_in_every_format(folder):
-    model = Net(lambda m, x: m.net(x) + (m.adapter(x) if m.adapter else 0), net=mlp(), adapter=torch.nn.Linear(4, 3))
-    replayed = lpk.replay(folder / "grown", model.double(), without_ids(cross_entropy), PROBES)
+    model = grow("flag", GROWTH["flag"][0]().double())
+    replayed = lpk.replay(folder / "grown", model, without_ids(cross_entropy), PROBES)
     torch.testing.assert_close(replayed.contributions, lpk.load(folder / "grown" / "run.safetensors").contributions)
 
 
@@ -103,6 +107,27 @@ def test_a_recording_of_every_format_is_resumed(folder, tmp_path):
         replayed = lpk.replay(options["record"], model, cross_entropy, PROBES, quadrature="trapezoid")
         assert len(replayed.history.time) == steps and replayed.stopped is None
         torch.testing.assert_close(replayed.contributions, tracker.result().contributions)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_recording_of_batches_with_a_file_for_each_step_is_resumed(steps, tmp_path):
+    """The state is one of today's, for the step that the old recording has reached, as version 4 would store it."""
+    folder, loss_fn = shutil.copytree(FORMATS[3] / "batches", tmp_path / "own"), without_ids(cross_entropy)
+    recording = BatchRecording.opened(folder, mlp().double(), loss_fn, None, None)
+    recording.rerun.prepare(recording.reader.step(1))
+    model, (optimizer,) = recording.rerun.module, recording.rerun.optimizers
+    with lpk.Tracker(model, optimizer, loss_fn, num_samples=recording.samples) as tracker:
+        for _, step in recording.steps(0, steps):
+            Outcome.of(recording.rerun, step, tracker.observe)
+    (own,) = (state := tracker.state_dict())["ranks"]
+    own["recording"] = recording.reader.start["token"]
+    state |= {"version": 4, "checksum": checksum(state["ranks"])}
+    with lpk.Tracker(model, optimizer, loss_fn, record=folder, record_as="batches", if_recorded="resume") as tracker:
+        tracker.load_state_dict(state)
+        tracker.observe(PROBES, range(3))
+        optimizer.zero_grad(), loss_fn(model, PROBES).mean().backward(), optimizer.step()
+    torch.testing.assert_close(lpk.removal.retrain(folder, model, loss_fn).state_dict(), model.state_dict())
+    assert len(list(folder.glob("step-*"))) == steps and (folder / f"steps-{steps + 1:08d}.lpk").exists()
 
 
 @pytest.mark.parametrize("name", ["step-00000002.safetensors", "step-00000003.safetensors"])

@@ -12,7 +12,8 @@ from lpk._recording.rerunning.checked_steps import CheckedSteps
 # Drift that is this share of an effect drowns it.
 DROWNS = 0.25
 DRIFT_CAUSE = (
-    "Steps do not repeat to the last bit, as on a GPU or with another number of threads, and training amplifies that."
+    "Steps do not repeat to the last bit, as on a GPU, with another number of threads or where the loop weighs its "
+    "samples unevenly, and training amplifies that. Between checkpoints, a slight change of loss_fn looks the same."
 )
 # Loss weights follow the losses if, in the order of those, they change this often and turn back at most this rarely.
 _FEWEST_CHANGES, _MOST_TURNS, _FEWEST_SAMPLES = 5, 0.25, 4
@@ -62,5 +63,7 @@ def _directions_of_weights(step: BatchStep) -> list[Tensor]:
     for one in step.trained_passes:
         if one.losses is not None and len(one.losses) >= _FEWEST_SAMPLES:
             changes = one.weights[one.losses.argsort()].diff()
-            found.append(changes[changes.abs() > max(1e-3, 8 * step.epsilon) * one.weights.abs().max()].sign())
+            signs = changes[changes.abs() > max(1e-3, 8 * step.epsilon) * one.weights.abs().max()].sign()
+            if 3 * len(signs) >= len(changes) or not one.weights.all():  # a few levels above 0 are weights of classes
+                found.append(signs)
     return found

@@ -12,6 +12,7 @@ from lpk._data.batches import LossFn
 from lpk._errors import LPKError
 from lpk._interrupts import interruptible
 from lpk._recording.batch_step import BatchStep, Checkpoint
+from lpk._recording.module_floats import set_floats
 from lpk._recording.reader import RecordingReader
 from lpk._recording.reference_call import opened_for
 from lpk._recording.rerunning.rerun import Rerun
@@ -39,7 +40,9 @@ class BatchRecording:
             raise LPKError(f"The recording was made {advice}.")
         self.new_rerun = partial(Rerun, model, loss_fn, penalty, start["optimizers"], optimizer, reader.step(1), reader)
         self.rerun, self.checkpoints = self.new_rerun(), {0, *reader.checkpoint_numbers()}
-        self.samples: int = reader.step(len(reader)).samples
+        last: BatchStep = reader.step(len(reader))
+        self.samples, self._last_floats = last.samples, last.passes[-1].floats
+        set_floats(self.rerun.module, start["floats"])
         self.load(0)
 
     @staticmethod
@@ -79,6 +82,17 @@ class BatchRecording:
 
     def load(self, number: int) -> None:
         self.rerun.load(self.checkpoint(number))
+
+    def load_final(self, final: Checkpoint) -> None:
+        """Bring `rerun` to a state at the end of training, with its modules' floats as in the last pass."""
+        self.rerun.load(final)
+        set_floats(self.rerun.module, self._last_floats)
+
+    def go_to_end(self) -> Checkpoint:
+        """Bring `rerun` to the end of the recorded training, and return that state. Nothing is checked."""
+        self.go_to(len(self))
+        self.load_final(final := self.rerun.checkpoint())
+        return final
 
     def go_to(self, number: int) -> None:
         """Bring `rerun` to where training was after so many steps, from the last checkpoint. Nothing is checked."""

@@ -16,7 +16,7 @@ from lpk._recording.rerunning.rerun import Announce
 from lpk._recording.rerunning.step_check import StepCheck, StepDiffers
 from lpk._weights import distance
 
-_OTHER_LOSS = (
+_PASS_THE_TRAINED_LOSS = (
     "Pass the loss_fn and penalty that were trained with. If they are, they or the model depend on something that is "
     "not recorded, such as a coefficient that the loop changes; put that in the batch, or in a float of a module."
 )
@@ -75,5 +75,5 @@ def _refusing(number: int) -> Iterator[None]:
         yield
     except StepDiffers as error:
         raise LPKError(
-            f"Step {number} does not come out as it was recorded: {error}. {error.cause or _OTHER_LOSS}"
+            f"Step {number} does not come out as it was recorded: {error}. {error.cause or _PASS_THE_TRAINED_LOSS}"
         ) from None

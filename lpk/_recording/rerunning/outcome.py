@@ -50,6 +50,10 @@ class Outcome:
     def has_gradient_of(self, other: "Outcome") -> bool:
         return torch.equal(self.digests[GRADIENT], other.digests[GRADIENT])
 
+    def has_losses_of(self, other: "Outcome") -> bool:
+        """Whether the losses are known, and are the same in float32."""
+        return self.losses is not None and other.losses is not None and self.losses.float().equal(other.losses.float())
+
     def differences(self, other: "Outcome", gradient_floor: float, buffer_floor: float) -> dict[str, float]:
         """For each digest, the distance as a share of the larger. It is 0 within a floor, and infinite for NaN."""
         own, others = (torch.stack(list(outcome.digests.values())).double() for outcome in (self, other))

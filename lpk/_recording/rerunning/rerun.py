@@ -21,6 +21,7 @@ from lpk._isolation.tripwire import refers_to_original
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
 from lpk._recording.additions import LaterParts
 from lpk._recording.batch_step import BatchStep, Checkpoint, Clip, NotRepeatable, RecordedPass
+from lpk._recording.module_floats import set_floats
 from lpk._recording.reader import RecordingReader
 from lpk._recording.stored_batch import restored
 from lpk._recording.stored_optimizers import rebuilt, set_groups, states_of
@@ -61,7 +62,7 @@ class Rerun:
         self._states: dict[str, dict[str, Any]] = {}  # of the parameters that are in no optimizer yet
         self._initial = ModelValues(reader.start["untracked"], reader.start["buffers"]) if reader else ModelValues()
         self._later_parts = LaterParts(self.module, reader.additions if reader else {})
-        self._numbers = [(vars(own), _numbers_of(own)) for own in self.module.modules()]
+        self._counters = [(vars(own), _counters_of(own)) for own in self.module.modules()]
         self.set_buffers(self._model.buffers())
 
     def adopted(self, function: Any) -> Any:
@@ -108,8 +109,8 @@ class Rerun:
         self._share(self._initial.weights | checkpoint.weights)
         self._own_copies(checkpoint.weights)
         self.set_buffers(self._initial.buffers | checkpoint.buffers)
-        for attributes, numbers in self._numbers:
-            attributes.update(numbers)
+        for attributes, counters in self._counters:
+            attributes.update(counters)
         self._states = map_tensors(torch.clone, checkpoint.states)
         for optimizer in self.optimizers:
             optimizer.state.clear()
@@ -146,12 +147,9 @@ class Rerun:
     def losses(self, one: RecordedPass, announce: Announce | None = None) -> Tensor:
         """Run the forward pass of `one`, and return its losses."""
         in_eval, data = set(one.in_eval), restored(one.batch, self.device)
-        modules = dict(self.module.named_modules())
-        for name, module in modules.items():
+        for name, module in self.module.named_modules():
             vars(module)["training"] = name not in in_eval
-        for name, key, value in one.numbers:
-            if name in modules and key in vars(modules[name]):
-                vars(modules[name])[key] = value
+        set_floats(self.module, one.floats)
         set_random_state(one.random_state, self.device)
         if announce is not None:
             announce(data, one.ids)
@@ -221,8 +219,8 @@ class Rerun:
         self.update(step)
 
 
-def _numbers_of(module: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(module).items() if type(value) in (bool, int, float)}
+def _counters_of(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if type(value) in (bool, int)}
 
 
 def _placed(state: dict[str, Any], group: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 Most steps agree with their record at once. For one that does not, it is measured what rounding could have done: the
 step is run again on a spare twin, as it is and with its weights nudged. Adam, a ReLU at its kink or a deep network can
-turn the last bit into a large difference, and then a nudge does the same.
+turn the last bit into a large difference, and then a nudge does the same. The losses are spared such leaps, so
+`LossWatch` holds them to more.
 """
 
 import math
@@ -14,6 +15,7 @@ import torch
 from lpk._errors import LPKError
 from lpk._isolation.randomness import others_state, without_drawing
 from lpk._recording.batch_step import BatchStep, Checkpoint
+from lpk._recording.rerunning.loss_watch import LossWatch
 from lpk._recording.rerunning.outcome import GRADIENT, MOVE, Outcome
 from lpk._recording.rerunning.rerun import Rerun
 from lpk._weights import Weights, rounding_tolerance
@@ -66,12 +68,13 @@ class StepCheck:
 
     def __init__(self, spare: Rerun) -> None:
         self._spare, self.draws_elsewhere = spare, False
-        self._largest_gradient = 0.0
+        self._largest_gradient, self._losses = 0.0, LossWatch(spare.device)
         self._allowed_by_drift: dict[str, float] = {}  # drift hardly shrinks, so what it was seen to do stays allowed
 
-    def require_repeatable(self, step: BatchStep, before: Checkpoint, drift: float = 0.0) -> None:
+    def require_repeatable(self, step: BatchStep, before: Checkpoint, drift: float = 0.0) -> Outcome:
         """Run `step` on the spare twin, and raise StepDiffers unless it comes out as it was recorded."""
-        self.require_as_recorded(step, before, self._trial(step, before), drift)
+        self.require_as_recorded(step, before, found := self._trial(step, before), drift)
+        return found
 
     def require_as_recorded(self, step: BatchStep, before: Checkpoint, found: Outcome, drift: float) -> None:
         """Raise StepDiffers unless rounding explains what is between the `found` outcome of `step` and its record."""
@@ -79,22 +82,44 @@ class StepCheck:
         self._largest_gradient = max(self._largest_gradient, float(step.gradient_digest.norm()))
         differences = self._differences(found, recorded)
         tolerances = _tolerances(step, differences, is_same_gradient=not drift and found.has_gradient_of(recorded))
-        allowed = self._allowed_by_drift if drift else {}
-        if not (beyond := _beyond(differences, tolerances, allowed)):
+        beyond, of_loss = _beyond(differences, tolerances, {}), found.loss_difference(recorded)
+        loss_leaps = self._losses.leaps(step, found, recorded, differences[GRADIENT], drift)
+        if not loss_leaps and not _beyond(differences, tolerances, self._allowed_by_drift if drift else {}):
             return
         repeats = [self._trial(step, before) for _ in range(_REPEATS)]
-        if is_steady := self._are_alike(found, repeats, step):
-            for responses in self._responses(step, before, repeats, drift):
-                allowed |= {key: max(allowed.get(key, 0), _MARGIN * responses[key]) for key in beyond}
-                if not (beyond := _beyond(differences, tolerances, allowed)):
-                    return
+        is_steady = self._are_alike(found, repeats, step)
+        if loss_leaps and of_loss > _MARGIN * max(map(found.loss_difference, repeats)):
+            beyond = [GRADIENT]
+        elif is_steady and not (beyond := self._unexplained(step, before, repeats, drift, differences, tolerances)):
+            return
+        beyond = beyond or [GRADIENT]
         how = f"its {beyond[0]} is {_how_far(differences[beyond[0]])}"
-        if (of_loss := found.loss_difference(recorded)) > _tolerance(step) and beyond[0] == GRADIENT:
+        if beyond[0] == GRADIENT and (loss_leaps or of_loss > _tolerance(step)):
             how += f", and its loss is {_percent(of_loss)} off"
         cause = None if beyond[0] == GRADIENT else _OTHER_UPDATE if beyond[0] == MOVE else _MOVED_BUFFER
         if not is_steady or self.draws_elsewhere and cause is None:
             cause = FOREIGN_RANDOMNESS if self.draws_elsewhere else _UNSTEADY
         raise StepDiffers(how, cause)
+
+    def _unexplained(
+        self,
+        step: BatchStep,
+        before: Checkpoint,
+        repeats: list[Outcome],
+        drift: float,
+        differences: Mapping[str, float],
+        tolerances: Mapping[str, float],
+    ) -> list[str]:
+        """Those of the `differences` that are beyond their `tolerances`, and beyond what repeats and nudges do."""
+        allowed = dict(self._allowed_by_drift) if drift else {}
+        for responses in self._responses(step, before, repeats, drift):
+            for key in _beyond(differences, tolerances, allowed):
+                allowed[key] = max(allowed.get(key, 0), _MARGIN * responses[key])
+            if not _beyond(differences, tolerances, allowed):
+                break
+        if drift:
+            self._allowed_by_drift = allowed
+        return _beyond(differences, tolerances, allowed)
 
     def _differences(self, one: Outcome, other: Outcome) -> dict[str, float]:
         """Relative differences. A gradient or a buffer that has all but vanished is a remainder of larger numbers."""

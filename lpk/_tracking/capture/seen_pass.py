@@ -3,6 +3,7 @@
 import torch
 
 from lpk._recording.batch_step import NotRepeatable, RecordedPass
+from lpk._recording.module_floats import floats_of
 from lpk._recording.stored_batch import stored
 from lpk._tracking.capture.backward_pass import BatchGradients
 from lpk._tracking.faults import OBSERVE_CHANGES
@@ -26,12 +27,9 @@ def seen_pass(found: BatchGradients) -> RecordedPass | str:
         follows = all(map(torch.equal, call.random_before, expected))
         states.append([call.module, None if follows else call.random_before])
         expected = call.random_after or expected
-    modules = dict(found.model.module.named_modules())
-    in_eval = [name for name, module in modules.items() if not module.training]
-    numbers = [
-        [name, key, value] for name, own in modules.items() for key, value in vars(own).items() if type(value) is float
-    ]
+    in_eval = [name for name, module in found.model.module.named_modules() if not module.training]
+    floats = floats_of(found.model.module)
     autocast = None if finder.autocast is None else str(finder.autocast).removeprefix("torch.")
     return RecordedPass(
-        data, batch.ids, torch.empty(0, device="cpu"), batch.random_state, states, in_eval, numbers, autocast, 0
+        data, batch.ids, torch.empty(0, device="cpu"), batch.random_state, states, in_eval, floats, autocast, 0
     )

@@ -182,7 +182,7 @@ class BatchRecorder(Recorder):
             before = replace(before, buffers=self._addition.buffers | before.buffers)
         self._repeater.check(step, before, self._states)
         self._states, self._has_repeated_a_step = None, True
-        self.writer.write(number, step)
+        self.writer.write(number, replace(step, exact_on=self._repeater.exact_on), self._addition)
         is_due = self.writer.is_checkpoint_due(3 * sum(w.nbytes for w in self._accountant.snapshot.weights.values()))
         if is_due or number % _STEPS_BETWEEN_CHECKS == 0:
             checkpoint = self._checkpoint()

@@ -1,7 +1,7 @@
 """Keeping a recording in step with the accounts. A fault in here ends the recording and nothing else."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,7 +25,8 @@ class Recorder:
 
     def __init__(self, writer: RecordingWriter, accountant: Accountant, model: TrackedModel) -> None:
         self.writer, self._accountant, self._model = writer, accountant, model
-        self._layout: Layout | None = None  # as the last batch found it
+        self._layout: Layout | None = None  # of the model that the recording knows
+        self._unknown: set[str] = set()  # the parameters that the model had when it was resumed, and the recording not
         self._addition: Addition | None = None  # to be written before the next step
         self._prepared: Any = None
         self._refusal: LPKError | None = None  # to be raised once the step is booked
@@ -39,6 +40,12 @@ class Recorder:
         """Whether the recording is used to get the trained model back, which a later change would make outdated."""
         return False
 
+    def resume(self, bookmark: Sequence[Any] | None, steps: int) -> None:
+        """Go on after `steps`, with the `bookmark` that the writer gave then."""
+        known = self.writer.resume(bookmark, steps)
+        self._layout, self._addition = Layout(self._model.module), None
+        self._unknown = dict(self._model.module.named_parameters()).keys() - known
+
     def begin(self, batch: Batch) -> None:
         """Write the start of the recording, if this is its first batch, and note what the model has gained."""
         self.writer.require_resumed()
@@ -48,16 +55,13 @@ class Recorder:
                 self._follow_layout()
 
     def _follow_layout(self) -> None:
-        if self._layout is not None:
-            if (lost := self._layout.lost_parameter()) is not None:
-                raise LPKError(
-                    f"The parameter {lost} was replaced, renamed or removed, and a recording is of one model, which "
-                    "may only gain parts. Record the two stages of training apart."
-                )
-            if (addition := self._layout.addition()) is None:
-                return
-            self._addition = addition if self._addition is None else self._addition | addition
-        self._layout = Layout(self._model.module)
+        if self._unknown:
+            raise LPKError(
+                f"The model was resumed with a parameter {min(self._unknown)} that it lacked in the state's last step. "
+                "Add new parts after load_state_dict()."
+            )
+        self._layout = self._layout or Layout(self._model.module)
+        self._addition = self._layout.addition()
 
     def _for_start(self) -> dict[str, Any]:
         """What the first file holds beside the model."""
@@ -78,16 +82,15 @@ class Recorder:
         step, self._prepared = self._prepared, None
         if self.is_recording:
             with self._ending_on_fault():
-                if self._addition is not None:
-                    self.writer.write_addition(self._addition)
                 self._write(self._accountant.totals.steps, step)
-                self._addition = None
+                if self._addition is not None:
+                    self._layout, self._addition = Layout(self._model.module), None
         if (refusal := self._refusal) is not None:
             self._refusal = None
             raise refusal
 
     def _write(self, number: int, step: Any) -> None:
-        self.writer.write(number, step)
+        self.writer.write(number, step, self._addition)
 
     def close(self, stopped: str | None = None) -> None:
         """End the recording. `stopped` says why tracking ended early, if it did."""

@@ -11,6 +11,8 @@ from lpk._isolation.sandbox import Sandbox
 from lpk._optimizers.reader import OptimizerReader
 from lpk._path.step_record import ModelSnapshot
 from lpk._recording.batch_step import BatchStep, Checkpoint, NotRepeatable
+from lpk._recording.rerunning.loss_watch import arithmetic
+from lpk._recording.rerunning.outcome import Outcome
 from lpk._recording.rerunning.rerun import Rerun
 from lpk._recording.rerunning.step_check import StepCheck, StepDiffers
 from lpk._recording.stored_optimizers import kind_of
@@ -26,13 +28,17 @@ _OTHER_PASS = (
 
 
 class Repeater:
-    """Runs steps again on one twin. It is kept, since a new one would take over whatever has changed in the model."""
+    """Runs steps again on one twin. It is kept, since a new one would take over whatever has changed in the model.
+
+    `exact_on` is as for a `BatchStep`, by the last step that was run.
+    """
 
     def __init__(self, sandbox: Sandbox, reader: OptimizerReader) -> None:
         self._sandbox, self._reader = sandbox, reader
         self._twin: tuple[Rerun, StepCheck] | None = None
         self._forwards, self._moved_before = 0, False  # of the step under way
         self._patterns: set[Any] = set()
+        self.exact_on: int | None = None
 
     def forget_model(self) -> None:
         """Make a new twin for the next step, since the model has gained parts."""
@@ -64,7 +70,8 @@ class Repeater:
         rerun, check = self._twin
         try:
             with rerun.isolated():
-                check.require_repeatable(step, Checkpoint(before.weights, before.buffers, states or {}))
+                found = check.require_repeatable(step, Checkpoint(before.weights, before.buffers, states or {}))
+                self.exact_on = arithmetic(rerun.device) if found.has_losses_of(Outcome.recorded(step)) else None
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, NotRepeatable):
                 raise
