@@ -37,8 +37,11 @@ class Layout:
         self._model, self._parameters = model, dict(model.named_parameters())
         self._modules, self._attributes = dict(model.named_modules()), _plain_attributes(model)
 
-    def addition(self) -> Addition | None:
-        """What the model has gained since, if that has parameters. Refuses any other change of its parameters."""
+    def addition(self, so_far: Addition | None) -> Addition | None:
+        """What the model has gained since, if that has parameters. Refuses any other change of its parameters.
+
+        Buffers that were found `so_far` keep their values, since a pass may have moved them in the meantime.
+        """
         present = dict(self._model.named_parameters())
         if lost := [name for name, known in self._parameters.items() if present.get(name) is not known]:
             raise LPKError(f"The parameter {lost[0]} was replaced, renamed or removed, {_ONE_MODEL}")
@@ -51,7 +54,7 @@ class Layout:
         pairs = {name: [value, attributes.get(name)] for name, value in self._attributes.items()}
         switches = {name: pair for name, pair in pairs.items() if None not in pair and pair[0] != pair[1]}
         buffers = {name: own for name, own in self._model.named_buffers() if name.rpartition(".")[0] not in kept}
-        return Addition(parts, switches, _copies(gained), _copies(buffers))
+        return Addition(parts, switches, _copies(gained), _copies(buffers) | (so_far.buffers if so_far else {}))
 
     def _place_of(self, name: str) -> str:
         if name not in self._modules:

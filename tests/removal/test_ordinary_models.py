@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,19 @@ def test_an_added_part_is_replayed_from_shares(step, start, tmp_path):
     assert_same_ledger(replayed := lpk.replay(tmp_path, model, script.loss_fn, script.probes), script.run)
     assert replayed.verify().passed == (not start) == ("gained a part" not in " ".join(replayed.notes))
     assert torch.equal(everything_in(model), before)
+
+
+def test_a_part_with_buffers_that_is_added_under_accumulation(tmp_path):
+    def body(loop):
+        if loop.number == 4:
+            loop.optimizer.add_param_group({"params": loop.model.append(norm())[-1].parameters()})
+        loop.losses().mean().backward()
+        if loop.number % 2:
+            loop.optimizer.step(), loop.optimizer.zero_grad()
+
+    norm = partial(nn.BatchNorm1d, 3, dtype=torch.float64)
+    script = Script(body=body, steps=8).record(tmp_path)
+    assert script.error(retrain(tmp_path, script.model().append(norm()), script.loss_fn, without=GONE)) < 1e-9
 
 
 def test_a_part_that_is_added_around_a_resume(tmp_path):

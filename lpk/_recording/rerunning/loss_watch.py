@@ -50,5 +50,6 @@ class LossWatch:
         else:
             is_exact = step.exact_on is not None and step.exact_on == arithmetic(self._device)
             most = rounding_tolerance(_FLOAT32) if is_exact else math.inf
+            self._per_drift = math.inf
         samples = sum(len(one.ids) for one in step.trained_passes)
         return difference > most and of_gradient > 0 and samples >= _FEWEST_SAMPLES

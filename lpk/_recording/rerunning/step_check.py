@@ -82,21 +82,21 @@ class StepCheck:
         self._largest_gradient = max(self._largest_gradient, float(step.gradient_digest.norm()))
         differences = self._differences(found, recorded)
         tolerances = _tolerances(step, differences, is_same_gradient=not drift and found.has_gradient_of(recorded))
-        beyond, of_loss = _beyond(differences, tolerances, {}), found.loss_difference(recorded)
+        beyond = _beyond(differences, tolerances, self._allowed_by_drift if drift else {})
         loss_leaps = self._losses.leaps(step, found, recorded, differences[GRADIENT], drift)
-        if not loss_leaps and not _beyond(differences, tolerances, self._allowed_by_drift if drift else {}):
+        if not loss_leaps and not beyond:
             return
         repeats = [self._trial(step, before) for _ in range(_REPEATS)]
-        is_steady = self._are_alike(found, repeats, step)
+        is_steady, of_loss = self._are_alike(found, repeats, step), found.loss_difference(recorded)
         if loss_leaps and of_loss > _MARGIN * max(map(found.loss_difference, repeats)):
             beyond = [GRADIENT]
         elif is_steady and not (beyond := self._unexplained(step, before, repeats, drift, differences, tolerances)):
             return
-        beyond = beyond or [GRADIENT]
-        how = f"its {beyond[0]} is {_how_far(differences[beyond[0]])}"
-        if beyond[0] == GRADIENT and (loss_leaps or of_loss > _tolerance(step)):
+        first = beyond[0] if beyond else GRADIENT
+        how = f"its {first} is {_how_far(differences[first])}"
+        if first == GRADIENT and (loss_leaps or of_loss > _tolerance(step)):
             how += f", and its loss is {_percent(of_loss)} off"
-        cause = None if beyond[0] == GRADIENT else _OTHER_UPDATE if beyond[0] == MOVE else _MOVED_BUFFER
+        cause = None if first == GRADIENT else _OTHER_UPDATE if first == MOVE else _MOVED_BUFFER
         if not is_steady or self.draws_elsewhere and cause is None:
             cause = FOREIGN_RANDOMNESS if self.draws_elsewhere else _UNSTEADY
         raise StepDiffers(how, cause)

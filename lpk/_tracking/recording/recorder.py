@@ -61,7 +61,7 @@ class Recorder:
                 "Add new parts after load_state_dict()."
             )
         self._layout = self._layout or Layout(self._model.module)
-        self._addition = self._layout.addition()
+        self._addition = self._layout.addition(self._addition)
 
     def _for_start(self) -> dict[str, Any]:
         """What the first file holds beside the model."""
