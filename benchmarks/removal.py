@@ -181,12 +181,14 @@ def cost(path):
             effects = partial(lpk.removal.effects, folder, model, cross_entropy)
             works = [
                 partial(setting.train, data),
+                partial(lpk.removal.retrain, folder, model, cross_entropy, without=[0]),
                 partial(effects, [own[:1] for own in probes]),
                 partial(effects, probes),
             ]
-            plain, one, many = map(seconds_of, works)
+            plain, again, one, many = np.median([list(map(seconds_of, works)) for _ in range(5)], axis=0)
         further = (many - one) / (PROBES - 1)
-        print(f"{name}, in plain trainings: 1 probe {one / plain:.1f}, each further one {further / plain:.2f}")
+        of_effects = f"effects for 1 probe {one / plain:.1f}, each further one {further / plain:.2f}"
+        print(f"{name}, in plain trainings: retrain {again / plain:.1f}, {of_effects}")
 
 
 def seconds_of(work):

@@ -12,6 +12,8 @@ from lpk._recording.folder import END, START, STOP, UNFINISHED, own_files, singl
 from lpk._recording.step_log import StepLog
 from lpk._storage import files
 
+_UNKNOWN_REASON = "the disk failed or ran out of space, the process was killed, or the tracker is not closed yet."
+
 
 def single_steps(folder: Path, start: dict[str, Any]) -> int:
     """How many steps, from the first on, have a file of their own. Refuses such files beside a newer `start`."""
@@ -82,9 +84,9 @@ class RecordingReader:
         if (steps := self._log.intact_steps()) < len(self):
             self._log = StepLog(self.folder, self._log.token, self._log.earlier)
             self._log.scan(steps)
-        written = (self.folder / UNFINISHED).read_text("utf-8", "replace").split(" steps: ", 1)[-1]
-        reason = written or "the disk failed or ran out of space, the process was killed, or the tracker is still open."
-        self.cut_short = f"The recording is cut short after {steps} steps: {reason}"
+        written = (self.folder / UNFINISHED).read_text("utf-8", "replace")
+        written = written.removeprefix(f"The recording ended after {steps} steps: ")  # as every version begins it
+        self.cut_short = f"The recording is cut short after {steps} steps: {written or _UNKNOWN_REASON}"
 
     def __len__(self) -> int:
         return self._log.steps
