@@ -43,7 +43,7 @@ class Layout:
         Buffers that were found `so_far` keep their values, since a pass may have moved them in the meantime.
         """
         present = dict(self._model.named_parameters())
-        if lost := [name for name, known in self._parameters.items() if present.get(name) is not known]:
+        if lost := [name for name, known in self._parameters.items() if not _stands(known, present.get(name))]:
             raise LPKError(f"The parameter {lost[0]} was replaced, renamed or removed, {_ONE_MODEL}")
         if not (gained := {name: own for name, own in present.items() if name not in self._parameters}):
             return None
@@ -62,6 +62,11 @@ class Layout:
         if type(self._modules[name]) is not nn.Identity:
             raise LPKError(f"The module {name} was replaced, {_ONE_MODEL}")
         return "Identity"
+
+
+def _stands(known: Tensor, present: Tensor | None) -> bool:
+    """Whether the `known` parameter is still `present`. To replace a frozen one by its like is only to edit it."""
+    return present is known or present is not None and not known.requires_grad and present.shape == known.shape
 
 
 def _plain_attributes(model: nn.Module) -> dict[str, Any]:

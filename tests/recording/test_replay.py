@@ -45,6 +45,8 @@ def test_parameters_that_join_or_are_edited_are_replayed(tmp_path):
         loop.model[0].weight.requires_grad_()
         loop.model[0].bias.data += 0.1
         plain_loop(loop, 1)
+        loop.model[0].bias = nn.Parameter(loop.model[0].bias + 0.1, requires_grad=False)
+        plain_loop(loop, 1)
 
     model = mlp().double()
     model[0].requires_grad_(False)
