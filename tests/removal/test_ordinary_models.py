@@ -148,6 +148,17 @@ def test_a_part_with_buffers_that_is_added_under_accumulation(tmp_path):
     assert script.error(retrain(tmp_path, script.model().append(norm()), script.loss_fn, without=GONE)) < 1e-9
 
 
+def test_a_part_that_is_added_after_the_last_step_is_not_in_the_recording(tmp_path):
+    def body(loop):
+        if loop.number < 3:
+            usual_step(loop)
+        else:
+            grow("appended", loop.model, loop.optimizer), loop.losses()
+
+    script = Script(body=body, steps=4).record(tmp_path)
+    assert torch.equal(everything_in(retrain(*script.arguments())), everything_in(script.trained[:3]))
+
+
 def test_a_part_that_is_added_around_a_resume(tmp_path):
     def train(folder, state=None, grows=None):
         optimizer, options = sgd(model.parameters()), {"record_as": "batches", "if_recorded": "resume"}

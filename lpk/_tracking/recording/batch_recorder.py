@@ -191,8 +191,8 @@ class BatchRecorder(Recorder):
                 self.writer.write_checkpoint(checkpoint)
 
     def close(self, stopped: str | None = None) -> None:
-        """Unless tracking has `stopped` early, the last step gets a checkpoint."""
-        if stopped is None and self.is_recording:
+        """Unless tracking has `stopped` early or the model has grown since, the last step gets a checkpoint."""
+        if stopped is None and self.is_recording and self._addition is None:
             with self._ending_on_fault():
                 self.writer.write_checkpoint(self._checkpoint())
         super().close(stopped)
