@@ -110,7 +110,6 @@ def effects(
     budget = Budget.of(memory_budget)
     recording = BatchRecording.opened(folder, model, loss_fn, optimizer, penalty, require_differentiable)
     rerun, start = recording.rerun, recording.checked_start(start)
-    baseline = Baseline(recording, start)
     final = recording.go_to_end()
     trained = {name: rerun.parameters[name].requires_grad_() for name in final.weights}
     sandbox = Sandbox(TrackedModel(rerun.module, trained), rerun.adopted(loss_fn if measure is None else measure))
@@ -123,6 +122,7 @@ def effects(
     what = f"The effects of {recording.samples} samples on {samples.size} probes"
     require_memory(16 * recording.samples * samples.size, what, "Pass fewer probes, or group them with probe_groups.")
     measured, rows = samples.losses(), []
+    baseline = Baseline(recording, start)  # it costs a training, so the arguments are checked first
     each = PROBE_COPIES * sum(weight.nbytes for weight in final.weights.values())
     blocks = list(spans(samples.size, each, budget.total - 2 * budget.work))
     with progress_bar(progress, "effects", total=len(blocks) * (len(recording) - start), unit="step") as bar:

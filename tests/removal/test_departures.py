@@ -193,6 +193,8 @@ def test_the_check_costs_one_training_and_is_shared_no_further_than_one_result(t
 
     assert trainings(lambda: retrain(*script.arguments(counted))) == 1
     assert trainings(lambda: retrain(*script.arguments(counted), without=GONE)) == 2
+    bad_measure = partial(effects, *script.arguments(counted), script.probes, measure=lambda m, b: m(b[0]).sum())
+    assert trainings(lambda: pytest.raises(lpk.LPKError, bad_measure).match("measure must")) == 0
     found = effects(*script.arguments(counted), script.probes)
     assert trainings(lambda: found.verify(subsets=8, fraction=0.25)) == 8 and found.check
     gap = partial(lpk.bounds.cross_validated_gap, *script.arguments(counted), script.data, fraction=0.25, folds=3)
