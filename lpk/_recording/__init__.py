@@ -1,1 +1,1 @@
-"""Recordings on disk: writing them, reading them, and running their steps again. Start at `folder.py`."""
+"""Recordings on disk: writing them, reading them, and running their steps again. Start at `writer.py`."""

@@ -41,6 +41,6 @@ def buffer_digests(buffers: Weights) -> dict[str, Tensor]:
     return dict(zip(buffers, torch.stack([own.to(sums[0].device) for own in sums]).cpu(), strict=True)) if sums else {}
 
 
-def reshaped_or_new(buffers: Weights, earlier: Weights) -> set[str]:
-    """The `buffers` that are taken for caches, and not compared: any pass may make or grow one, also in eval mode."""
-    return {name for name, buffer in buffers.items() if name not in earlier or buffer.shape != earlier[name].shape}
+def digests_without_caches(buffers: Weights, earlier: Weights) -> dict[str, Tensor]:
+    """`buffer_digests` of those that were there `earlier` in one shape: any pass may make or grow a cache."""
+    return buffer_digests({n: own for n, own in buffers.items() if n in earlier and own.shape == earlier[n].shape})

@@ -50,8 +50,7 @@ def retrain(
 
 def _warn_of_drift(baseline: Baseline, effect: float) -> None:
     """Warn if the unchanged rerun has drifted noticeably. `effect` is how far the removal moved the weights."""
-    start = baseline.recording.reader.start
-    travel = distance(baseline.end.weights, start["untracked"] | start["tracked"] | baseline.at_start.weights)
+    travel = distance(baseline.end.weights, baseline.recording.reader.start["untracked"] | baseline.at_start.weights)
     if baseline.drift > _OF_TRAVEL * travel or baseline.drift > _OF_EFFECT * effect > 0:
         of_effect = f", and {baseline.drift / effect:.0%} of what the removal moved them" if effect else ""
         warnings.warn(

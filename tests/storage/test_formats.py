@@ -114,7 +114,7 @@ def test_a_recording_of_batches_with_a_file_for_each_step_is_resumed(steps, tmp_
     """The state is one of today's, for the step that the old recording has reached, as version 4 would store it."""
     folder, loss_fn = shutil.copytree(FORMATS[3] / "batches", tmp_path / "own"), without_ids(cross_entropy)
     recording = BatchRecording.opened(folder, mlp().double(), loss_fn, None, None)
-    recording.rerun.prepare(recording.reader.step(1))
+    recording.load(0), recording.rerun.prepare(recording.reader.step(1))
     model, (optimizer,) = recording.rerun.module, recording.rerun.optimizers
     with lpk.Tracker(model, optimizer, loss_fn, num_samples=recording.samples) as tracker:
         for _, step in recording.steps(0, steps):

@@ -20,7 +20,7 @@ from lpk._storage.files import PathLike
 
 
 class BatchRecording:
-    """A recording with a `rerun` that stands at its start; `new_rerun` makes another.
+    """A recording with a `rerun`, which has no state until one is loaded; `new_rerun` makes another.
 
     There is a checkpoint after each of `checkpoints` steps.
     """
@@ -43,7 +43,6 @@ class BatchRecording:
         last: BatchStep = reader.step(len(reader))
         self.samples, self._last_floats = last.samples, last.passes[-1].floats
         set_floats(self.rerun.module, start["floats"])
-        self.load(0)
 
     @staticmethod
     def opened(

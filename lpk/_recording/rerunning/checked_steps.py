@@ -9,7 +9,7 @@ import torch
 
 from lpk._errors import LPKError
 from lpk._recording.batch_step import BatchStep, Checkpoint
-from lpk._recording.digests import buffer_digests, reshaped_or_new
+from lpk._recording.digests import digests_without_caches
 from lpk._recording.rerunning.batch_recording import BatchRecording
 from lpk._recording.rerunning.outcome import MOVE, Outcome
 from lpk._recording.rerunning.rerun import Announce
@@ -47,9 +47,7 @@ class CheckedSteps:
         recording, drift, before = self._recording, self.drift, self._rerun.checkpoint()
         real_before, self._real = self._real, recording.checkpoint(number) if number in recording.checkpoints else None
         if self._real is not None:  # here the buffers that the step should have left alone are compared too
-            caches = reshaped_or_new(self._real.buffers, before.buffers)
-            digests = buffer_digests({name: own for name, own in self._real.buffers.items() if name not in caches})
-            step = replace(step, buffer_digests=digests)
+            step = replace(step, buffer_digests=digests_without_caches(self._real.buffers, before.buffers))
         found = Outcome.of(self._rerun, step, announce)
         with _refusing(number):
             if drift and real_before is not None:  # drift excuses much, and from the real weights there is none

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lpk._recording.batch_step import BatchStep
-from lpk._recording.digests import DIGEST_LENGTH, buffer_digests, digest
+from lpk._recording.digests import DIGEST_LENGTH, digest
 from lpk._recording.rerunning.rerun import Announce, Rerun
 from lpk._weights import working_dtype
 
@@ -43,7 +43,7 @@ class Outcome:
         before = [weight.to(working_dtype(weight.dtype), copy=True) for weight in weights]
         rerun.update(step)
         move = digest(weight - earlier for weight, earlier in zip(weights, before, strict=True))
-        buffers = buffer_digests({name: own for name, own in rerun.buffers().items() if name in step.buffer_digests})
+        buffers = rerun.buffer_digests(step.buffer_digests)
         absent = torch.zeros(DIGEST_LENGTH, dtype=torch.float32, device="cpu")
         return Outcome._named(losses, of_gradient, move, {n: buffers.get(n, absent) for n in step.buffer_digests})
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from lpk._isolation.tripwire import refers_to_original
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
 from lpk._recording.additions import LaterParts
 from lpk._recording.batch_step import BatchStep, Checkpoint, Clip, NotRepeatable, RecordedPass
+from lpk._recording.digests import buffer_digests
 from lpk._recording.module_floats import set_floats
 from lpk._recording.reader import RecordingReader
 from lpk._recording.stored_batch import restored
@@ -98,6 +99,9 @@ class Rerun:
 
     def buffers(self) -> Weights:
         return {name: buffer.detach().clone() for name, buffer in self._model.buffers().items()}
+
+    def buffer_digests(self, names: Container[str]) -> dict[str, Tensor]:
+        return buffer_digests({name: buffer for name, buffer in self._model.buffers().items() if name in names})
 
     def set_buffers(self, buffers: Weights) -> None:
         for name, slots, key in self._model.buffer_slots():

@@ -16,7 +16,7 @@ from lpk._path.accountant import Accountant
 from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
 from lpk._recording.batch_step import BatchStep, Checkpoint, NotRepeatable, RecordedPass
-from lpk._recording.digests import buffer_digests, digest, reshaped_or_new
+from lpk._recording.digests import digest, digests_without_caches
 from lpk._recording.stored_optimizers import groups_of, kind_of, states_of
 from lpk._recording.writer import RecordingWriter
 from lpk._tracking.capture.accumulation import Accumulation
@@ -130,7 +130,6 @@ class BatchRecorder(Recorder):
             for idle in set(self._optimizers).difference(stepped):
                 self.before_update(idle)
             gradient = {name: grad for update in updates for name, grad in update.gradient.items()}
-            caches = reshaped_or_new(changed := record.changes.buffers, self._before.buffers)
             self._prepared = BatchStep(
                 passes=passes,
                 penalty=rounded(outcome.penalty_weight * scale, max(1e-4, epsilon)) / scale,
@@ -143,7 +142,7 @@ class BatchRecorder(Recorder):
                 move_digest=digest(delta[name] for name in gradient),
                 epsilon=epsilon,
                 samples=max(sizes),
-                buffer_digests=buffer_digests({name: changed[name] for name in changed if name not in caches}),
+                buffer_digests=digests_without_caches(record.changes.buffers, self._before.buffers),
                 number=self._accountant.totals.steps + 1,
             )
 
