@@ -23,7 +23,7 @@ def script(request, tmp_path, monkeypatch):
     monkeypatch.setattr(step_log, "_FILE_BYTES", 14000 if request.param == "batches" else 8000)
     for name in ("other", "own"):
         made = Script(steps=STEPS)
-        made.folder, made.record_as = tmp_path / name, request.param
+        made.folder = tmp_path / name
         made.train(record=made.folder, record_as=request.param)
     assert 3 <= len(logs(made)) < STEPS
     return made

@@ -211,6 +211,16 @@ def test_a_model_that_is_changed_after_its_last_step_is_warned_of(tmp_path):
         assert retrain(tmp_path, model, cross_entropy, without=[0])[0].bias.all()
 
 
+def test_a_parameter_that_is_unfrozen_later(tmp_path):
+    def step(model, optimizer, batch, number):
+        plain(model, *batch).backward(), optimizer.step()
+        model[0].requires_grad_(number > 0)
+
+    (model := mlp())[0].requires_grad_(False)
+    observed(tmp_path, cross_entropy, pairs(4), model, step, adam)
+    assert torch.equal(everything_in(retrain(tmp_path, mlp(), cross_entropy)), everything_in(model))
+
+
 class Halved(torch.optim.Optimizer):
     def __init__(self, parameters, lr=0.1):
         super().__init__(parameters, {"lr": lr})

@@ -135,3 +135,10 @@ def test_a_step_that_is_missing_from_a_file_for_each_is_named(name, tmp_path):
     (shutil.copytree(FORMATS[3] / "batches", tmp_path / "own") / name).unlink()
     with pytest.raises(lpk.LPKError, match=f"{name} is missing"):
         lpk.removal.retrain(tmp_path / "own", mlp().double(), without_ids(cross_entropy))
+
+
+def test_a_damaged_step_in_a_file_of_its_own_is_named(tmp_path):
+    folder = shutil.copytree(FORMATS[3] / "recording", tmp_path / "own")
+    (folder / "step-00000003.safetensors").write_bytes(b"junk")
+    with pytest.raises(lpk.LPKError, match="step-00000003.* is truncated"):
+        lpk.replay(folder, mlp().double(), cross_entropy, PROBES)
