@@ -46,6 +46,7 @@ class RuleChoices:
     | `shared` | The calls' outputs that belong to no one sample |
     | `examined` | The calls' outputs that the check has seen, or been repeated for |
     | `returned`, `coupled` | The modules' outputs that the losses depend on, and whether samples share even the last |
+    | `final` | The last of those outputs in each pass that was checked |
     | `cuts` | `loss_fn` itself takes rows out of the batch before it calls the model |
     | `hides_size` | `loss_fn` has been seen to return a number of losses that no shape of the batch shows |
     """
@@ -53,6 +54,7 @@ class RuleChoices:
     shared: set[OutputKey] = field(default_factory=set)
     examined: set[OutputKey] = field(default_factory=set)
     returned: set[OutputKey] = field(default_factory=set)
+    final: set[OutputKey] = field(default_factory=set)
     rerun: set[str] = field(default_factory=set)
     general: set[str] = field(default_factory=set)
     coupled: bool = False
@@ -114,9 +116,10 @@ class TracedPass:
         self.calls = {output: call for call, outputs in tracer.calls for output in outputs}
         self.ownership = RowOwners(self.losses, list(self.calls))
 
-    def arrived(self) -> list[CallGradient]:
-        """The gradient at each call's output in which no row has several owners."""
-        gradients, all_rows = self.ownership.gradients, self.ownership.rows
+    def arrived(self, without: Collection[OutputKey] = ()) -> list[CallGradient]:
+        """The gradient at each call's output in which no row has several owners, `without` those of some keys."""
+        gradients = {output: grad for output, grad in self.ownership.gradients.items() if output.key not in without}
+        all_rows = self.ownership.rows
         return [(self.calls[o], o.key.place, grad, rows) for o, grad in gradients.items() if (rows := all_rows[o])]
 
     def mixed(self) -> set[OutputKey]:
@@ -159,6 +162,7 @@ def check_rules(model: IsolatedModel, batch: Batch, earlier: RuleChoices, traini
     choices.bytes_per_sample = max(choices.bytes_per_sample, 2 * activations // small.size)
     choices.examined |= {output.key for output in traced.calls}
     choices.returned |= {output.key for output in returned.gradients}
+    choices.final |= {output.key for output in last}
     choices.cuts |= tracer.cuts
     choices.epsilon = max(choices.epsilon, coarsest_rounding(traced.ownership.graph))
     _demote_failures(choices, model, traced)
@@ -183,21 +187,46 @@ def _demote_failures(choices: RuleChoices, model: IsolatedModel, traced: TracedP
         demoted |= unsettled
 
 
-def weighted_check(model: IsolatedModel, losses: Tensor, epsilon: float) -> Callable[[Gradients], set[str]]:
-    """A function that names the parameters whose per-sample gradients do not add up to autograd's weighted sum."""
-    order = torch.randperm(len(losses), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
-    weights = (0.5 + order / len(losses)).to(losses)  # a plain sum would miss rows credited to the wrong sample
+def weighted_check(
+    model: IsolatedModel, losses: Tensor, epsilon: float, names: Collection[str] | None = None
+) -> Callable[[Gradients], set[str]]:
+    """A function that names the parameters whose per-sample gradients do not add up to autograd's weighted sums.
+
+    A plain sum would miss rows credited to the wrong sample. Only the parameters in `names` are checked, if it is given.
+    """
+    checks = [_check(model, losses, own.to(losses), epsilon, names) for own in _weightings(len(losses), epsilon)]
+    return lambda gradients: set().union(*(failures(gradients) for failures in checks))
+
+
+def _weightings(size: int, epsilon: float) -> list[Tensor]:
+    """Weights for `size` losses. Any two samples have different ones in some weighting.
+
+    In low precision, a backward pass under other weights is rounded otherwise, and a deep model magnifies that beyond
+    what a swap of two samples does. Powers of two change no rounding; it takes a weighting for each digit in base 4.
+    """
+    order = torch.randperm(size, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    if epsilon <= torch.finfo(torch.float32).eps:
+        return [0.5 + order / size]
+    exact = torch.tensor([1.0, -1.0, 2.0, -2.0], device="cpu")
+    return [exact[order >> shift & 3] for shift in range(0, max(1, (size - 1).bit_length()), 2)]
+
+
+def _check(
+    model: IsolatedModel, losses: Tensor, weights: Tensor, epsilon: float, names: Collection[str] | None
+) -> Callable[[Gradients], set[str]]:
     grads = torch.autograd.grad(losses, list(model.parameters.values()), weights, True, allow_unused=True)
     expected = flat_gradients(model.parameters, grads)
     # Some gradients, such as a key bias's, are nothing but rounding; they are judged against the others.
     floor = 0.1 * sum(float(grad.norm()) ** 2 for grad in expected.values()) ** 0.5
+    expected = {name: grad for name, grad in expected.items() if names is None or name in names}
 
     def failures(gradients: Gradients) -> set[str]:
-        totals = gradients.scaled(weights).totals()
-        failed = {name for name in expected.keys() - totals if expected[name].any()}  # an expert may have had no sample
-        for name, total in totals.items():
+        failed = {name for name in expected.keys() - gradients.terms if expected[name].any()}  # or an idle expert's
+        for name, terms in gradients.terms.items():
+            weighted = [term.scaled(weights) for term in terms]
+            total = sum((term.total() for term in weighted[1:]), weighted[0].total())
             wanted = expected.get(name, torch.zeros_like(total))
-            scale = float(squared_norms(gradients.terms[name], None, 2**20)[0].sum().sqrt() + wanted.norm())
+            scale = float(squared_norms(weighted, None, 2**20)[0].sum().sqrt() + wanted.norm())
             if (total - wanted).norm() > rounding_tolerance(epsilon) * (scale + floor):
                 failed.add(name)
         return failed

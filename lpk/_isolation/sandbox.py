@@ -22,7 +22,7 @@ from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.own_work import autocast, own_work
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.tripwire import TouchedOriginalModel, tripwire
-from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
+from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin, drop_autocast_wrapper
 from lpk._torch import patches
 from lpk._weights import Weights
 
@@ -85,6 +85,8 @@ class Sandbox:
                 except TouchedOriginalModel:
                     self._twin = None
             with borrowed(model, largest):
+                for module in model.module.modules():
+                    drop_autocast_wrapper(vars(module))
                 isolated = IsolatedModel(model.module, model.parameters, self.loss_fn)
                 _prepare(isolated, lambda part: part, at, training)
                 with interruptible():

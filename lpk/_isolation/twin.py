@@ -1,13 +1,16 @@
 """A twin of a model: new modules, attributes and hook tables around the same large tensors.
 
-Whatever a forward pass does to the twin stays there. Code that holds the model itself, as a closure may, cannot use it.
+Whatever a forward pass does to the twin stays there. Code that holds the model itself, as a closure may, cannot use it,
+unless it is a module's own `forward`.
 """
 
 import copy
 import functools
+import operator
 import random
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -29,6 +32,9 @@ FOREIGN = (type, Enum, types.ModuleType, Optimizer, DataLoader, Dataset)
 MOST_ITEMS = 256
 # Tensors up to this size are copied for each of lpk's passes, in case the pass writes to them.
 SMALL_TENSOR_BYTES = 2**16
+_REBINDING_DEPTH = 4
+# Where accelerate keeps a `forward` that it has replaced.
+_WITHOUT_AUTOCAST = "_original_forward"
 
 
 class Twin:
@@ -45,6 +51,7 @@ class Twin:
         self.copies: dict[int, Any] = {}
         self.originals: list[Any] = []
         self._by_copy: dict[int, Any] = {}
+        self._forwards: dict[int, Any] = {}
         self.functions: list[Any] = []
         modules = list(model.modules())
         for module in modules:
@@ -55,6 +62,10 @@ class Twin:
                     self._note(parameter, _torch.alias_of(parameter))
         for module in modules:
             self._fill(module)
+        for module in modules:  # once all that a closure may hold has been copied
+            if (forward := vars(module).get(_WITHOUT_AUTOCAST, vars(module).get("forward"))) is not None:
+                rebound = self._forwards[id(forward)] = self._rebound(forward, _REBINDING_DEPTH)
+                vars(self.copies[id(module)])["forward"] = rebound
         self.model: nn.Module = self.copies[id(model)]
 
     def _note(self, original: Any, copied: Any) -> Any:
@@ -68,8 +79,7 @@ class Twin:
     def _fill(self, module: nn.Module) -> None:
         attributes = vars(self.copies[id(module)])
         attributes.update(vars(module))
-        if "_original_forward" in attributes:  # accelerate's replacement turns autocast on
-            attributes["forward"] = attributes["_original_forward"]
+        drop_autocast_wrapper(attributes)
         for name, value in attributes.items():
             if name in _torch.STATE_DICT_HOOKS:  # no pass calls them, so it does not matter what they refer to
                 attributes[name] = value.copy()
@@ -120,18 +130,46 @@ class Twin:
             return self._note(tensor, tensor.detach().clone())
         return self._note(tensor, tensor.detach()) if tensor.requires_grad else tensor
 
+    def _rebound(self, function: Any, depth: int) -> Any:
+        """A replacement of a module's `forward`, such as TRL's, with the twin's parts in its closure."""
+        if not depth:
+            return function
+        if type(function) is types.MethodType:
+            owner = self.copies.get(id(function.__self__), function.__self__)
+            return types.MethodType(self._rebound(function.__func__, depth), owner)
+        if type(function) is not types.FunctionType or not function.__closure__:
+            return self.redirected(function)
+        cells = list(function.__closure__)
+        for place, cell in enumerate(cells):
+            with suppress(ValueError):  # a variable that is not assigned yet
+                if (value := self._rebound(cell.cell_contents, depth - 1)) is not cell.cell_contents:
+                    cells[place] = types.CellType(value)
+        if all(map(operator.is_, cells, function.__closure__)):
+            return function
+        rebound = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, (*cells,))
+        rebound.__kwdefaults__ = function.__kwdefaults__
+        return functools.update_wrapper(rebound, function)
+
     def redirected(self, function: Any) -> Any:
         """A bound method or a partial application, applied to the twin's parts in place of the model's."""
 
         def twin_of(value: Any) -> Any:
             return self.copies.get(id(value), value)
 
+        if id(function) in self._forwards:
+            return self._forwards[id(function)]
         if type(function) is types.MethodType:
             return types.MethodType(function.__func__, twin_of(function.__self__))
         if type(function) is functools.partial:
             keywords = {name: twin_of(value) for name, value in function.keywords.items()}
             return functools.partial(self.redirected(function.func), *map(twin_of, function.args), **keywords)
         return twin_of(function)
+
+
+def drop_autocast_wrapper(attributes: dict[str, Any]) -> None:
+    """In a module's `attributes`, undo accelerate's replacement of `forward`, which turns autocast on for any caller."""
+    if _WITHOUT_AUTOCAST in attributes:
+        attributes["forward"] = attributes.pop(_WITHOUT_AUTOCAST)
 
 
 def _is_aliased(parameter: Any) -> bool:

@@ -16,7 +16,7 @@ from lpk._recording.batch_step import RecordedPass
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.backward_pass import BackwardPass, BatchGradients
 from lpk._tracking.capture.seen_pass import seen_pass
-from lpk._tracking.checks.loss_weights import LossWeights, measure_loss_weights
+from lpk._tracking.checks.loss_weights import LossWeights, measure_loss_weights, weights_at_outputs
 from lpk._tracking.faults import LOST_ROWS
 from lpk._weights import Weights, flat_gradients
 
@@ -82,6 +82,9 @@ class Accumulation:
         """These batches and those of `backward`, whose loss weights are measured here, and which may be audited."""
         result = self
         for found in backward.batches.values():
+            measured = weights_at_outputs(found.finder.own_loss, found.at_outputs) if found.in_head else None
+            if measured is not None and measured.same_loss(found.epsilon):
+                found.add_head(torch.from_numpy(measured.signed()))
             if found.lost_rows:
                 result = result.noting("coupled" if found.batch.choices.coupled else "rows")
             if found.terms:
@@ -101,7 +104,7 @@ class Accumulation:
             shares, all_weights, batches = shares.without_last(), all_weights[:-1], batches[:-1]
         by_token, notes = self.by_token, self.notes.union(batch.notes)
         try:
-            failed = found.audit()
+            failed = found.audit(engine.budget.work)
         except Exception:  # also for lack of memory: the step itself is whole
             failed, notes = None, notes | {"audit_raised"}
         if by_token is not None and found.tokens is not None:

@@ -15,7 +15,8 @@ from lpk._gradients.forms.terms import Term, with_term
 from lpk._gradients.general import one_by_one
 from lpk._gradients.rows.graph import Graph
 from lpk._gradients.rows.layouts import Rows
-from lpk._gradients.rows.outputs import TracedOutput
+from lpk._gradients.rows.outputs import OutputKey, TracedOutput
+from lpk._gradients.self_check import CallGradient
 from lpk._gradients.tracing.calls import LayerCall
 from lpk._interrupts import interruptible
 from lpk._isolation.borrowing import borrowed
@@ -23,6 +24,7 @@ from lpk._isolation.model import TrackedModel
 from lpk._isolation.sandbox import Sandbox
 from lpk._torch.precision import Precision
 from lpk._tracking.batches.matcher import TrainingBatch
+from lpk._tracking.capture.fused_head import head_calls, parameters_after
 from lpk._tracking.capture.row_finder import Origins, RowFinder
 from lpk._tracking.capture.tags import Tag
 from lpk._tracking.capture.token_shares import TokenShares
@@ -52,6 +54,8 @@ class BatchGradients:
     `general` names the parameters that this pass's calls cannot account for. `lost_rows` says that some gradient has
     found no owner. `used` has the calls that gave shares, if the step is to be audited. `tokens` gets the same shares
     as `terms`, if they are to be split by position. `epsilon` is the coarsest rounding met, as under autocast.
+    `in_head` names the parameters that the pass used after the last outputs which it has in common with `loss_fn`;
+    if there are any, `seen` has the keys of its calls.
     """
 
     batch: TrainingBatch
@@ -61,6 +65,8 @@ class BatchGradients:
     general: set[str]
     used: list[UsedCall] | None
     tokens: TokenShares | None
+    in_head: set[str]
+    seen: set[OutputKey] = field(default_factory=set)
     terms: dict[str, list[Term]] = field(default_factory=dict)
     paths: dict[str, str] = field(default_factory=dict)
     at_outputs: dict[TracedOutput, Tensor] = field(default_factory=dict)
@@ -70,6 +76,7 @@ class BatchGradients:
     def hooks(self, origins: Origins) -> Iterator[Hook]:
         """Find the rows of each output in `origins`, and yield what is to be done with the gradient there."""
         calls = {o: call for o, call in origins.items() if isinstance(call, LayerCall) and o.shape.numel()}
+        self.seen.update(output.key for output in calls if self.in_head)
         for output, rows in self.finder.rows(calls).items():
             if rows is not None and calls[output].can_run_again:
                 yield output, partial(self._add_call, output, calls[output], rows)
@@ -105,17 +112,28 @@ class BatchGradients:
 
     def _add_call(self, output: TracedOutput, call: LayerCall, rows: Rows, grad: Tensor) -> None:
         """Add the shares of a call's parameters, from the `grad` at its `output`. This is where layer rules run."""
+        self._add_shares((call, output.key.place, grad, rows), self.model, self.general)
+        if self.used is not None:
+            self.used.append((output, call, rows))
+
+    def add_head(self, weights: Tensor) -> None:
+        """Add the shares of a head that the loop fused with its loss, given the `weights` that it gave the samples."""
+        model, calls = head_calls(self.finder.live, weights, self.seen)
+        skip, self.in_head = model.parameters.keys() - self.in_head, set()  # after Ctrl-C, it must not be added again
+        for arrived in calls:
+            self._add_shares(arrived, model, skip)
+
+    def _add_shares(self, arrived: CallGradient, model: TrackedModel, skip: set[str]) -> None:
+        call, place, grad, rows = arrived
         self.epsilon = max(self.epsilon, Precision.of(grad.device).rounding_in_training(grad.dtype, call.operation))
         self.lost_rows |= rows.leaves_out(grad)
         rerun, owned = self.batch.choices.rerun, _copying([grad, *call.borrowed])
-        shares = call.shares(output.key.place, grad, rows, self.model, self.general, rerun)
+        shares = call.shares(place, grad, rows, model, skip, rerun)
         wanted = [(name, term.map(owned), by_rule) for name, term, by_rule in shares if self._is_wanted(name)]
         for share in wanted:
             self._add(*share)
         if self.tokens is not None:
             self.tokens.add_call(call, grad, rows, [(name, term) for name, term, by_rule in wanted if by_rule], owned)
-        if self.used is not None:
-            self.used.append((output, call, rows))
 
     def _add_output(self, output: TracedOutput, grad: Tensor) -> None:
         self.at_outputs[output] = grad.clone()
@@ -145,7 +163,7 @@ class BatchGradients:
             else:
                 key.pulled_back = term.total() if key.pulled_back is None else key.pulled_back + term.total()
 
-    def audit(self) -> list[str] | None:
+    def audit(self, room: int) -> list[str] | None:
         """The parameters that fail an audit. None if the step is not to be audited, or its pass cannot be repeated."""
         if not (used := self.used):
             return None
@@ -154,7 +172,7 @@ class BatchGradients:
         skip = self.general | {name for source in derived for name in source.names if self.paths.get(name) != "fast"}
         # A second pass may scale a weight by another factor: spectral norm refines its own at each pass.
         skip |= {name for source in derived if source.scaling for name in source.names}
-        return self.finder.in_second_pass(lambda second: audit(second, self.model, used, skip, self.epsilon))
+        return self.finder.in_second_pass(lambda second: audit(second, self.model, used, skip, self.epsilon, room))
 
 
 def _copying(users: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
@@ -207,8 +225,10 @@ class BackwardPass:
             if batch not in self.batches:
                 finder = RowFinder(sandbox, batch, graph, origins)
                 general, tokens = set(batch.choices.general), TokenShares(sandbox.model) if self.by_token else None
+                live = finder.live
+                in_head = parameters_after(live.outputs, graph, sandbox.model) if live.lacks_head else set()
                 self.batches[batch] = BatchGradients(
-                    batch, sandbox.model, finder, self.inputs, general, [] if self.audited else None, tokens
+                    batch, sandbox.model, finder, self.inputs, general, [] if self.audited else None, tokens, in_head
                 )
             hooks += [(batch, hook) for hook in self.batches[batch].hooks(origins)]
         return hooks

@@ -17,7 +17,7 @@ from lpk._gradients.tracing.calls import LayerCall
 from lpk._isolation.model import IsolatedModel
 from lpk._isolation.sandbox import Sandbox
 from lpk._tracking.batches.matcher import TrainingBatch
-from lpk._tracking.capture.own_loss import OwnLoss, own_loss
+from lpk._tracking.capture.own_loss import LiveOutputs, OwnLoss, own_loss
 from lpk._tracking.capture.second_pass import SecondPass
 from lpk._tracking.capture.tags import ModuleCall
 from lpk._tracking.faults import rows_do_not_fit
@@ -34,10 +34,10 @@ class RowFinder:
         returned = {output: call for output, call in origins.items() if isinstance(call, ModuleCall)}
         self.module_calls = sorted(set(returned.values()), key=lambda call: call.number)
         self.autocast = next((c.autocast for c in origins.values() if isinstance(c, LayerCall) and c.autocast), None)
-        self.own_loss = OwnLoss()
+        self.live, self.own_loss = LiveOutputs(sandbox, batch, returned, self.autocast), OwnLoss()
         self._second_pass: SecondPass | None = None
         try:
-            self.own_loss = own_loss(sandbox, batch, returned)
+            self.own_loss = own_loss(self.live)
         except Exception as error:  # the second pass settles whether it is a mistake
             if is_out_of_memory(error):
                 raise

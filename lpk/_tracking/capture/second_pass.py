@@ -29,12 +29,13 @@ from lpk._tracking.capture.tags import ModuleCall, same_values
 
 
 class _Tracer(CallTracer):
-    """A tracer that also keeps, in `returned`, each output of the modules that the self-check knows."""
+    """A tracer that also keeps, in `returned`, each output of the named `modules` that the self-check knows."""
 
-    def __init__(self, model: IsolatedModel, batch: TrainingBatch) -> None:
+    def __init__(self, model: IsolatedModel, batch: TrainingBatch, modules: set[str]) -> None:
         super().__init__(model, batch.choices.shared)
         self.returned: dict[TracedOutput, Tensor] = {}
-        self._names, self._known = model.module_names(), batch.choices.returned
+        self._names = model.module_names()
+        self._known = {key for key in batch.choices.returned if key.maker in modules}
 
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         for leaf, key in self.module_outputs(self._names.get(id(module), "?"), output):
@@ -48,8 +49,8 @@ class SecondPass:
     def __init__(
         self, model: IsolatedModel, batch: TrainingBatch, calls: Sequence[ModuleCall], dtype: torch.dtype | None
     ) -> None:
-        self.model, self.choices, tracer = model, batch.choices, _Tracer(model, batch)
-        self._took_another_course = False
+        self.model, self.choices, self._took_another_course = model, batch.choices, False
+        tracer = _Tracer(model, batch, {call.module for call in calls})
         repeats = [(call.module, functools.partial(self._repeat, call, model.device)) for call in calls]
         set_random_state(batch.random_state, model.device)
         with (
@@ -60,7 +61,7 @@ class SecondPass:
             traced = TracedPass(tracer, model, batch.batch.to(model.device))
         self.losses = traced.losses
         self._values = {output: call.data() for output, call in traced.calls.items()}
-        self._values |= {o: [value] for o, value in tracer.returned.items() if any(o.key[0] == c.module for c in calls)}
+        self._values |= {output: [value] for output, value in tracer.returned.items()}
         self.ownership = RowOwners(self.losses, list(self._values), for_other_losses=True)
         self._mixes = any(isinstance(module, _torch.BatchNorm) for module in model.training_modules())
         if self._mixes:

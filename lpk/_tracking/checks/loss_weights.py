@@ -45,6 +45,10 @@ class LossWeights:
         """1 / |s_i|, or 0 for a sample that was not trained on."""
         return np.divide(self.own, self.live, out=np.zeros_like(self.own), where=self.live > 0)
 
+    def signed(self) -> np.ndarray:
+        """s_i, or 0 for a sample whose own loss has no gradient."""
+        return np.divide(self.product, self.own**2, out=np.zeros_like(self.own), where=self.own > 0)
+
     def known(self) -> int:
         """The number of samples whose gradient is known: one of weight 0 shows nothing of it."""
         return int(((self.live > 0) | (self.own == 0)).sum())
@@ -68,7 +72,8 @@ def measure_loss_weights(
     engine: Engine, batch: Batch, own_loss: OwnLoss, live_gradients: dict[TracedOutput, Tensor], shares: Gradients
 ) -> LossWeights:
     """The weights that the loop's loss gave the samples of `batch`, from its `live_gradients` or else its `shares`."""
-    measured = _at_outputs(own_loss, live_gradients) or _at_parameters(engine, batch.to(engine.model.device), shares)
+    measured = weights_at_outputs(own_loss, live_gradients)
+    measured = measured or _at_parameters(engine, batch.to(engine.model.device), shares)
     # A sample with no labelled token has the mean loss 0/0, and no share: it is left out.
     absent = ~np.isfinite(measured.losses) & (measured.live == 0)
     if absent.any() and not absent.all():
@@ -77,7 +82,7 @@ def measure_loss_weights(
     return measured
 
 
-def _at_outputs(own_loss: OwnLoss, live_gradients: dict[TracedOutput, Tensor]) -> LossWeights | None:
+def weights_at_outputs(own_loss: OwnLoss, live_gradients: dict[TracedOutput, Tensor]) -> LossWeights | None:
     """Measured at each sample's last output, the only place where the loop's gradient came straight from the loss."""
     figures = None
     for output in sorted(live_gradients, key=lambda output: -_torch.edge_order(output.edge)):
