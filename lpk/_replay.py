@@ -68,7 +68,7 @@ def replay(
     if probes is None or isinstance(probes, str):
         raise LPKError("replay needs probes as a batch or a DataLoader; a recording does not hold the training set.")
     reader = opened_for(path, model, loss_fn)
-    options = replace(options, tokens=reader.start["tokens"] if tokens is None else bool(tokens))
+    options = replace(options, tokens=reader.start["tokens"] if tokens is None else bool(tokens), steps=len(reader))
     if reader.start["record_as"] == "shares":
         model = Twin(model, SMALL_TENSOR_BYTES).model if reader.additions else model
         parameters, later_parts = Weights(model.named_parameters()), LaterParts(model, reader.additions)
@@ -140,7 +140,11 @@ def _book_all(
 
 
 class _RerunTracker(Tracker):
-    """A tracker of steps that are run again, which may restart from the real state of training."""
+    """A tracker of so many `steps` that are run again, which may restart from the real state of training."""
+
+    def __init__(self, *args: Any, steps: int, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._accountant.expect_steps(steps)
 
     @contextmanager
     def restarting(self) -> Iterator[None]:

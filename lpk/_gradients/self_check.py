@@ -192,7 +192,7 @@ def weighted_check(
 ) -> Callable[[Gradients], set[str]]:
     """A function that names the parameters whose per-sample gradients do not add up to autograd's weighted sums.
 
-    A plain sum would miss rows credited to the wrong sample. Only the parameters in `names` are checked, if it is given.
+    A plain sum would miss rows credited to the wrong sample. Given `names`, only those parameters are checked.
     """
     checks = [_check(model, losses, own.to(losses), epsilon, names) for own in _weightings(len(losses), epsilon)]
     return lambda gradients: set().union(*(failures(gradients) for failures in checks))

@@ -44,12 +44,15 @@ PRESENT = ModelValues()
 
 
 class Sandbox:
-    """Runs passes on an isolated copy of `model`. If it is `fixed`, and so never changes, one copy serves all."""
+    """Runs passes on an isolated copy of `model`. If it is `fixed`, and so never changes, one copy serves all.
 
-    def __init__(self, model: TrackedModel, loss_fn: LossFn, fixed: bool = False) -> None:
+    If it `widens`, each pass gets float32 copies of the weights and buffers that are in half precision.
+    """
+
+    def __init__(self, model: TrackedModel, loss_fn: LossFn, fixed: bool = False, widens: bool = False) -> None:
         if not callable(loss_fn):
             raise LPKError(f"loss_fn is a {type(loss_fn).__name__}; it must be a function of (model, batch).")
-        self.model, self.loss_fn, self._fixed = model, loss_fn, fixed
+        self.model, self.loss_fn, self._fixed, self.widens = model, loss_fn, fixed, widens
         self._twin: Twin | None = None
         self._must_borrow = False
         # For eval and for training mode, the functions that the model held when a twin was last shown to serve.
@@ -58,6 +61,17 @@ class Sandbox:
     def with_parameters(self, others: Weights) -> "Sandbox":
         """Return a sandbox that also takes gradients of the parameters in `others`."""
         return Sandbox(TrackedModel(self.model.module, self.model.parameters | others), self.loss_fn)
+
+    def widened(self) -> "Sandbox":
+        return Sandbox(self.model, self.loss_fn, self._fixed, widens=True)
+
+    def bytes_to_widen(self) -> int:
+        """The size of the float32 copies that a `widened` sandbox makes, or 0 if it would be of no use.
+
+        That is so if trained weights are in half precision too: each update is then rounded anyway.
+        """
+        half = {id(p): 4 * p.numel() for p in self.model.module.parameters() if type(p) is nn.Parameter and _is_half(p)}
+        return 0 if any(map(_is_half, self.model.parameters.values())) else sum(half.values())
 
     def run(
         self, work: Callable[[IsolatedModel], _T], at: ModelValues = PRESENT, training: Collection[nn.Module] = ()
@@ -88,7 +102,7 @@ class Sandbox:
                 for module in model.module.modules():
                     drop_autocast_wrapper(vars(module))
                 isolated = IsolatedModel(model.module, model.parameters, self.loss_fn)
-                _prepare(isolated, lambda part: part, at, training)
+                _prepare(isolated, lambda part: part, at, training, self.widens)
                 with interruptible():
                     result = work(isolated)
             self._must_borrow = True
@@ -102,7 +116,7 @@ class Sandbox:
             raise TouchedOriginalModel  # `loss_fn` can reach a parameter outside the model only by a closure
         parameters = {name: twin.copies[id(parameter)] for name, parameter in self.model.parameters.items()}
         isolated = IsolatedModel(twin.model, parameters, twin.redirected(self.loss_fn))
-        _prepare(isolated, twin.original_of, at, training)
+        _prepare(isolated, twin.original_of, at, training, self.widens)
         functions = list(map(id, twin.functions))
         is_proven = self._proven.get(bool(training)) == functions
         watching = nullcontext() if is_proven else tripwire(self.model, twin, self.loss_fn)
@@ -112,8 +126,16 @@ class Sandbox:
         return result
 
 
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
+
+
 def _prepare(
-    model: IsolatedModel, original_of: Callable[[Any], Any], at: ModelValues, training: Collection[nn.Module]
+    model: IsolatedModel,
+    original_of: Callable[[Any], Any],
+    at: ModelValues,
+    training: Collection[nn.Module],
+    widens: bool,
 ) -> None:
     """Give the isolated `model` the values `at`, and put the copies of the modules in `training` in that mode.
 
@@ -134,11 +156,11 @@ def _prepare(
         slots, present = _torch.buffer_slots(module), _torch.buffer_slots(original)
         for key, buffer in slots.items():
             if (values := at.buffers.get(path + key, present.get(key, buffer))) is not None:
-                slots[key] = values.detach().clone()
+                slots[key] = values.detach().float() if widens and _is_half(values) else values.detach().clone()
     named |= {id(parameter): (name, parameter) for name, parameter in model.parameters.items()}
     for name, parameter in named.values():
         values = at.weights[name] if name in at.weights else original_of(parameter).detach()
         is_small = values.nbytes <= largest.get(id(parameter), SMALL_TENSOR_BYTES)
-        parameter.data = values.to(parameter.dtype, copy=is_small)
+        parameter.data = values.to(torch.float32 if widens and _is_half(parameter) else parameter.dtype, copy=is_small)
     for parameter in model.parameters.values():  # one frozen in mid-run may still have steps in the momentum
         parameter.requires_grad_()

@@ -167,7 +167,7 @@ class Twin:
 
 
 def drop_autocast_wrapper(attributes: dict[str, Any]) -> None:
-    """In a module's `attributes`, undo accelerate's replacement of `forward`, which turns autocast on for any caller."""
+    """In a module's `attributes`, undo accelerate's replacement of `forward`, which always turns autocast on."""
     if _WITHOUT_AUTOCAST in attributes:
         attributes["forward"] = attributes.pop(_WITHOUT_AUTOCAST)
 

@@ -1,7 +1,7 @@
 """Takes step records, live or replayed, and keeps the accounts from which the Run is made."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,6 +41,10 @@ class Accounts:
     totals: Totals
     momenta: Momenta
     probes: ProbeAccounts | None
+
+    def disowned(self) -> "Accounts":
+        """The accounts with no sample to be credited for the present momentum, as when no step waits for it."""
+        return self if self.probes is None else replace(self, momenta=self.momenta.disowned())
 
 
 class Accountant:
@@ -84,14 +88,25 @@ class Accountant:
         return ModelValues(self._untracked | snapshot.weights, snapshot.buffers)
 
     def add_probes(self, data: Any, groups: Any) -> None:
-        start = self._values(self.snapshot)
-        samples = SampleSet(self._engine, data, "probes", groups, self._ranks.size, start)
-        probes = ProbeAccounts.opened(samples, start, self._options, self._ranks)
+        self._given_probes = data, groups
+        probes = self._opened(0 < self._engine.sandbox.bytes_to_widen() <= self._engine.budget.total)
         if len(set(self._ranks.gather(probes.fingerprint))) > 1:
             raise LPKError(
                 "The ranks were given different probes; give all of them the same, with no DistributedSampler."
             )
         self._change(probes=probes)
+
+    def _opened(self, widened: bool) -> ProbeAccounts:
+        """New accounts for the probes, which run on `widened` frozen weights if that is asked for and works."""
+        (data, groups), start, engine = self._given_probes, self._values(self.snapshot), self._engine
+        try:
+            own = Engine(engine.sandbox.widened(), engine.budget) if widened else engine
+            samples = SampleSet(own, data, "probes", groups, self._ranks.size, start)
+            return ProbeAccounts.opened(samples, start, self._options, self._ranks)
+        except Exception:
+            if not widened:
+                raise
+        return self._opened(widened=False)
 
     def reserve(self, samples: int, steps: int = 0) -> None:
         """Make space for so many samples in all and `steps` more steps, or refuse them."""
@@ -100,6 +115,11 @@ class Accountant:
         )
         probes = self._accounts.probes
         self._change(probes=probes and probes.reserving(samples, steps), totals=self.totals.reserving(samples))
+
+    def expect_steps(self, steps: float) -> None:
+        """Take it that the run has so many more `steps`, when its memory and disk are foretold."""
+        self._options, probes = replace(self._options, steps=steps), self._accounts.probes
+        self._change(probes=probes and replace(probes, window=replace(probes.window, steps_left=steps)))
 
     def require_room_for(self, batch: Batch) -> None:
         """Before the first step, refuse a training set of such samples if its tokens would not fit."""
@@ -112,8 +132,13 @@ class Accountant:
         model, probes = self._engine.model, self._accounts.probes
         joined = TrackedModel(model.module, model.parameters | dict(parameters))
         self._change(snapshot=self.snapshot.joining(weights), probes=probes and probes.covering(joined))
-        self._engine.forget_rule_choices()
+        self._forget_rule_choices()
         model.parameters |= parameters
+
+    def _forget_rule_choices(self) -> None:
+        self._engine.forget_rule_choices()
+        if (probes := self._accounts.probes) is not None:
+            probes.probes.engine.forget_rule_choices()
 
     def book(self, step: StepRecord, delta: Weights | None = None) -> bool:
         """Book `step` whole or not at all, and on all ranks or on none. `delta` is the weights' move, if known.
@@ -210,18 +235,26 @@ class Accountant:
         """The size of the steps that wait for the sweep, which only an exact `state` holds."""
         return 0 if (probes := self._accounts.probes) is None else probes.window.nbytes
 
-    def state(self, exact: bool) -> dict[str, Any]:
-        """The accounts for a tracker's state; unless `exact`, without the waiting steps. Call `settle` first."""
-        accounts = self._accounts
-        if not exact and accounts.probes is not None:
-            probes = accounts.probes.without_window(accounts.totals.samples, self._options)
-            accounts = replace(accounts, probes=probes, momenta=accounts.momenta.disowned())
+    def waiting_values(self) -> Iterator[Any]:
+        """What a `state` that is not exact leaves out, for `ProbeAccounts.with_waiting_values`."""
+        if (probes := self._accounts.probes) is not None:
+            yield from probes.waiting_values()
+
+    def state(self, exact: bool, is_completed_later: bool = False) -> dict[str, Any]:
+        """The accounts for a tracker's state; unless `exact`, without the waiting steps. Call `settle` first.
+
+        If it `is_completed_later` by the `waiting_values`, the momentum of those steps stays the samples' own.
+        """
+        accounts, probes = self._accounts, self._accounts.probes
+        if not exact and probes is not None:
+            probes = probes.without_window(accounts.totals.samples, self._options)
         return {
             "totals": accounts.totals,
             "fingerprint": accounts.origin.fingerprint,
             "snapshot": accounts.snapshot,
-            "momenta": accounts.momenta.by_cause,
-            "probes": accounts.probes and accounts.probes.state(),
+            "momenta": (accounts if exact or is_completed_later else accounts.disowned()).momenta.by_cause,
+            "probes": probes and probes.state(),
+            "widened": probes is not None and probes.probes.engine.sandbox.widens,
         }
 
     def accounts_in(self, state: dict[str, Any]) -> Accounts:
@@ -232,6 +265,8 @@ class Accountant:
 
         snapshot, totals, probes = build(state["snapshot"]), build(state["totals"], "cpu"), self._accounts.probes
         if probes is not None:
+            if state["widened"] != probes.probes.engine.sandbox.widens:  # a run keeps the precision that it began in
+                probes = self._opened(state["widened"])
             probes = probes.restored(state["probes"], self._values(snapshot), self._options, build)
             probes = replace(probes, mismatched="mismatch" in totals.notes)
         origin = replace(self._accounts.origin, fingerprint=state["fingerprint"])
@@ -239,6 +274,6 @@ class Accountant:
 
     def restore(self, accounts: Accounts, parameters: Mapping[str, Tensor]) -> None:
         """Go on from `accounts`, which track these `parameters`."""
-        self._engine.forget_rule_choices()
+        self._forget_rule_choices()
         self._engine.model.parameters = dict(parameters)
         self._accounts = replace(accounts, totals=accounts.totals.reserving(self.totals.samples))

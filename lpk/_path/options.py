@@ -1,5 +1,6 @@
 """The options that a tracker and a replay share."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ class LedgerOptions:
     spill_dir: Path | None
     parts: Patterns | None = None
     tokens: bool = False
+    steps: float = math.inf  # how many the run has yet to take, where that is known
 
     @staticmethod
     def checked(quadrature: str, rtol: float, kernel: str, spill_dir: PathLike | None) -> "LedgerOptions":

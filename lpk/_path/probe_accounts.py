@@ -1,6 +1,7 @@
 """The probes' side of the accounts, and how a step is booked to it."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet
+from lpk._storage.entries import Reader
 from lpk._weights import Weights, rounding_tolerance
 
 
@@ -117,13 +119,13 @@ class ProbeAccounts:
     def uses(self, samples: int) -> list[ResourceUse]:
         size, window, budget = self.probes.size, self.window, self.probes.engine.budget
         result = 16 * samples * size * (1 + len(self.ledger.credits.parts)) + 24 * size**2 * (self.kernel is not None)
-        gradients, held = budget.probes(self.probes.most_bytes), min(window.expected_bytes, window.memory_bytes)
+        gradients = budget.probes(self.probes.most_bytes)
         fewer = "pass fewer probes, or group them with probe_groups"
         shorter = f"{fewer}, or use less momentum; a lower memory_budget moves them to spill_dir"
         return [
             ResourceUse("the result", fewer, result),
             ResourceUse("the probes' gradients", f"{fewer}, or lower memory_budget", gradients),
-            ResourceUse("the steps that wait for the momentum sweep", shorter, held, window.expected_bytes - held),
+            ResourceUse("the steps that wait for the momentum sweep", shorter, *window.expected or ()),
         ]
 
     def trim(self) -> None:
@@ -149,6 +151,20 @@ class ProbeAccounts:
         """The accounts with the window's steps credited for their effect so far. They will get no more."""
         credited = self._with_credits(self.credits_so_far(samples))
         return replace(credited, window=MomentumWindow.empty(self.probes, options))
+
+    def waiting_values(self) -> Iterator[Any]:
+        """What `without_window` loses, as values that are small enough to be stored and read one at a time."""
+        window = self.window.state()
+        starts = [half["starts"] for half in window["halves"]]
+        yield {"credits": self.ledger.credits, "starts": starts, "decay": window["decay"]}
+        yield from (item for half in window["halves"] for item in half["items"])
+
+    def with_waiting_values(self, readers: Sequence[Reader]) -> "ProbeAccounts":
+        """These accounts from `without_window`, made whole again by `readers` of the `waiting_values`."""
+        first, items, device = readers[0]("cpu"), iter(readers[1:]), self.probes.engine.model.device
+        halves = [{"items": itertools.islice(items, starts[-1]), "starts": starts} for starts in first["starts"]]
+        window = self.window.restored({"halves": halves, "decay": first["decay"]}, lambda read: read(device))
+        return replace(self._with_credits(first["credits"]), window=window)
 
     def state(self) -> dict[str, Any]:
         """What `restored` needs. The kernel must be settled."""

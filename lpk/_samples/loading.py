@@ -1,12 +1,12 @@
 """Reading samples that a user hands over whole: a batch, a DataLoader, a Dataset or a list of samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from lpk._data.batches import Batch
+from lpk._data.batches import Batch, possible_sizes
 from lpk._errors import LPKError, is_out_of_memory
 from lpk._interrupts import interruptible
 from lpk._isolation.randomness import without_drawing
@@ -23,8 +23,8 @@ def batch_or_loader(sandbox: Sandbox, data: Any, batch_size: int = _BATCH_SIZE) 
 
 
 def needs_collating(sandbox: Sandbox, data: Any) -> bool:
-    """Whether `data` is a Dataset or a list of samples. A list that `loss_fn` can take, as `[x, y]`, is a batch."""
-    if isinstance(data, Dataset):
+    """Whether `data` is a data set or a list of samples. A list that `loss_fn` can take, as `[x, y]`, is a batch."""
+    if isinstance(data, Dataset) or _is_indexed(data) and not possible_sizes(data):
         return True
     if not isinstance(data, list) or len({_form(item) for item in data}) != 1:
         return False
@@ -35,6 +35,12 @@ def needs_collating(sandbox: Sandbox, data: Any) -> bool:
     return False
 
 
+def _is_indexed(data: Any) -> bool:
+    """Whether `data` is indexed like a Dataset without being one of torch's, as those of Hugging Face are."""
+    is_container = isinstance(data, Mapping | list | tuple | str | Tensor)
+    return not is_container and isinstance(data, Sized) and hasattr(data, "__getitem__")
+
+
 def _form(item: Any) -> Any:
     return (item.ndim, item.dtype) if isinstance(item, Tensor) else type(item)
 
@@ -42,9 +48,23 @@ def _form(item: Any) -> Any:
 def each_batch(sandbox: Sandbox, function: Callable[[Any], _T], data: Any, what: str) -> list[_T]:
     """`function` of each batch's data. Loading draws no random numbers that training would have drawn."""
     data = batch_or_loader(sandbox, data)
-    items = data if isinstance(data, DataLoader) else [data]
+    if isinstance(data, Mapping) and data and all(_is_indexed(v) and hasattr(v, "column_names") for v in data.values()):
+        raise LPKError(f"{what} has several data sets ({', '.join(map(str, data))}); pass one of them.")
+    items = _loaded(data, what) if isinstance(data, DataLoader) else [data]
     with without_drawing(sandbox.model.device), interruptible():
         found = list(map(function, items))
     if not found:
         raise LPKError(f"{what} is empty; it needs at least one sample.")
     return found
+
+
+def _loaded(loader: DataLoader[Any], what: str) -> Iterator[Any]:
+    try:
+        yield from loader
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise LPKError(
+            f"The samples of {what} could not be made into batches ({type(error).__name__}: {error}). They must be "
+            "prepared as the collator expects them: tokenized, say."
+        ) from error

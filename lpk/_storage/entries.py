@@ -1,8 +1,10 @@
 """Files that grow by whole entries. Each entry has a header that says whose it is and where it belongs."""
 
+import functools
 import os
 import struct
 import zlib
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -16,6 +18,8 @@ from lpk._storage.plain import from_plain
 
 _MAGIC, _LAYOUT, _CHECKSUM = b"lpk\n", struct.Struct("<4sI32s12sQIQQI"), struct.Struct("<I")
 HEADER_BYTES = _LAYOUT.size + _CHECKSUM.size
+# Reads one entry's value onto a device.
+Reader = Callable[[torch.device | str], Any]
 
 
 class Place(NamedTuple):
@@ -104,3 +108,29 @@ def read(path: Path, offset: int, link: int, device: torch.device | str) -> Any:
         return from_plain(plain, lambda tensor: tensor.to(device))
     except (OSError, LookupError, TypeError, ValueError) as error:
         raise LPKError(f"{path} cannot be read ({error}).") from error
+
+
+def write_all(path: Path, owner: str, kind: str, values: Iterable[Any]) -> int:
+    """Make a file with an entry for each of the `values`, one at a time. Returns the last entry's `link`."""
+    offset = link = 0
+    for number, value in enumerate(values):
+        header = append(path, offset, Place(owner, kind, number, link), value, synced=False)
+        offset, link = offset + header.entry_bytes, header.link
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+    return link
+
+
+def readers_of_all(path: Path, last_link: int) -> list[Reader]:
+    """A reader for each entry of a file from `write_all`. Refuses one whose entries do not lead to `last_link`."""
+    readers, offset, link = list[Reader](), 0, 0
+    try:
+        with path.open("rb") as file:
+            while (header := header_at(file, offset)) is not None and header.previous == link:
+                readers.append(functools.partial(read, path, offset, header.link))
+                offset, link = offset + header.entry_bytes, header.link
+    except OSError as error:
+        raise LPKError(f"{path} cannot be read ({error.strerror}).") from error
+    if link != last_link:
+        raise LPKError(f"{path} is truncated or damaged.")
+    return readers

@@ -9,7 +9,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +22,7 @@ PathLike = str | os.PathLike[str]
 _NAME_LENGTH = 50
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, *content: bytes | memoryview) -> None:
     """Write `content` so that, whatever stops the process or the machine, `path` holds its old content or the new."""
     partial = path.with_name(f".{path.name[:_NAME_LENGTH]}.{uuid.uuid4().hex}.partial")
     try:
@@ -32,7 +31,7 @@ def write_atomically(path: Path, content: bytes) -> None:
             with partial.open("xb") as file:
                 if sys.platform != "win32":  # there, a file that is open cannot be removed anyway
                     _lock(held.enter_context(partial.open("rb")), wait=True)
-                file.write(content)
+                file.writelines(content)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -72,9 +71,9 @@ def write(path: PathLike, kind: str, value: Any) -> None:
     metadata = {"format": f"lpk {kind}", "version": str(VERSION), "checksum": checksum(plain)}
     if kind == "run":
         tensors, metadata["content"] = _listed(plain)
+        write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
     else:
-        tensors = _packed(plain)
-    write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
+        write_atomically(Path(path), *_packed(plain, metadata))
 
 
 def _listed(plain: Any) -> tuple[dict[str, Tensor], str]:
@@ -89,11 +88,17 @@ def _listed(plain: Any) -> tuple[dict[str, Tensor], str]:
     return tensors, json.dumps(to_plain(plain, set_aside))
 
 
-def _packed(plain: Any) -> dict[str, Tensor]:
-    """`plain` as two tensors of bytes, however many it has: a safetensors header may not pass 100 MB."""
+def _packed(plain: Any, metadata: dict[str, str]) -> list[bytes | memoryview]:
+    """The pieces of a file with `plain` as two tensors of bytes: a safetensors header may not pass 100 MB.
+
+    The library's own writer would need the tensors joined, which takes two more copies of them.
+    """
     description, pieces = packed(plain)
-    content = np.frombuffer(bytearray(description), np.uint8)
-    return {"content": torch.from_numpy(content), "data": torch.from_numpy(np.concatenate(pieces))}
+    middle = len(description)
+    spans = {"content": [0, middle], "data": [middle, middle + sum(map(len, pieces))]}
+    tensors = {key: {"dtype": "U8", "shape": [b - a], "data_offsets": [a, b]} for key, (a, b) in spans.items()}
+    header = json.dumps({"__metadata__": metadata, **tensors}).encode()
+    return [len(header).to_bytes(8, "little"), header, description, *(piece.data for piece in pieces)]
 
 
 def read(path: PathLike, kind: str, device: torch.device | str = "cpu", *, as_plain: bool = False) -> Any:

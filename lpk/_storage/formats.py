@@ -177,6 +177,11 @@ def _batch_step_4(step: Any) -> Any:
     return step | {"passes": passes, "buffer_digests": {}, "number": 0, "exact_on": None}
 
 
+def _rank_4(rank: Any) -> Any:
+    accounts, recording = rank["accounts"] | {"widened": False}, rank["recording"] and [rank["recording"], None]
+    return {"accounts": accounts, "recording": recording, "beside": None}
+
+
 # From each version to the next, by the kind of content. A kind that is left out did not change.
 _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
     1: {"run": partial(_with_details, _NEW_IN_2), "step": _step_1, "rank state": _rank_1},
@@ -191,6 +196,6 @@ _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
     4: {
         "recording": lambda start: start | {"file_per_step": True, "floats": []},
         "batch step": _batch_step_4,
-        "rank state": lambda rank: rank | {"recording": rank["recording"] and [rank["recording"], None]},
+        "rank state": _rank_4,
     },
 }

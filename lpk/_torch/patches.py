@@ -59,6 +59,17 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, own)
 
 
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Make `dtype` torch's default for the block, as Lightning does around a training step in a "true" precision."""
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(usual)
+
+
 def set_module_hooks(owner: object, hooks: tuple[Callable[..., Any], Callable[..., Any]] | None) -> None:
     """Call the two `hooks` before and after every module, also one that raises. None removes those of `owner`.
 

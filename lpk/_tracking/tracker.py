@@ -41,7 +41,10 @@ from lpk._tracking.model_changes import ModelWatcher
 from lpk._tracking.recording.batch_recorder import BatchRecorder
 from lpk._tracking.recording.recorder import Recorder
 from lpk._tracking.unwrapping import optimized_parameters, unwrap
+from lpk._tracking.waiting_files import WaitingFiles, with_waiting_steps
 
+# The disk that is left to a trainer, in copies of the weights. A checkpoint with Adam's state and lpk's has about 7.
+_SPARE_COPIES = 16
 _LARGE_STATE_BYTES = 64 * 2**20
 _LARGE_STATE = (
     "lpk's state has about {} of steps that wait for the momentum sweep. To leave those out, use "
@@ -123,8 +126,9 @@ class Tracker:
             "tokens": options.tokens,
         }
         self._num_samples, self._probe_groups, self._dataset = num_samples, probe_groups, None
-        self._warned_of_size = False
+        self._warned_of_size, self._known_steps = False, 0
         self._state_for_later: Mapping[str, Any] | None = None
+        self._files_to_resume_from: WaitingFiles | None = None
         # Samples wait for a watched loader, whose collate_fn makes batches of them.
         self._probe_samples = probes if needs_collating(engine.sandbox, probes) else None
 
@@ -182,16 +186,7 @@ class Tracker:
         With `exact=False` it leaves out the steps that wait for the momentum sweep. They are credited for their effect
         so far, and a run that resumes from it books their later effect as "earlier_momentum". This run loses nothing.
         """
-        if self._state_for_later is not None:
-            return dict(self._state_for_later)
-        self._loop.settle()
-        if exact and not self._warned_of_size and (size := self._accountant.waiting_bytes()) > _LARGE_STATE_BYTES:
-            self._warned_of_size = True
-            warnings.warn(_LARGE_STATE.format(format_bytes(size * self._ranks.size)), stacklevel=2)
-        with own_work(self._model.device), interruptible():
-            bookmark = self._recording and self._recording.bookmark()
-            own = {"accounts": self._accountant.state(exact), "recording": bookmark}
-            return tracker_state.packed(self._settings, self._ranks.gather(own))
+        return self._state(exact)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. Restore the model and the optimizer too, before or after."""
@@ -228,6 +223,24 @@ class Tracker:
             if self._state_for_later is not None:
                 self.load_state_dict(self._state_for_later)
 
+    def _state(self, exact: bool, files: WaitingFiles | None = None) -> dict[str, Any]:
+        """The `state_dict`. With `files` it is for a checkpoint that is being saved, and stays within the budget."""
+        if self._state_for_later is not None:
+            return dict(self._state_for_later)
+        self._loop.settle()
+        accountant, ranks, mark = self._accountant, self._ranks, None
+        size = sum(ranks.gather(accountant.waiting_bytes())) if exact else 0
+        if size > _LARGE_STATE_BYTES and not self._warned_of_size:
+            self._warned_of_size = True
+            warnings.warn(_LARGE_STATE.format(format_bytes(size)), stacklevel=2)
+        with own_work(self._model.device), interruptible():
+            if files is not None and size > self._engine.budget.work:
+                weights = sum(parameter.nbytes for parameter in self._model.module.parameters())
+                exact, mark = False, files.write(accountant.waiting_values(), size + _SPARE_COPIES * weights, ranks)
+            accounts = accountant.state(exact, is_completed_later=mark is not None)
+            own = {"accounts": accounts, "recording": self._recording and self._recording.bookmark(), "beside": mark}
+            return tracker_state.packed(self._settings, own, ranks, copies=files is None)
+
     def _restore(self, own: dict[str, Any]) -> None:
         """Take over this rank's `own` part of a state. Nothing is changed unless all of it fits."""
         module, accounts = self._model.module, self._accountant.accounts_in(own["accounts"])
@@ -239,6 +252,8 @@ class Tracker:
                 )
         if self._num_samples is not None and (samples := accounts.totals.samples) > self._num_samples:
             raise LPKError(f"The state has {samples} training samples, and this tracker {self._num_samples}.")
+        if own["beside"] is not None:
+            accounts = with_waiting_steps(accounts, own["beside"], self._files_to_resume_from, self._ranks)
         if self._loop.recorder is not None:
             self._loop.recorder.resume(own["recording"], accounts.totals.steps)
         self._loop.restart()
@@ -267,7 +282,7 @@ class Tracker:
             self._num_samples = size
         self._dataset = dataset
         if self._recording is not None:
-            self._recording.steps_expected = max(1, steps)
+            self._recording.steps_expected = max(1, self._known_steps or steps)
 
     def _identify(self, listener: LoaderListener, batch: Any) -> FetchedBatch | None:
         """The `batch` that the listener's loader has just yielded, with its ids. None if there is nothing to track."""

@@ -1,24 +1,33 @@
 """One call of a framework's `fit` or `train`, whose loop lpk cannot wrap: what all adapters share."""
 
 import inspect
+import math
 import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lpk._data.batches import LossFn
+from lpk._data.batches import LossFn, map_tensors
 from lpk._data.loaders import FetchedBatch, LoaderListener
 from lpk._errors import LPKError
+from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.own_work import own_work
 from lpk._run.figures import details_of
 from lpk._run.run import Run
+from lpk._torch.patches import default_dtype
 from lpk._tracking.faults import reason_for
 from lpk._tracking.tracker import Tracker
+from lpk._tracking.waiting_files import WaitingFiles
+
+# Makes a loader of probes that were given as samples, beside the listener to the training loader.
+ProbeLoading = Callable[[LoaderListener, Any], Any]
 
 
 class AdaptedTracker(Tracker):
@@ -26,8 +35,21 @@ class AdaptedTracker(Tracker):
 
     _notes: tuple[str, ...] = ()
 
-    def adopt(self, listener: LoaderListener) -> None:
+    def start(self, steps: float, state: dict[str, Any] | None, files: WaitingFiles | None) -> None:
+        """Get ready for so many more `steps`, which may be infinite, and resume from any `state` and its `files`."""
+        self._known_steps, self._files_to_resume_from = int(steps) if steps < math.inf else 0, files
+        self._accountant.expect_steps(steps)
+        if state:
+            self.load_state_dict(state)
+
+    def state_for(self, exact: bool, files: WaitingFiles | None) -> dict[str, Any]:
+        """The state for a checkpoint that is about to be stored. Waiting steps beyond the budget go to `files`."""
+        return self._state(exact, files)
+
+    def adopt(self, listener: LoaderListener, load_probes: ProbeLoading) -> None:
         """Take a loader's dataset as the training set. One that is made anew for each epoch is only noted."""
+        if self._awaits_probes and self._probe_samples is not None:
+            self._add_probes(load_probes(listener, self._probe_samples))
         if self._dataset is not None and listener.loader.dataset is not self._dataset:
             self._dataset = self._num_samples = None
             self._notes = ("new_dataset",)
@@ -69,6 +91,7 @@ class TrainerRun:
         self._fetched: deque[FetchedBatch | None] = deque()
         self._run: Run | None = None
         self._adopted = self._open = False
+        self.load_probes: ProbeLoading = LoaderListener.collating
 
     @property
     def is_streamed(self) -> bool:
@@ -93,22 +116,25 @@ class TrainerRun:
         self,
         model: nn.Module,
         optimizer: Optimizer | list[Optimizer],
-        state: dict[str, Any] | None,
-        convert: Callable[[Any], Any] | None = None,
+        steps: float,
+        state: dict[str, Any] | None = None,
+        files: WaitingFiles | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        """Make the tracker, and resume from any `state`. `convert` is what the framework does to a batch's dtypes."""
+        """Make the tracker for so many more `steps`, and resume from any `state` and the `files` beside it.
+
+        `dtype` is the one that the framework converts batches to, if it does.
+        """
         options: dict[str, Any] = self._options | ({"if_recorded": "resume"} if state else {})
         if self.tracker is not None:
             self.tracker.close()
             if self._open and not state:  # the framework starts over, as it does to find a batch size
                 options["if_recorded"] = "overwrite"
-        users = self._loss_fn
-        loss_fn = users if convert is None else lambda module, batch: users(module, convert(batch))
+        loss_fn = self._loss_fn if dtype is None else partial(_loss_in, dtype, self._loss_fn)
         self.tracker, self._run = AdaptedTracker(model, optimizer, loss_fn, self._probes, **options), None
         self._open = True
         self._fetched.clear()
-        if state:
-            self.tracker.load_state_dict(state)
+        self.tracker.start(steps if steps > 0 else math.inf, state, files)
         self._adopted = False
         self._adopt()
 
@@ -116,7 +142,7 @@ class TrainerRun:
         if self.tracker is None or not self._listeners:
             raise LPKError("lpk did not see the training DataLoader being made; attach it before training starts.")
         if not self._adopted:
-            self.tracker.adopt(self._listeners[0])
+            self.tracker.adopt(self._listeners[0], self.load_probes)
             self._adopted = True
         return self.tracker
 
@@ -139,10 +165,10 @@ class TrainerRun:
         """The tracker's progress, for the framework's logger."""
         return {} if self.tracker is None else {f"lpk/{name}": value for name, value in self.tracker.progress().items()}
 
-    def state(self) -> dict[str, Any]:
+    def state(self, files: WaitingFiles | None) -> dict[str, Any]:
         """The tracker's state, or with a warning nothing: a checkpoint is better saved without it than not at all."""
         try:
-            return {} if self.tracker is None else self.tracker.state_dict(self._exact_checkpoints)
+            return {} if self.tracker is None else self.tracker.state_for(self._exact_checkpoints, files)
         except Exception as error:
             warn_not_saved(error)
             return {}
@@ -161,6 +187,13 @@ class TrainerRun:
         if self.tracker is None:
             raise LPKError("Training has not started in this process, so there is no result yet.")
         return self.tracker.result() if self._run is None else self.tracker.with_later_changes(self._run)
+
+
+def _loss_in(dtype: torch.dtype, loss_fn: LossFn, model: nn.Module, batch: Any) -> Tensor:
+    """`loss_fn` as Lightning would run it in a "true" precision, where `dtype` is the batch's and the default one."""
+    batch = map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch)
+    with uninterrupted(), default_dtype(dtype), interruptible():
+        return loss_fn(model, batch)
 
 
 def warn_not_saved(error: Exception) -> None:

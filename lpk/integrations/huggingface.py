@@ -2,19 +2,26 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import DataLoader, IterableDataset
+
 from lpk._data.batches import LossFn
+from lpk._data.loaders import LoaderListener
 from lpk._errors import LPKError, MissingExtra
 from lpk._run.run import Run
 from lpk._storage import files
+from lpk._torch.patches import replaced
 from lpk._tracking.trainer_run import TrainerRun, warn_not_saved
 from lpk._tracking.unwrapping import refuse_sharding
+from lpk._tracking.waiting_files import WaitingFiles
 
 try:
     import accelerate  # noqa: F401  (the Trainer cannot run without it)
+    import transformers.trainer
     from transformers import Trainer, TrainerCallback
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 except ImportError as error:
@@ -25,7 +32,8 @@ except ImportError as error:
 __all__ = ["track"]
 
 _STATE_FILE = "lpk_state.safetensors"
-_WRAPPED = ("train", "get_train_dataloader", "get_resumed_dataloader", "get_batch_samples", "training_step", "log")
+_WAITING_FOLDER = "lpk_waiting"
+_WRAPPED = ("train", "get_train_dataloader", "get_batch_samples", "training_step", "log")
 
 
 def track(
@@ -33,10 +41,13 @@ def track(
 ) -> "_Tracking":
     """Track each later `trainer.train()`. Returns an object whose `result()` is the latest one's `Run`.
 
-    `loss_fn` gets the model and a batch as the Trainer's collator makes it. The options are `Tracker`'s, and
-    `exact_checkpoints` is the `exact` of its `state_dict`. Beside the loss it logs "lpk/bound" and, with probes,
-    "lpk/residual" and "lpk/relative_error".
+    `loss_fn` gets the model and a batch as the Trainer's collator makes it. Probes that are a data set or a list of
+    samples, such as `trainer.eval_dataset`, go through that collator and the Trainer's filter of columns. The options
+    are `Tracker`'s, and `exact_checkpoints` is the `exact` of its `state_dict`. Beside the loss it logs "lpk/bound"
+    and, with probes, "lpk/residual" and "lpk/relative_error".
     """
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise LPKError(f"lpk needs transformers 5.0 or later, and this is {transformers.__version__}. Upgrade it.")
     if not isinstance(trainer, Trainer):
         raise LPKError(f"trainer is a {type(trainer).__name__}; it must be a transformers.Trainer.")
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
@@ -47,7 +58,7 @@ def track(
 
 
 class _Tracking(TrainerCallback):
-    """The callback that tracks a Trainer. No event is given the batch or the loader, so it also wraps six methods."""
+    """The callback that tracks a Trainer. No event is given the batch or the loader, so it also wraps some methods."""
 
     def __init__(self, trainer: Any, fit: TrainerRun) -> None:
         self._trainer, self._fit = trainer, fit
@@ -56,6 +67,7 @@ class _Tracking(TrainerCallback):
         for name in _WRAPPED:  # `self._log(trainer.log, ...)` stands in for `trainer.log(...)`, and so on
             setattr(trainer, name, partial(getattr(self, f"_{name}"), getattr(trainer, name)))
         trainer.add_callback(self)
+        fit.load_probes = self._load_probes
 
     def result(self) -> Run:
         """The latest `train()` as a Run. While that is running on several ranks, all of them must call this."""
@@ -66,7 +78,8 @@ class _Tracking(TrainerCallback):
         self._checkpoint = get_last_checkpoint(self._trainer.args.output_dir) if latest else resume_from_checkpoint
         self._training = True
         try:
-            return train(resume_from_checkpoint, *args, **kwargs)
+            with self._hearing_of_resumed_loader() if self._checkpoint else nullcontext():
+                return train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._training = False
             self._fit.end(completed=False)
@@ -76,6 +89,23 @@ class _Tracking(TrainerCallback):
         if self._training:
             self._fit.listen(loader)
         return loader
+
+    def _load_probes(self, training: LoaderListener, samples: Any) -> Any:
+        """The Trainer filters a `datasets.Dataset` before its loader gets it, and other samples inside the collator."""
+        loader = training.loader
+        if loader.collate_fn is not self._trainer.data_collator or loader.dataset is self._trainer.train_dataset:
+            return training.collating(samples)
+        # Its loader may be sorted, cut short or divided among ranks, so only what it has filtered is taken.
+        filtered = self._trainer.get_test_dataloader(list(samples) if isinstance(samples, IterableDataset) else samples)
+        return DataLoader(filtered.dataset, loader.batch_size or 64, collate_fn=filtered.collate_fn)
+
+    def _hearing_of_resumed_loader(self) -> AbstractContextManager[None]:
+        """A block in which the loader for the rest of an epoch is listened to. Older Trainers have no method for it."""
+        has_method = hasattr(self._trainer, "get_resumed_dataloader")
+        owner, name = (
+            (self._trainer, "get_resumed_dataloader") if has_method else (transformers.trainer, "skip_first_batches")
+        )
+        return replaced(owner, name, partial(self._get_resumed_dataloader, getattr(owner, name)))
 
     def _get_resumed_dataloader(self, get: Callable[..., Any], dataloader: Any, num_batches: int) -> Any:
         if self._fit.is_streamed:
@@ -99,24 +129,29 @@ class _Tracking(TrainerCallback):
         return log(logs, *args, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        saved = None
+        saved, waiting = None, None
         if self._checkpoint and (path := Path(self._checkpoint, _STATE_FILE)).exists():
-            saved = files.read(path, "tracker state", as_plain=True)
+            saved, waiting = (
+                files.read(path, "tracker state", as_plain=True),
+                WaitingFiles(path.parent / _WAITING_FOLDER),
+            )
         elif self._checkpoint:
             warnings.warn(f"{self._checkpoint} was not tracked, so the run covers only later steps.", stacklevel=2)
-        self._fit.begin(self._trainer.model_wrapped, self._trainer.optimizer, saved)
+        steps = state.max_steps - state.global_step
+        self._fit.begin(self._trainer.model_wrapped, self._trainer.optimizer, steps, saved, waiting)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._fit.batch_ended()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        saved = self._fit.state()
         folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        if saved and args.should_save and folder.is_dir():
-            try:
-                files.write(folder / _STATE_FILE, "tracker state", saved)
-            except Exception as error:
-                warn_not_saved(error)
+        waiting = WaitingFiles(folder / _WAITING_FOLDER)
+        try:
+            with waiting.replacing(args.process_index):
+                if (saved := self._fit.state(waiting)) and args.should_save and folder.is_dir():
+                    files.write(folder / _STATE_FILE, "tracker state", saved)
+        except Exception as error:
+            warn_not_saved(error)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._fit.end(completed=True)

@@ -9,9 +9,11 @@ import tempfile
 import uuid
 import warnings
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from lpk._data.batches import LossFn
@@ -19,6 +21,7 @@ from lpk._errors import LPKError, MissingExtra
 from lpk._run.run import Run, load
 from lpk._tracking.trainer_run import TrainerRun
 from lpk._tracking.unwrapping import refuse_sharding
+from lpk._tracking.waiting_files import WaitingFiles
 
 __all__ = ["LPKCallback"]
 
@@ -32,6 +35,7 @@ if not _BASES:
 
 _Callback: Any = type("_Callback", _BASES, {"__module__": __name__})
 _SHARDING = {"FSDPStrategy": "FSDP", "ModelParallelStrategy": "Model parallelism", "DeepSpeedStrategy": "DeepSpeed"}
+_TRUE_PRECISIONS = {"64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}
 _SPAWNING = "_MultiProcessingLauncher"
 
 
@@ -44,17 +48,55 @@ def _remove_handover(handover: Path, owner: int) -> None:
         handover.unlink(missing_ok=True)
 
 
+def _beside(checkpoint: Any) -> WaitingFiles:
+    return WaitingFiles(f"{checkpoint}.lpk")
+
+
+class _Around:
+    """Stands in for a `method`, and calls `wrapper(method, ...)`.
+
+    It has no `__dict__`. A module leads to its Trainer, and a twin that found the tracker there would take this for a
+    hook on the model.
+    """
+
+    __slots__ = ("wrapper", "method")
+
+    def __init__(self, wrapper: Callable[..., Any], method: Callable[..., Any]) -> None:
+        self.wrapper, self.method = wrapper, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapper(self.method, *args, **kwargs)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Put `wrapper` around a method of `owner`, in place of any that is there from an earlier `fit`."""
+    method = getattr(owner, name)
+    setattr(owner, name, _Around(wrapper, method.method if isinstance(method, _Around) else method))
+
+
+def _remove_checkpoint(remove: Callable[[Any], None], path: Any) -> None:
+    remove(path)
+    _beside(path).remove_all()
+
+
+def _steps_left(trainer: Any) -> float:
+    """Lightning's estimate is infinite or negative where it has none. Its `global_step` counts each optimizer's."""
+    return trainer.estimated_stepping_batches - trainer.global_step // len(trainer.optimizers)
+
+
 class LPKCallback(_Callback):
     """Tracks each `fit` of `Trainer(callbacks=[...])`. `loss_fn` gets the LightningModule; the options are `Tracker`'s.
 
     It logs "lpk/bound" and, with probes, "lpk/residual" and "lpk/relative_error". Its state is in the Trainer's
-    checkpoints, as `Tracker.state_dict(exact=exact_checkpoints)` gives it.
+    checkpoints, as `Tracker.state_dict(exact=exact_checkpoints)` gives it. Waiting steps that are too large for that
+    go in a folder beside the checkpoint, which has its name with ".lpk" added.
     """
 
     def __init__(self, loss_fn: LossFn, probes: Any = None, *, exact_checkpoints: bool = True, **options: Any) -> None:
         super().__init__()
         self._fit = TrainerRun(loss_fn, probes, options, exact_checkpoints)
         self._state: dict[str, Any] | None = None
+        self._beside_checkpoint: WaitingFiles | None = None  # while one is being saved
         # Where a worker that was spawned or forked leaves the result for the process that made the callback.
         self._handover = Path(tempfile.gettempdir(), f"lpk-{uuid.uuid4().hex}.safetensors")
         self._owner, self._handed_over = os.getpid(), list[Run]()
@@ -78,6 +120,7 @@ class LPKCallback(_Callback):
         self._state, self._handed_over = None, []
         _remove_handover(self._handover, self._owner)
         self._stop_intercepting(trainer)
+        self._follow_checkpoints(trainer)
         process, convert = strategy.process_dataloader, trainer.precision_plugin.convert_input
 
         # This is the one place between the injection of a distributed sampler and the first pass over the loader.
@@ -95,15 +138,31 @@ class LPKCallback(_Callback):
 
         strategy.process_dataloader, trainer.precision_plugin.convert_input = process_dataloader, convert_input
 
+    def _follow_checkpoints(self, trainer: Any) -> None:
+        """Learn each checkpoint's path, which no hook is told, and hear of its removal. This outlasts `fit`.
+
+        Only the first rank calls the `CheckpointIO`, and each rank has steps to write, so saving is heard of earlier.
+        """
+        _wrap(trainer, "save_checkpoint", functools.partial(self._save_checkpoint, trainer.global_rank))
+        _wrap(trainer.strategy.checkpoint_io, "remove_checkpoint", _remove_checkpoint)
+
+    def _save_checkpoint(self, rank: int, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        self._beside_checkpoint = waiting = _beside(filepath)
+        try:
+            with waiting.replacing(rank):
+                save(filepath, *args, **kwargs)
+        finally:
+            self._beside_checkpoint = None
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.optimizers:
             raise LPKError("This module has no optimizer, so there are no steps for LPKCallback to follow.")
         if not isinstance(trainer.train_dataloader, DataLoader):
             raise LPKError("LPKCallback follows one training DataLoader; join several datasets with ConcatDataset.")
-        plugin = trainer.precision_plugin
-        converts = plugin.precision in ("64-true", "16-true", "bf16-true")
-        convert = functools.partial(type(plugin).convert_input, plugin) if converts else None
-        self._fit.begin(trainer.strategy.model, list(trainer.optimizers), self._state, convert)
+        path = str(trainer.ckpt_path)  # "last.ckpt" may be a link
+        waiting = _beside(os.path.realpath(path) if os.path.islink(path) else path)
+        steps, dtype = _steps_left(trainer), _TRUE_PRECISIONS.get(trainer.precision_plugin.precision)
+        self._fit.begin(trainer.strategy.model, list(trainer.optimizers), steps, self._state, waiting, dtype)
         self._state = None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
@@ -132,7 +191,7 @@ class LPKCallback(_Callback):
         self._fit.end(completed=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state or self._fit.state()
+        return self._state or self._fit.state(self._beside_checkpoint)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep the state for the start of training, since the optimizer does not exist yet."""

@@ -56,13 +56,15 @@ class MomentumWindow:
     older: _Half
     newer: _Half
     decay: dict[str, float]  # what is left of each parameter's momentum over the newer half
-    expected_bytes: float = 0.0  # the most that both halves will take, going by the first step
+    steps_left: float  # of the run, when this window was opened or restored; infinite if that is not known
+    expected: tuple[float, float] | None = None  # the most bytes in memory and on disk, going by the first step
 
     @staticmethod
     def empty(probes: SampleSet, options: LedgerOptions) -> "MomentumWindow":
         memory_bytes, device = probes.engine.budget.window(probes.most_bytes), probes.engine.model.device
         older, newer = (_Half(SpillList.empty(memory_bytes // 2, options.spill_dir, device)) for _ in range(2))
-        return MomentumWindow(_MOMENTUM_SHARE * options.rtol, memory_bytes, options.spill_dir, older, newer, {})
+        cutoff = _MOMENTUM_SHARE * options.rtol
+        return MomentumWindow(cutoff, memory_bytes, options.spill_dir, older, newer, {}, options.steps)
 
     @property
     def nbytes(self) -> int:
@@ -70,17 +72,20 @@ class MomentumWindow:
 
     def plus(self, step: WaitingStep) -> "MomentumWindow":
         carries = {name: abs(step.preconditioner.updates[name].carry) for name in step.preconditioner.carries}
-        expected = self.expected_bytes or self._checked_size(sum(map(size_of, _items(step))), max(carries.values()))
+        expected = self.expected or self._checked_size(sum(map(size_of, _items(step))), max(carries.values()))
         decay = self.decay | {name: self.decay.get(name, 1.0) * carry for name, carry in carries.items()}
-        return replace(self, newer=self.newer.plus(_items(step)), decay=decay, expected_bytes=expected)
+        return replace(self, newer=self.newer.plus(_items(step)), decay=decay, expected=expected)
 
-    def _checked_size(self, step_bytes: int, carry: float) -> float:
-        """The bytes of a full window of such steps. Raises DiskFull if they will not fit."""
-        steps = 2 * math.ceil(math.log(self.cutoff) / math.log(max(carry, 1e-9))) if carry < 1 else math.inf
+    def _checked_size(self, step_bytes: int, carry: float) -> tuple[float, float]:
+        """The most memory and disk that a window of such steps will take. Raises DiskFull if they will not fit."""
+        half = math.ceil(math.log(self.cutoff) / math.log(max(carry, 1e-9))) if carry < 1 else math.inf
+        steps = min(2 * half, len(self.older) + len(self.newer) + self.steps_left)
+        halves = [steps] if steps <= half else [half, steps - half]
+        memory = sum(min(count * step_bytes, self.memory_bytes // 2) for count in halves)
         what = f"Following momentum {carry:g} for {steps} steps"
         remedy = "Pass another spill_dir, group the probes with probe_groups, or raise memory_budget."
-        require_disk(steps * step_bytes - self.memory_bytes - self.nbytes, self.folder, what, remedy)
-        return steps * step_bytes
+        require_disk(steps * step_bytes - max(memory, self.nbytes), self.folder, what, remedy)
+        return memory, steps * step_bytes - memory
 
     def is_due(self, older_parameters: Iterable[str]) -> bool:
         """Whether to turn. A parameter that is seldom updated keeps its momentum, and is waited for, up to a limit."""

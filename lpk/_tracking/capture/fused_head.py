@@ -6,6 +6,7 @@ The check of each step's gradient then compares the sum of these shares with wha
 """
 
 from collections.abc import Collection
+from typing import Any
 
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from lpk._tracking.capture.own_loss import LiveOutputs
 
 def parameters_after(outputs: Collection[TracedOutput], graph: Graph, model: TrackedModel) -> set[str]:
     """The parameters that the backward pass through `graph` reaches without going through any of the `outputs`."""
-    before, used = {output.edge.node for output in outputs}, set()
+    before, used = {output.edge.node for output in outputs}, set[Any]()
     for node, inputs in graph.inputs.items():
         (before if node in before else used).update(earlier for earlier, _ in inputs)
     leaves = {id(node.variable) for node in used if hasattr(node, "variable")}
