@@ -76,7 +76,12 @@ def train(workload, args, is_tracked):
     transformers.set_seed(0), transformers.logging.set_verbosity_error(), datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
-        settings = {"output_dir": folder, "max_steps": args.steps, "use_cpu": args.device == "cpu", "disable_tqdm": True}
+        settings = {
+            "output_dir": folder,
+            "max_steps": args.steps,
+            "use_cpu": args.device == "cpu",
+            "disable_tqdm": True,
+        }
         settings |= {"save_strategy": "steps" if args.checkpoint else "no"}
         settings |= {"per_device_train_batch_size": args.batch} if args.batch else {}
         trainer, loss_fn = globals()[workload](args.data, settings)

@@ -12,8 +12,8 @@ os.environ["MPLBACKEND"] = "Agg"
 os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses: the suite runs one worker on each core
 torch.set_num_threads(1)
 
-WITHOUT_HUGGING_FACE = sys.version_info < (3, 11)
-collect_ignore = ["integrations/test_huggingface.py"] if WITHOUT_HUGGING_FACE else []
+WITH_OLDEST_VERSIONS = sys.version_info < (3, 11)
+collect_ignore = ["integrations/test_trl.py"] if WITH_OLDEST_VERSIONS else []
 
 
 @pytest.hookimpl(wrapper=True)
@@ -39,8 +39,8 @@ def pytest_runtest_call():
     try:
         return (yield)
     except ModuleNotFoundError as error:
-        if WITHOUT_HUGGING_FACE and error.name in ("transformers", "peft", "accelerate"):
-            pytest.skip("Hugging Face needs Python 3.11")
+        if WITH_OLDEST_VERSIONS and error.name in ("peft", "trl", "datasets"):
+            pytest.skip(f"the oldest versions come without {error.name}")
         raise
 
 

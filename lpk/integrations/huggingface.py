@@ -25,9 +25,7 @@ try:
     from transformers import Trainer, TrainerCallback
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 except ImportError as error:
-    raise MissingExtra(
-        "Tracking a Trainer needs Python 3.11 and two packages: pip install transformers accelerate"
-    ) from error
+    raise MissingExtra("Tracking a Trainer needs two packages: pip install transformers accelerate") from error
 
 __all__ = ["track"]
 

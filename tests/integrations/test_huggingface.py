@@ -179,3 +179,59 @@ def test_it_logs_and_its_default_clipping_is_retrained(tmp_path):
     assert len(logged) == 3 and all({"lpk/bound", "lpk/residual", "lpk/relative_error"} <= own.keys() for own in logged)
     again = lpk.removal.retrain(tmp_path / "run", model, loss_fn, without=[1, 4])
     torch.testing.assert_close(again.state_dict(), trained(without=(1, 4))[0].state_dict())
+
+
+@pytest.mark.parametrize("training", ["table", "list"])
+@pytest.mark.parametrize("kind", ["table", "stream", "list"])
+def test_probes_go_through_the_collator_and_the_filter_of_columns(training, kind, tmp_path):
+    from datasets import Dataset
+
+    rows = [{"input_ids": torch.randint(1, 11, (3 + i % 4,)).tolist(), "label": i % 3, "text": "a"} for i in range(9)]
+    forms = {
+        "table": Dataset.from_list,
+        "stream": lambda own: Dataset.from_list(own).to_iterable_dataset(),
+        "list": list,
+    }
+
+    def collate(samples):
+        assert all("text" not in sample for sample in samples)
+        return pad([{"input_ids": torch.tensor(s["input_ids"]), "labels": torch.tensor(s["label"])} for s in samples])
+
+    expected = text_class_loss(
+        (model := bert()).eval(), collate([{"input_ids": r["input_ids"], "label": r["label"]} for r in rows[4:]])
+    )
+    trainer = Trainer(
+        model, arguments(tmp_path, max_steps=1, dataloader_drop_last=True), collate, forms[training](rows[:4])
+    )
+    tracking = huggingface.track(trainer, text_class_loss, forms[kind](rows[4:]))
+    trainer.train()
+    torch.testing.assert_close(tracking.result().initial_loss, expected.detach())
+
+
+def test_probes_that_the_trainer_could_not_read_are_refused_by_their_cause(tmp_path):
+    from datasets import Dataset
+
+    texts = Dataset.from_list([{"text": "a", "labels": 0}] * 2)
+    for probes, message in [(texts, "could not be made into batches"), ({"a": texts, "b": texts}, "several data sets")]:
+        trainer = Trainer(
+            bert(), arguments(tmp_path), pad, [{"input_ids": torch.ones(3).long(), "labels": torch.tensor(0)}]
+        )
+        huggingface.track(trainer, text_class_loss, probes)
+        with pytest.raises(lpk.LPKError, match=message):
+            trainer.train()
+
+
+def test_transformers_before_5_is_refused_by_name(tmp_path, monkeypatch):
+    trainer, probes, _ = classifier_trainer(tmp_path)
+    monkeypatch.setattr(huggingface.transformers, "__version__", "4.57.6")
+    with pytest.raises(lpk.LPKError, match="transformers 5.0 or later, and this is 4.57.6"):
+        huggingface.track(trainer, loss_fn, probes)
+
+
+def test_a_closure_over_the_model_does_not_bring_autocast_back(tmp_path):
+    trainer, probes, _ = classifier_trainer(tmp_path, bf16=True, max_steps=2)
+    expected = loss_fn(model := trainer.model, probes).detach().double()
+    tracking = huggingface.track(trainer, lambda _, batch: loss_fn(model, batch), probes)
+    trainer.train()
+    torch.testing.assert_close(tracking.result().initial_loss, expected, rtol=0, atol=1e-6)
+    assert "_original_forward" in vars(model)

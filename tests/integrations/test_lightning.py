@@ -197,3 +197,13 @@ def test_a_recording_of_batches_with_clipping_and_accumulation(tmp_path):
 
 def test_spawned_workers_hand_their_result_over():
     run_to_the_end(FORK.Process(target=spawned.main))
+
+
+def test_64_true_records_batches_and_makes_new_tensors_as_the_trainer_does(tmp_path):
+    _, Module, data, trainer = program()
+    module = Module()
+    module.net[1].register_forward_hook(lambda _, args, output: output @ torch.eye(6))
+    trainer(tracking := callback(record=tmp_path, record_as="batches"), precision="64-true").fit(module, data)
+    assert tracking.result().verify().passed and torch.get_default_dtype() == torch.float32
+    again = lpk.removal.retrain(tmp_path, Module().double(), loss_fn)
+    torch.testing.assert_close(again.state_dict(), module.state_dict(), rtol=0, atol=1e-12)

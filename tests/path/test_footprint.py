@@ -113,3 +113,15 @@ def test_a_small_run_is_not_warned_of():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert Experiment(optimizer=momentum).tracked().verify().passed
+
+
+def test_an_audit_takes_less_memory_under_a_small_budget():
+    layers = [part for _ in range(16) for part in (nn.Linear(32, 32), nn.Tanh())]
+    data = {"data": (torch.randn(512, 32), torch.randint(3, (512,))), "batch_size": 512}
+    experiment = Experiment(loop=lambda loop: plain_loop(loop, 1), model=nn.Sequential(*layers), **data)
+    runs, gradients_at_calls = [], 16 * 512 * 32 * 4
+    whole, grouped = (
+        peak_bytes(lambda budget=budget: runs.append(experiment.tracked(probes=None, memory_budget=budget)))
+        for budget in (None, MIB)
+    )
+    assert grouped < whole - 0.75 * gradients_at_calls and all(run._details.audits.steps == 1 for run in runs)

@@ -35,7 +35,8 @@ _WORTH_TELLING = 2**24
 _PARTIAL_UPDATE = "The next step was interrupted after the optimizer had updated only some of the weights."
 _OTHER_LOSS = (
     "The loop trains another loss than loss_fn, as under label smoothing or mixup. Make loss_fn the loss that is "
-    "trained; removal.effects takes another as measure=."
+    "trained; removal.effects takes another as measure=. A loss that compares the samples of a batch, as with in-batch "
+    "negatives, has no term for each sample, and cannot be recorded so."
 )
 _OTHER_FACTOR = "The gradient was scaled or clipped, and not by torch's clip_grad_norm_ or clip_grad_value_. Use those."
 _OTHER_GRADIENT = "The gradient was not that of the samples' losses alone. Declare any regularizer as penalty=."

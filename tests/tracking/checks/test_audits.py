@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch import nn
 
 import lpk
 from lpk._gradients.rows.layouts import Blocks, Labelled
@@ -114,3 +115,35 @@ def test_an_audit_that_raises_is_noted_and_its_step_does_not_count(error, monkey
     run = Experiment(loop=loop, samples=8).tracked()
     assert run.verify().passed and run.verify().audited_steps == 2 and run.stopped is None
     assert len(run.notes) == 1 and "audit of step 2 raised an error" in run.notes[0]
+
+
+def deep_in_bfloat16(samples):
+    """A network that magnifies rounding, for one step."""
+
+    def loop(loop):
+        batch = next(iter(loop.loader))
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loop.weighted(batch)
+        loss.backward(), loop.optimizer.step()
+
+    layers = [part for _ in range(12) for part in (nn.Linear(4, 4), nn.LayerNorm(4))]
+    data = {"data": (torch.randn(samples, 4), torch.randint(3, (samples,))), "batch_size": samples}
+    return Experiment(loop=loop, model=nn.Sequential(*layers, nn.Linear(4, 3)), **data)
+
+
+def test_an_audit_in_bfloat16_passes_and_catches_every_swap(monkeypatch):
+    experiment = deep_in_bfloat16(6)
+    assert not experiment.tracked(probes=None).notes
+    for pair in map(list, itertools.combinations(range(6), 2)):
+        with monkeypatch.context() as patch:
+            plant(
+                patch, lambda owners, pair=pair: owners.index_put([torch.tensor(pair)], owners[pair[::-1]]), "24.weight"
+            )
+            assert "audit of step 1 failed" in experiment.tracked(probes=None).notes[0], pair
+
+
+@pytest.mark.parametrize("parameter", ["0.weight", "2.weight"])
+def test_an_audit_in_groups_leaves_no_parameter_out(parameter, monkeypatch):
+    plant(monkeypatch, two_rows_swapped, parameter)
+    run = Experiment(loop=lambda loop: plain_loop(loop, 1), samples=4).tracked(probes=None, memory_budget=1)
+    assert f"shares of {parameter.removesuffix('weight')}" in run.notes[0]
