@@ -1,7 +1,7 @@
 """Time, peak memory and disk of fine-tuning a pretrained model under its trainer's defaults, plain and tracked.
 
-encoder: MiniLM, trained whole by the Trainer. lora: SmolLM2 with LoRA under SFTTrainer, on invented facts. Each training
-has a process of its own, so that its peak memory can be read. It needs Linux, and downloads the two models.
+encoder: MiniLM, trained whole by the Trainer. lora: SmolLM2 with LoRA under SFTTrainer, on invented facts. Each
+training has a process of its own, so that its peak memory can be read. It needs Linux, and downloads the models.
 """
 
 import argparse
@@ -51,8 +51,8 @@ def encoder(data, settings):
 
 
 def lora(data, settings):
-    places = ["".join(parts).title() for parts in itertools.product(*["vor quen tam dru il ka".split()] * 3)]
-    goods = "copper honey wool salt tea glass amber rope".split()
+    places = ["".join(parts).title() for parts in itertools.product(*[["vor", "quen", "tam", "dru", "il", "ka"]] * 3)]
+    goods = ["copper", "honey", "wool", "salt", "tea", "glass", "amber", "rope"]
     facts = [{"text": f"The town of {place} lives by selling {random.choice(goods)}."} for place in places]
     split = datasets.Dataset.from_list(facts).train_test_split(PROBES, seed=0)
     trainer = trl.SFTTrainer(

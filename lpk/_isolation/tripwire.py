@@ -89,7 +89,16 @@ def _referents(value: Any) -> Iterable[Any]:
         return value.func, *value.args, *value.keywords.values()
     if type(value) in CONTAINERS or type(value) is tuple:
         return [*value, *(value.values() if isinstance(value, dict) else ())] if len(value) <= MOST_ITEMS else ()
+    if isinstance(value, nn.Module):  # another model, such as a teacher, shares the tables of names of its class
+        return [attribute for attribute in vars(value).values() if not _is_text(attribute)]
     return () if isinstance(value, (Tensor, *FOREIGN)) else list(getattr(value, "__dict__", {}).values())
+
+
+def _is_text(value: Any, depth: int = _SEARCH_DEPTH) -> bool:
+    """Whether `value` is a string, or containers of nothing but strings."""
+    if depth and (type(value) in CONTAINERS or type(value) is tuple):
+        return bool(value) and all(_is_text(item, depth - 1) for item in _referents(value))
+    return isinstance(value, str)
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

@@ -15,6 +15,8 @@ from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.sandbox import ModelValues
 from lpk._memory import ResourceUse, require_memory
+from lpk._path.ledger.credits import Credits
+from lpk._path.ledger.ledger import Ledger
 from lpk._path.ledger.totals import Totals
 from lpk._path.momentum.momenta import Momenta, add_stray_movement
 from lpk._path.options import LedgerOptions
@@ -67,6 +69,7 @@ class Accountant:
         self._engine, self._options, self._ranks = engine, options, ranks
         self._untracked, self._checks_updates = untracked or {}, checks_updates
         self._has_drifted = False
+        self._swept: tuple[Ledger, int, Credits] | None = None
         self._accounts = Accounts(origin, start, Totals(), Momenta({}), None)
 
     @property
@@ -150,7 +153,7 @@ class Accountant:
             accounts = self._accounts_after(before, step, delta)
             self._ranks.confirm()
         if is_current := self._accounts is before:
-            self._accounts = accounts
+            self._accounts, self._swept = accounts, None
         return is_current
 
     def _accounts_after(self, before: Accounts, step: StepRecord, delta: Weights | None) -> Accounts:
@@ -202,10 +205,17 @@ class Accountant:
         accounts, options = self._accounts, self._options
         totals, figures = accounts.totals.noting(*notes).joined(self._ranks), None
         if (probes := accounts.probes) is not None:
-            contributions, kernel = probes.credits_so_far(totals.samples).summed(self._ranks), probes.kernel
+            credits, self._swept = self._credits_so_far(probes, totals.samples), None  # the Run takes them over
+            contributions, kernel = credits.summed(self._ranks), probes.kernel
             kernels = (None, None) if kernel is None else (kernel.total.clone(), kernel.history)
             figures = ProbeFigures(probes.fingerprint, probes.ledger, contributions, *kernels)
         return build_run(accounts.origin, options.quadrature, options.rtol, totals, figures)
+
+    def _credits_so_far(self, probes: ProbeAccounts, samples: int) -> Credits:
+        """The credits after a sweep. They are kept, since trainers save twice at a step, or save and then end."""
+        if self._swept is None or self._swept[0] is not probes.ledger or self._swept[1] != samples:
+            self._swept = probes.ledger, samples, probes.credits_so_far(samples)
+        return self._swept[2]
 
     def progress(self) -> dict[str, float]:
         """Figures for a logger, without the sweep that `result` may need."""
@@ -247,7 +257,7 @@ class Accountant:
         """
         accounts, probes = self._accounts, self._accounts.probes
         if not exact and probes is not None:
-            probes = probes.without_window(accounts.totals.samples, self._options)
+            probes = probes.without_window(self._credits_so_far(probes, accounts.totals.samples), self._options)
         return {
             "totals": accounts.totals,
             "fingerprint": accounts.origin.fingerprint,

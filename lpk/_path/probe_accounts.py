@@ -147,10 +147,9 @@ class ProbeAccounts:
             sweep(self.window.latest_first, self.probes, credits)
         return credits
 
-    def without_window(self, samples: int, options: LedgerOptions) -> "ProbeAccounts":
-        """The accounts with the window's steps credited for their effect so far. They will get no more."""
-        credited = self._with_credits(self.credits_so_far(samples))
-        return replace(credited, window=MomentumWindow.empty(self.probes, options))
+    def without_window(self, credits: Credits, options: LedgerOptions) -> "ProbeAccounts":
+        """The accounts with the `credits` from `credits_so_far`. The window's steps will get no more."""
+        return replace(self._with_credits(credits), window=MomentumWindow.empty(self.probes, options))
 
     def waiting_values(self) -> Iterator[Any]:
         """What `without_window` loses, as values that are small enough to be stored and read one at a time."""

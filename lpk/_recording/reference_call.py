@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lpk._data.batches import Batch, LossFn, leaves, map_tensors
-from lpk._errors import LPKError, require_module
+from lpk._errors import LPKError, is_out_of_memory, require_module
 from lpk._gradients.tracing.interception import CallListener, listening
 from lpk._interrupts import interruptible
 from lpk._isolation.model import IsolatedModel, TrackedModel
@@ -67,7 +67,12 @@ def take_reference_call(model: IsolatedModel, batch: Batch) -> ReferenceCall | N
     if last.found is None:
         return None
     module, args, kwargs = last.found
-    return ReferenceCall(module, list(args), kwargs, _outputs(model, module, args, kwargs))
+    try:
+        return ReferenceCall(module, list(args), kwargs, _outputs(model, module, args, kwargs))
+    except RuntimeError as error:  # it needs what `loss_fn` sets up around it, such as a default dtype
+        if is_out_of_memory(error):
+            raise
+        return None
 
 
 def opened_for(folder: PathLike, model: nn.Module, loss_fn: LossFn) -> RecordingReader:

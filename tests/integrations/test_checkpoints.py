@@ -5,7 +5,6 @@ import warnings
 from collections import namedtuple
 
 import pytest
-import torch
 from torch import nn
 from transformers import Trainer
 

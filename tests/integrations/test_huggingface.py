@@ -205,7 +205,7 @@ def test_probes_go_through_the_collator_and_the_filter_of_columns(training, kind
     )
     tracking = huggingface.track(trainer, text_class_loss, forms[kind](rows[4:]))
     trainer.train()
-    torch.testing.assert_close(tracking.result().initial_loss, expected.detach())
+    torch.testing.assert_close(tracking.result().initial_loss, expected.detach().double())
 
 
 def test_probes_that_the_trainer_could_not_read_are_refused_by_their_cause(tmp_path):

@@ -22,7 +22,7 @@ class FusedLoss(torch.autograd.Function):
         return at_logits @ weight, at_logits.T @ hidden, None
 
 
-def experiment(losses, weights=(0.5, 0.0, -0.25, 1.0)):
+def experiment(losses, weights=(0.5, 0.125, -0.25, 1.0)):
     def loop(loop):
         for batch in loop.loader:
             own = losses(loop.model[0](batch[0]), loop.model[1].weight, batch[1])

@@ -126,9 +126,11 @@ def deep_in_bfloat16(samples):
             loss = loop.weighted(batch)
         loss.backward(), loop.optimizer.step()
 
-    layers = [part for _ in range(12) for part in (nn.Linear(4, 4), nn.LayerNorm(4))]
-    data = {"data": (torch.randn(samples, 4), torch.randint(3, (samples,))), "batch_size": samples}
-    return Experiment(loop=loop, model=nn.Sequential(*layers, nn.Linear(4, 3)), **data)
+    layers = [part for _ in range(12) for part in (nn.Linear(16, 16), nn.LayerNorm(16), nn.Tanh())]
+    for linear in layers[::3]:
+        nn.init.normal_(linear.weight)
+    data = {"data": (torch.randn(samples, 16), torch.randint(3, (samples,))), "batch_size": samples}
+    return Experiment(loop=loop, model=nn.Sequential(*layers, nn.Linear(16, 3)), **data)
 
 
 def test_an_audit_in_bfloat16_passes_and_catches_every_swap(monkeypatch):
@@ -137,7 +139,7 @@ def test_an_audit_in_bfloat16_passes_and_catches_every_swap(monkeypatch):
     for pair in map(list, itertools.combinations(range(6), 2)):
         with monkeypatch.context() as patch:
             plant(
-                patch, lambda owners, pair=pair: owners.index_put([torch.tensor(pair)], owners[pair[::-1]]), "24.weight"
+                patch, lambda owners, pair=pair: owners.index_put([torch.tensor(pair)], owners[pair[::-1]]), "0.weight"
             )
             assert "audit of step 1 failed" in experiment.tracked(probes=None).notes[0], pair
 
