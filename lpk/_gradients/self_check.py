@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from lpk import _torch
 from lpk._data.batches import Batch, tensors
@@ -151,17 +152,21 @@ def check_rules(model: IsolatedModel, batch: Batch, earlier: RuleChoices, traini
         finite = traced.losses.isfinite()
         if not (finite.any() if training else finite.all()):  # a training row with no labelled token may have 0/0
             raise NotFinite(_NOT_FINITE)
-        returned = RowOwners(traced.losses, tracer.returned)
-        if last := list(returned.gradients)[-1:]:
-            choices.coupled |= RowOwners(traced.losses, last).rows[last[0]] is None
+        # Their gradients would take more memory than the pass, so the graph has to say which outputs matter.
+        edges = {edge for inputs in traced.ownership.graph.inputs.values() for edge in inputs}
+        edges.add(get_gradient_edge(traced.losses)[:2])
+        returned = [output for output in tracer.returned if output.edge[:2] in edges and output.shape.numel()]
+        if last := returned[-1:]:
+            choices.coupled |= RowOwners(traced.losses, last).rows.get(last[0], True) is None
         shared = traced.mixed() - {output.key for output, rows in traced.ownership.rows.items() if rows}
         if not shared or not rounds_left:
             break
         choices.shared |= shared
-    activations = sum(grad.nbytes for found in (traced.ownership, returned) for grad in found.gradients.values())
+    activations = sum(grad.nbytes for grad in traced.ownership.gradients.values())
+    activations += sum(o.shape.numel() * _torch.output_dtypes(o.edge.node)[o.edge.output_nr].itemsize for o in returned)
     choices.bytes_per_sample = max(choices.bytes_per_sample, 2 * activations // small.size)
     choices.examined |= {output.key for output in traced.calls}
-    choices.returned |= {output.key for output in returned.gradients}
+    choices.returned |= {output.key for output in returned}
     choices.final |= {output.key for output in last}
     choices.cuts |= tracer.cuts
     choices.epsilon = max(choices.epsilon, coarsest_rounding(traced.ownership.graph))
