@@ -56,6 +56,7 @@ class RecordingWriter:
         self._sandbox, self._origin, self._tokens, self._ranks = sandbox, origin, tokens, ranks
         self._claim: Claim | None = None
         self.steps, self._begun, self.taken_over, self.steps_expected = 0, False, False, 1
+        self.steps_in_run = 0  # if a trainer knows; it may still stop early, so the disk is not required for them all
         self._step_bytes = self._checkpoint_bytes_per_step = 0
         self._of_last_step: int | None = None
         self._require_replayable()
@@ -226,8 +227,8 @@ class RecordingWriter:
         return self._step_bytes + self._checkpoint_bytes_per_step
 
     def use(self) -> ResourceUse:
-        steps = self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN
-        what = f"every {steps} steps of the recording"
+        steps = self.steps_in_run or (self.steps_expected if self.steps_expected > 1 else _STEPS_IF_UNKNOWN)
+        what = f"{'the' if self.steps_in_run else 'every'} {steps} steps of the recording"
         remedy = 'pass record_as="batches"' if self._record_as == "shares" else "record a shorter run"
         return ResourceUse(what, remedy, disk=self.bytes_per_step * steps)
 

@@ -126,7 +126,7 @@ class Tracker:
             "tokens": options.tokens,
         }
         self._num_samples, self._probe_groups, self._dataset = num_samples, probe_groups, None
-        self._warned_of_size, self._known_steps = False, 0
+        self._warned_of_size = False
         self._state_for_later: Mapping[str, Any] | None = None
         self._files_to_resume_from: WaitingFiles | None = None
         # Samples wait for a watched loader, whose collate_fn makes batches of them.
@@ -282,7 +282,7 @@ class Tracker:
             self._num_samples = size
         self._dataset = dataset
         if self._recording is not None:
-            self._recording.steps_expected = max(1, self._known_steps or steps)
+            self._recording.steps_expected = max(1, min(steps, self._recording.steps_in_run or steps))
 
     def _identify(self, listener: LoaderListener, batch: Any) -> FetchedBatch | None:
         """The `batch` that the listener's loader has just yielded, with its ids. None if there is nothing to track."""

@@ -37,7 +37,9 @@ class AdaptedTracker(Tracker):
 
     def start(self, steps: float, state: dict[str, Any] | None, files: WaitingFiles | None) -> None:
         """Get ready for so many more `steps`, which may be infinite, and resume from any `state` and its `files`."""
-        self._known_steps, self._files_to_resume_from = int(steps) if steps < math.inf else 0, files
+        self._files_to_resume_from = files
+        if self._recording is not None and steps < math.inf:
+            self._recording.steps_in_run = int(steps)
         self._accountant.expect_steps(steps)
         if state:
             self.load_state_dict(state)

@@ -26,11 +26,12 @@ _INEXACT = 'What their momentum does after a resume is booked as other["earlier_
 class WaitingFiles:
     """The `folder` that belongs to one checkpoint, with a file for each rank.
 
-    Every save makes new files, so that a checkpoint which is being replaced stays exact until it is gone.
+    Every save makes new files, so that a checkpoint which is being replaced stays exact until it is gone. With
+    `parents`, the folders above are made too; without, the trainer must have made them.
     """
 
-    def __init__(self, folder: Path | str) -> None:
-        self._folder, self._written = folder, list[Path]()
+    def __init__(self, folder: Path | str, parents: bool = False) -> None:
+        self._folder, self._parents, self._written = folder, parents, list[Path]()
 
     def _path(self, rank: int, owner: str) -> Path:
         if "://" in str(self._folder):
@@ -41,7 +42,7 @@ class WaitingFiles:
         """Write this rank's `values` and return their mark. If any rank cannot, all warn and return None."""
         owner, mark, fault = uuid.uuid4().hex, None, None
         try:
-            (path := self._path(ranks.rank, owner)).parent.mkdir(parents=True, exist_ok=True)
+            (path := self._path(ranks.rank, owner)).parent.mkdir(parents=self._parents, exist_ok=True)
             what = "Saving them, and leaving room for the trainer's own files,"
             require_disk(needed_bytes, path.parent, what, "Keep fewer checkpoints, or pass fewer probes.")
             self._written.append(path)

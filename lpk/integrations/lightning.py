@@ -49,7 +49,7 @@ def _remove_handover(handover: Path, owner: int) -> None:
 
 
 def _beside(checkpoint: Any) -> WaitingFiles:
-    return WaitingFiles(f"{checkpoint}.lpk")
+    return WaitingFiles(f"{checkpoint}.lpk", parents=True)
 
 
 class _Around:

@@ -1,5 +1,6 @@
 """What each of two ranks runs for test_ranks.py. It saves its runs in the folder given."""
 
+import contextlib
 import io
 
 import pytest
@@ -112,7 +113,18 @@ def main(rank, folder):
         lpk.Tracker(model, optimizer, cross_entropy)
 
     _, Module, data, trainer = program()
-    trainer(tracking := callback(), strategy="ddp", devices=2).fit(module := Module(), data)
+    (first := trainer(tracking := callback(memory_budget=12_000), strategy="ddp", devices=2)).fit(
+        module := Module(), data
+    )
     if rank == 0:
         tracking.result().save(folder / "lightning")
     torch.save(list(module.windows.values()), folder / f"windows-{rank}")
+
+    first.save_checkpoint(checkpoint := folder / "last.ckpt")
+    for is_whole in (True, False):  # and then the file of rank 1 is lost
+        resuming = trainer(resumed := callback(memory_budget=12_000), strategy="ddp", devices=2, max_epochs=4)
+        with contextlib.nullcontext() if is_whole else pytest.warns(UserWarning, match="goes on without"):
+            resuming.fit(Module(), data, ckpt_path=checkpoint, weights_only=True)
+        assert resumed.result().verify().passed and resumed.result().other["earlier_momentum"].any() != is_whole
+        if is_whole and rank == 1:
+            next((folder / "last.ckpt.lpk").glob("1-*")).unlink()

@@ -64,13 +64,15 @@ def test_it_matches_a_plain_loop_and_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize("step", [3, 4])
 def test_it_resumes_between_epochs_and_within_one(step, tmp_path):
-    runs = []
+    """Within an epoch, transformers 5.0 goes on in another order than the unbroken run."""
+    seen = {}
     for checkpoint in (None, str(tmp_path / f"checkpoint-{step}")):
-        trainer, probes, _ = classifier_trainer(tmp_path, save_strategy="steps", save_steps=step)
+        trainer, probes, windows = classifier_trainer(tmp_path, save_strategy="steps", save_steps=step, max_grad_norm=0)
         tracking = huggingface.track(trainer, loss_fn, probes, quadrature="trapezoid")
         trainer.train(resume_from_checkpoint=checkpoint)
-        runs.append(tracking.result())
-    classifier.assert_agree(runs[1], runs[0])
+        seen |= windows
+    assert min(windows) == step
+    classifier.assert_agree(tracking.result(), classifier.plain_run(seen.values(), schedule=lambda at: 1 - at / 9))
 
 
 def test_inexact_checkpoints_leave_out_the_waiting_steps(tmp_path):
