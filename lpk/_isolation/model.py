@@ -10,6 +10,12 @@ from lpk import _torch
 from lpk._data.batches import Batch, LossFn, require_losses
 from lpk._errors import LPKError, require_module
 
+_SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP", "DeepSpeedEngine": "DeepSpeed"}
+_GATHER = (
+    "Load them into a model that is not sharded, and pass that one. get_model_state_dict in "
+    "torch.distributed.checkpoint.state_dict gathers them, with options=StateDictOptions(full_state_dict=True)."
+)
+
 
 class TrackedModel:
     """A `module`, and by name the `parameters` whose gradients are wanted. Some of those may live outside it."""
@@ -66,12 +72,32 @@ class IsolatedModel(TrackedModel):
         return require_losses(losses if batch.picked is None else losses[batch.picked], batch.size)
 
 
-def _refuse_unsupported(model: TrackedModel) -> None:
-    for name, module in model.module.named_modules():
+def sharded_by(model: nn.Module) -> str | None:
+    """The name of what has split the weights of `model` over ranks, or None if they are whole."""
+    kinds = {cls.__name__ for module in model.modules() for cls in type(module).__mro__}
+    if found := sorted(kinds & _SHARDED.keys()):
+        return _SHARDED[found[0]]
+    return "DTensor" if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()) else None
+
+
+def refuse_compiled(model: nn.Module) -> None:
+    """Refuse a model under `torch.compile`, for work on the user's training. lpk's own passes run it uncompiled."""
+    for name, module in model.named_modules():
         if _torch.is_compiled(module):
             raise LPKError(
-                f"{name or 'The model'} went through torch.compile or TorchScript, which hides its layers "
-                "from lpk. Train the uncompiled model."
+                f"{name or 'The model'} went through torch.compile, which hides the layers of a training pass from "
+                "lpk. Use the uncompiled model."
+            )
+
+
+def _refuse_unsupported(model: TrackedModel) -> None:
+    if sharding := sharded_by(model.module):
+        raise LPKError(f"{sharding} splits the weights over ranks, and lpk needs them whole. {_GATHER}")
+    for name, module in model.module.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise LPKError(
+                f"{name or 'The model'} went through TorchScript, which hides its layers from lpk. Use the model that "
+                "it was made from."
             )
     for name, parameter in model.parameters.items():
         if isinstance(parameter, nn.UninitializedParameter):

@@ -28,7 +28,8 @@ class OptimizerUpdate:
 
     The flattened `gradient` is empty if the update changes nothing. `penalty` is the gradient of a declared penalty,
     and `momentum_found` is as in a `StepRecord`. The other fields are read after the update: `time` is its largest
-    learning rate, and `is_partial` says that it was interrupted with some weights yet to move.
+    learning rate, and `is_partial` says that it was interrupted with some weights yet to move. `moved_before`
+    has the weights that the update found, if a wrapper of the optimizer had moved them.
     """
 
     optimizer: Optimizer
@@ -38,6 +39,7 @@ class OptimizerUpdate:
     preconditioner: Preconditioner = field(default_factory=lambda: Preconditioner({}, {}, None))
     time: float = 0.0
     is_partial: bool = False
+    moved_before: Weights = field(default_factory=dict)
 
 
 class OptimizerReader:
@@ -113,6 +115,7 @@ class OptimizerReader:
 
     def read(self, update: OptimizerUpdate, weights: Weights, was_interrupted: bool) -> bool:
         """Complete `update` from its optimizer, which has stepped from `weights`. False if no weight had yet moved."""
+        weights = weights | update.moved_before
 
         def was_stepped(name: str) -> bool:  # the optimizer may have cleared or dropped gradients
             parameter, earlier = self._model.parameters[name], weights[name]

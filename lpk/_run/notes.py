@@ -24,8 +24,8 @@ CAUSES = {
     ),
     "update": (
         "the weights moved by something other than the optimizer's update rule. Likely causes are weights edited "
-        "between steps, a second optimizer that was not passed in a list with the first, or an optimizer subclass "
-        "with a rule of its own (see register_update_rule)"
+        "between steps (as by a wrapper such as Lookahead), a second optimizer that was not passed in a list with the "
+        "first, or an optimizer subclass with a rule of its own (see register_update_rule)"
     ),
     "grew": (
         "the model gained a part that changed the probes' loss at a stroke, which is no sample's doing. Let a new part "

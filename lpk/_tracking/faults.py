@@ -1,5 +1,9 @@
 """Telling a mistake in use from a mishap in lpk's own work, and the words for each."""
 
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
+
 from lpk._errors import DiskFull, LPKError, NotFinite, WrongCount, is_out_of_memory
 from lpk._ranks import AnotherRankFailed
 from lpk._samples.cutting import COUPLED_REMEDY
@@ -43,6 +47,15 @@ OTHER_LOSS = (
     "The loop trains another loss than loss_fn. That is fine for label smoothing and the like, but if the loop "
     "reorders the rows of a batch, samples are being confused: call tracker.observe(batch, ids)."
 )
+
+
+def no_step(optimizers: Sequence[Optimizer]) -> str:
+    """The warning of a tracker that closes after backward passes, and whose `optimizers` never stepped."""
+    names = " or ".join(type(own).__name__ for own in optimizers)
+    return (
+        f"lpk saw backward passes but no call of step() on the {names} that it follows, so it tracked no step. Give "
+        "the Tracker the optimizer whose step() moves the weights. A GradScaler skips steps until its scale fits."
+    )
 
 
 def rows_do_not_fit(ids: int, error: Exception) -> str:

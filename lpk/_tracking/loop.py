@@ -5,6 +5,7 @@ The methods under "A step" are in the order in which one step calls them, and `p
 fault stops tracking, and training goes on.
 """
 
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -72,6 +73,7 @@ class TrackedLoop:
         self.phase, self._batches, self._updates = Phase.GATHERING, batches, list[OptimizerUpdate]()
         self.paths, self.warns_if_stopped = dict[str, str](), True
         self._why_no_shares: str | None = None
+        self._saw_backward = self._saw_step = False
         self.closed = self.has_successor = self._owes_ranks_a_report = self._knows_footprint = False
         self._on_same_model = _OPEN.setdefault(self._model.module, weakref.WeakSet())
         for older in self._on_same_model:
@@ -113,7 +115,7 @@ class TrackedLoop:
             backward.audited = is_audited(self.accountant.totals.steps + 1)
             backward.by_token = self._batches.by_token is not None
             self.capture.clips = None if self._batches.passes is None else []
-            self._backward = backward
+            self._backward, self._saw_backward = backward, True
             self._advance(Event.BACKWARD_BEGAN)
         return self.phase is Phase.BACKWARD
 
@@ -145,6 +147,7 @@ class TrackedLoop:
     @uninterrupted()
     def step_begins(self, optimizer: Optimizer) -> None:
         """Finish the last step, unless this optimizer is yet to have its turn in it."""
+        self._saw_step = True
         self._finish_interrupted_update()
         if self.phase is not Phase.STEPPED or any(update.optimizer is optimizer for update in self._updates):
             self._finish_step()
@@ -164,6 +167,8 @@ class TrackedLoop:
             if self._batches.batches or not update.gradient:
                 if self.recorder is not None:
                     self.recorder.before_update(optimizer)
+                earlier = [own.moved_before for own in self._updates]
+                update.moved_before = earlier[0] if earlier else self.watcher.moved_by_wrapper(self.accountant.snapshot)
                 self._update = update
                 self._advance(Event.GRADIENT_COPIED)
                 return
@@ -224,7 +229,7 @@ class TrackedLoop:
             return
         with self.guarded(raises_mistakes=False):
             snapshot, batches = self.accountant.snapshot, self._batches
-            changes, edited = self.watcher.changes(snapshot, self._weights)
+            changes, edited = self.watcher.changes(snapshot, self._weights, updates[0].moved_before)
             batches = batches.noting(*["update"] * edited, *["after_mean"] * self.capture.scales_the_mean)
             samples = self.accountant.totals.samples
             self._record, outcome = self._builder.build(batches, updates, changes, snapshot.weights, samples)
@@ -361,6 +366,9 @@ class TrackedLoop:
             self._release()
         if was_open and self.recorder is not None and self.recorder.keeps_final_model and self.model_has_changed():
             warnings.warn(faults.CHANGED_AFTER_RECORDING, stacklevel=2)
+        is_explained = self.accountant.totals.stopped is not None or sys.exc_info()[0] is not None
+        if was_open and self._saw_backward and not self._saw_step and not is_explained:
+            warnings.warn(faults.no_step(self.reader.optimizers), stacklevel=2)
 
     def _release(self) -> None:
         """Give back the memory and disk that only further steps would need."""

@@ -9,7 +9,7 @@ from lpk import _torch
 from lpk._isolation.model import TrackedModel
 from lpk._path.step_record import ModelChanges, ModelSnapshot
 from lpk._ranks import Ranks
-from lpk._weights import Weights, working_dtype
+from lpk._weights import Weights, distance, working_dtype
 
 # For each parameter that is not tracked, its norm and its version: they show an edit without a copy of what may be
 # most of the model.
@@ -24,10 +24,13 @@ def copies(parameters: Mapping[str, Tensor]) -> Weights:
 
 
 class ModelWatcher:
-    """Notices changes in the model. Buffers and frozen parameters matter to probes alone, and count only if `whole`."""
+    """Notices changes in the model. Buffers and frozen parameters matter to probes alone, and count only if `whole`.
 
-    def __init__(self, model: TrackedModel, whole: bool, ranks: Ranks) -> None:
-        self._model, self._whole, self._ranks = model, whole, ranks
+    If the optimizer `has_wrapper`, each step starts from the weights that its update finds, which costs a comparison.
+    """
+
+    def __init__(self, model: TrackedModel, whole: bool, ranks: Ranks, has_wrapper: bool = False) -> None:
+        self._model, self._whole, self._ranks, self._has_wrapper = model, whole, ranks, has_wrapper
         self._known: Signatures | None = self._signatures()
 
     def forget(self) -> None:
@@ -67,12 +70,23 @@ class ModelWatcher:
     def _edited(self, now: Signatures) -> list[str]:
         return [name for name, signature in now.items() if (self._known or {}).get(name, signature) != signature]
 
-    def changes(self, before: ModelSnapshot, weights: Weights) -> tuple[ModelChanges, bool]:
-        """How a step that ended at `weights` left the model, and whether an untracked parameter was edited."""
+    def moved_by_wrapper(self, last: ModelSnapshot) -> Weights:
+        """Copies of the tracked weights, if the optimizer's wrapper has moved them since the `last` step.
+
+        SAM moves them and takes that back, which leaves only rounding and does not count.
+        """
+        if not self._has_wrapper:
+            return {}
+        size = torch.stack(_torch.norms(list(last.weights.values()))).norm()
+        is_moved = distance(self._model.parameters, last.weights) > torch.finfo(size.dtype).eps * float(size)
+        return copies(self._model.parameters) if is_moved else {}
+
+    def changes(self, before: ModelSnapshot, weights: Weights, moved: Weights) -> tuple[ModelChanges, bool]:
+        """How a step that ended at `weights` left the model, and whether a parameter was edited or `moved` before."""
         edited = self._edited(now := self._signatures())
         self._known, untracked = now, self._untracked() if edited and self._whole else {}
         values = {name: untracked[name].detach().clone() for name in edited if name in untracked}
-        return ModelChanges(weights, self._new_buffers(before.buffers), before.joined, values), bool(edited)
+        return ModelChanges(weights, self._new_buffers(before.buffers), before.joined, values | moved), bool(edited or moved)
 
     def has_changed(self, snapshot: ModelSnapshot) -> bool:
         """Whether the model differs from the `snapshot` of its last step."""

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lpk._errors import LPKError, require_module
+from lpk._isolation.model import refuse_compiled, sharded_by
+from lpk._optimizers.wrappers import followed_optimizers
 from lpk._ranks import Ranks
-
-_SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP", "DeepSpeedEngine": "DeepSpeed"}
 
 
 def refuse_sharding(name: str) -> LPKError:
@@ -19,24 +19,15 @@ def refuse_sharding(name: str) -> LPKError:
 def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, list[Optimizer], Ranks]:
     """The model and its optimizers without their wrappers, and the ranks that train them. Refuses sharded models."""
     require_module(model)
-    for kind in {cls.__name__ for module in model.modules() for cls in type(module).__mro__} & _SHARDED.keys():
-        raise refuse_sharding(_SHARDED[kind])
+    if sharding := sharded_by(model):
+        raise refuse_sharding(sharding)
+    refuse_compiled(model)
     if isinstance(model, nn.DataParallel):
         raise LPKError("DataParallel runs copies of the model, which lpk cannot follow. Use DistributedDataParallel.")
-    optimizers = [_unwrapped(own) for own in (optimizer if isinstance(optimizer, list | tuple) else [optimizer])]
-    if not optimizers:
-        raise LPKError("The list of optimizers is empty; pass those that train the model.")
+    optimizers = followed_optimizers(optimizer)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return model.module, optimizers, Ranks.of(model.process_group)
     return model, optimizers, Ranks()
-
-
-def _unwrapped(optimizer: Any) -> Optimizer:
-    if {cls.__name__ for cls in type(optimizer).__mro__} & {"AcceleratedOptimizer", "LightningOptimizer"}:
-        optimizer = optimizer.optimizer
-    if not isinstance(optimizer, Optimizer):
-        raise LPKError(f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer, or a list.")
-    return optimizer
 
 
 def optimized_parameters(

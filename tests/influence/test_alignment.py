@@ -113,3 +113,47 @@ def test_refusals():
     ]:
         with pytest.raises(lpk.LPKError, match=message):
             alignment(model, cross_entropy, probes, train)
+
+
+def never(graph, inputs):
+    raise AssertionError("lpk's passes must compile nothing")
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+@pytest.mark.parametrize("how", ["wrapped", "in place", "a part"])
+def test_a_compiled_model_is_run_uncompiled(how):
+    case = CASES["mlp"]
+    model, probes, train = case.model(), case.data(3), case.data(7)
+    expected, kernel = (slow(model, cross_entropy, probes, train) for slow in (cosines, reference.tangent_kernel))
+    outputs = lpk.ntk.empirical(model, probes[0])
+    if how == "wrapped":
+        model = torch.compile(model, backend=never)
+    elif how == "in place":
+        model.compile(backend=never)
+    else:
+        model[0] = torch.compile(model[0], backend=never)
+    assert reference.worst_entry(alignment(model, cross_entropy, probes, train), expected) < 1e-9
+    assert reference.worst_entry(lpk.loss_tangent_kernel(model, cross_entropy, probes, train), kernel) < 1e-9
+    assert reference.worst_entry(lpk.ntk.empirical(model, probes[0]), outputs) < 1e-9
+    with pytest.raises(lpk.LPKError, match="torch.compile"):
+        lpk.Tracker(model, torch.optim.SGD(model.parameters()), cross_entropy)
+
+
+def test_a_sharded_model_is_refused_with_a_remedy_that_works():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    case = CASES["mlp"]
+    model, whole, data = case.model(), case.model(), case.data(3)
+    expected = cosines(model, cross_entropy, data, data)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+        for function in (alignment, lpk.loss_tangent_kernel):
+            with pytest.raises(lpk.LPKError, match="FSDP splits.*get_model_state_dict"):
+                function(model, cross_entropy, data, data)
+        whole.load_state_dict(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert reference.worst_entry(alignment(whole, cross_entropy, data, data), expected) < 1e-9

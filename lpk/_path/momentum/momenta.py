@@ -66,6 +66,7 @@ class Momenta:
     def advanced(self, step: StepRecord, weights: Weights) -> tuple["Momenta", ByCause]:
         """The momenta after `step`, and how far each cause moved the parameters from `weights`."""
         preconditioner, by_cause, moves = step.preconditioner, self._copy(), ByCause()
+        weights = weights | step.changes.edited
         for name, update in preconditioner.updates.items():
             gradients = {cause: grads[name] for cause, grads in step.gradients.items() if name in grads}
             if update.maximize:

@@ -1,0 +1,65 @@
+"""Finding the optimizers that make the updates inside a wrapper, such as Lookahead, SAM or a trainer's."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lpk import _torch
+from lpk._errors import LPKError
+from lpk._optimizers.registry import parameters_of, registration_for
+
+
+def _class_names(value: Any) -> set[str]:
+    return {cls.__name__ for cls in type(value).__mro__}
+
+
+def _without_trainers_wrapper(optimizer: Any) -> Any:
+    """These wrappers only pass calls on, so they move no weight."""
+    while _class_names(optimizer) & {"AcceleratedOptimizer", "LightningOptimizer"}:
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(map(_without_trainers_wrapper, given if isinstance(given, list | tuple) else [given]))
+
+
+def followed_optimizers(given: Any) -> list[Optimizer]:
+    """The optimizers whose steps are to be followed, for the optimizer or list of them that the user has `given`."""
+    followed = []
+    for own in _listed(given):
+        if not (found := _innermost(own, ())):
+            raise LPKError(
+                f"{type(own).__name__} does not call Optimizer.__init__, so its steps cannot be seen. Call "
+                "super().__init__ in it, or pass the optimizer that it steps."
+                if isinstance(own, Optimizer)
+                else f"optimizer is a {type(own).__name__}; it must be a torch.optim.Optimizer, or a list."
+            )
+        followed += found
+    if not followed:
+        raise LPKError("The list of optimizers is empty; pass those that train the model.")
+    return followed
+
+
+def has_wrapper(given: Any) -> bool:
+    """Whether what the user has `given` has a wrapper that may move the weights between the steps that are followed."""
+    return followed_optimizers(given) != _listed(given)
+
+
+def _innermost(optimizer: Any, around: tuple[int, ...]) -> list[Optimizer]:
+    """The optimizers to follow for this one: itself, or those in its attributes. `around` are its wrappers' `id`s."""
+    if "ZeroRedundancyOptimizer" in _class_names(optimizer):  # its inner one has only this rank's parameters
+        return [optimizer]
+    around = (*around, id(optimizer))
+    attributes = getattr(optimizer, "__dict__", {}).values()
+    held = [own for value in attributes for own in _listed([*value.values()] if type(value) is dict else value)]
+    steppers = [own for own in held if id(own) not in around and callable(getattr(type(own), "step", None))]
+    inner = list(dict.fromkeys(found for own in steppers for found in _innermost(own, around)))
+    if not isinstance(optimizer, Optimizer):
+        return inner
+    tables = [_torch.step_hooks(own) for own in inner]
+    if (table := _torch.step_hooks(optimizer)) is None or any(table is other for other in tables):
+        return inner
+    inner_parameters = {id(parameter) for own in inner for parameter in parameters_of(own)}
+    is_wrapper = inner and inner_parameters == set(map(id, parameters_of(optimizer)))
+    return inner if is_wrapper and registration_for(optimizer, needed=True) is None else [optimizer]
