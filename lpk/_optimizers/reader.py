@@ -16,7 +16,7 @@ from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.sandbox import Sandbox
 from lpk._optimizers.matrices import Matrix, Sides
 from lpk._optimizers.preconditioner import Preconditioner, Update
-from lpk._optimizers.registry import learning_rates, parameters_of, registration_for
+from lpk._optimizers.registry import learning_rates, parameters_of, registration_for, stepped_by
 from lpk._weights import Weights, flat_gradients, rounding_tolerance, working_dtype
 
 Penalty = Callable[[nn.Module], Tensor]
@@ -131,6 +131,20 @@ class OptimizerReader:
         update.preconditioner = self._preconditioner(update, stepped, rates)
         update.time = max(rates.values(), default=0.0)
         return True
+
+    def later_rates(self, update: OptimizerUpdate, weights: Weights) -> Weights:
+        """Each parameter's `later_rate`, flattened, where the `update` that was read from `weights` hides it."""
+        registration, parameters = self._registrations[update.optimizer], self._model.parameters
+        if registration is None or registration.later_rate is None:
+            return {}
+        names = {id(parameters[name]): name for name in update.preconditioner.carries}
+        before = {key: (update.gradient[name], weights[name]) for key, name in names.items()}
+        rates = {}
+        for p in stepped_by(update.optimizer, before):
+            own = update.preconditioner.updates[name := names[id(p.parameter)]]
+            if p.state and not (p.lr and (isinstance(own.lr, Tensor) or isinstance(own.gain, Tensor))):
+                rates[name] = registration.later_rate(p).flatten()
+        return rates
 
     def _preconditioner(self, update: OptimizerUpdate, stepped: Any, rates: dict[Tensor, float]) -> Preconditioner:
         """The update as its optimizer's rule gives it. Without a rule, only the learning `rates` are known."""

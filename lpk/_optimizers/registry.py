@@ -72,6 +72,7 @@ class Registration:
     always_remembers: bool = False
     only_if_needed: bool = False
     side: Callable[[SteppedParameter], Side] | None = None
+    later_rate: Callable[[SteppedParameter], Tensor] | None = None
     is_users: bool = False  # whether it came from `register_update_rule`
 
     def sides(self, optimizer: Optimizer, before: Before) -> dict[Tensor, Side]:
@@ -92,6 +93,8 @@ def rule_for(optimizer_class: type | str, **options: Any) -> Callable[[Parameter
     - `only_if_needed=True` leaves the rule unused without probes or a recording, so that plain learning rates weight
       `self_influence`. Set it for an optimizer that a release ran without a rule, so that those results stay the same.
     - `side` is a function from a `SteppedParameter` to a symmetric matrix that then multiplies the step, as Muon's.
+    - `later_rate` gives, up to a factor, what later steps will multiply this one's gradient by. In low precision it is
+      asked for where the `Update` does not show that: at a learning rate of 0, or before a second moment is used.
     """
 
     def register(rule: ParameterRule) -> ParameterRule:

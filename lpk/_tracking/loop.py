@@ -68,7 +68,7 @@ class TrackedLoop:
     ) -> None:
         self.engine, self._model, self.reader, self.watcher = engine, engine.model, reader, watcher
         self.accountant, self.recorder, self._ranks = accountant, recorder, ranks
-        self._builder = StepBuilder(engine, reader.optimizers, ranks)
+        self._builder = StepBuilder(engine, reader, ranks)
         self.capture = Capture(engine.sandbox, wrapper, weakref.proxy(self))
         self.phase, self._batches, self._updates = Phase.GATHERING, batches, list[OptimizerUpdate]()
         self.paths, self.warns_if_stopped = dict[str, str](), True

@@ -1,27 +1,28 @@
 """Making the record of a step from the batches' shares, what was read from the optimizer, and the model's changes."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import compress
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lpk import _torch
 from lpk._errors import NotFinite
 from lpk._gradients.engine import Engine
 from lpk._optimizers.matrices import SymmetricMap, applied
 from lpk._optimizers.preconditioner import Preconditioner, product
-from lpk._optimizers.reader import OptimizerUpdate
+from lpk._optimizers.reader import OptimizerReader, OptimizerUpdate
 from lpk._path.step_record import ModelChanges, StepRecord, StepSummary
 from lpk._ranks import Ranks
 from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.checks.gradient_check import GradientComparison, Reconciliation, piece_norms
 from lpk._tracking.checks.loss_weights import LossWeights
-from lpk._tracking.checks.share_norms import ShareNorms, Sketcher, scalars_of, to_host
+from lpk._tracking.checks.rounding import StepRounding
+from lpk._tracking.checks.running_sums import summed_by_name
+from lpk._tracking.checks.share_norms import ShareNorms, Sketcher, scalars_of, share_sums, to_host
 from lpk._weights import Metric, Weights
 
 # What the batches may have shown of the reason why a gradient is unattributed, surest first.
@@ -31,10 +32,10 @@ _GRADIENT_CAUSES = ("after_mean", "coupled", "rows")
 class StepBuilder:
     """Builds each step's record, on every rank. `delta` is how far the last one moved the weights, flattened."""
 
-    def __init__(self, engine: Engine, optimizers: Sequence[Optimizer], ranks: Ranks) -> None:
+    def __init__(self, engine: Engine, reader: OptimizerReader, ranks: Ranks) -> None:
         self._model, self._max_elements, self._ranks = engine.model, engine.max_elements, ranks
-        self._is_sgd = all(isinstance(optimizer, torch.optim.SGD) for optimizer in optimizers)
-        self._sketcher = Sketcher(engine.model, engine.max_elements)
+        self._is_sgd = all(isinstance(optimizer, torch.optim.SGD) for optimizer in reader.optimizers)
+        self._reader, self._sketcher = reader, Sketcher(engine.model, engine.max_elements)
         self.delta: Weights = {}
 
     def build(
@@ -66,18 +67,32 @@ class StepBuilder:
 
         comparison = GradientComparison(list(metric), np.sqrt(squared_shares), batches.epsilon)
         lengths = np.array([piece.shape[0] for piece in pieces])
-        penalty = updates[0].penalty
-        if penalty or (outcome := comparison.by_sketches(expected_sketch, found_sketch, lengths, gradient)) is None:
-            outcome = comparison.by_sums(self._share_sums(batches, gradient), gradient, penalty, batches.unclipped)
+        penalty, rounding = updates[0].penalty, StepRounding.of(batches, gradient, self._sketcher, self._ranks)
+        as_summed, sum_errors = expected_sketch, Weights()
+        if rounding is not None and (sum_errors := rounding.sum_errors):
+            as_summed = expected_sketch + rounding.sketch_of_sum_errors(metric, lengths)
+        if penalty or (outcome := comparison.by_sketches(as_summed, found_sketch, lengths, gradient)) is None:
+            sums = summed_by_name([*share_sums(batches.shares, gradient, self._ranks).items(), *sum_errors.items()])
+            outcome = comparison.by_sums(sums, gradient, penalty, batches.unclipped)
         cancelled = compress(metric, comparison.cancel(piece_norms(expected_sketch, lengths), surely=True))
         outcome.set_aside([name for name in cancelled if isinstance(metric[name], Tensor)])
         factors = {name: product(factor, 1 / world) for name, factor in outcome.factors.items()}
+        kept = Weights()
+        if rounding is not None:
+            later = {name: rate for own in updates for name, rate in self._reader.later_rates(own, start).items()}
+            sketches = dict(zip(metric, torch.from_numpy(expected_sketch).split(lengths.tolist()), strict=True))
+            kept = rounding.set_aside(outcome, metric | later, sketches)
 
         loss_scale = abs(outcome.common * total_weight)  # the optimizer's gradient over that of the mean loss
         if outcome.gradients.keys() - {"samples", "rounding"}:
             energies = to_host([_squares(gradient | outcome.gradients["samples"], metric, matrix)])
         energy = (energies * scalars_of(metric))[[name in outcome.factors for name in metric]].sum()
+        if masked := {name: product(metric[name], mask) for name, mask in kept.items()}:
+            weighted = norms.weighted.copy()
+            weighted[[name in masked for name in metric]] = self._sketcher.measure(batches.shares, masked).weighted
+            metric, norms = metric | masked, replace(norms, weighted=weighted)
         influence = self._influence(batches, metric, norms, factors, matrix)
+        factors |= {name: product(factors[name], mask) for name, mask in kept.items()}
         summary = StepSummary(
             ids=torch.cat([batch.ids for batch in batches.batches]),
             self_influence=torch.from_numpy(influence * inverse_weights),
@@ -93,15 +108,6 @@ class StepBuilder:
         shares = batches.shares if batches.by_token is None else batches.by_token
         record = StepRecord(summary, changes, shares, factors, outcome.gradients, preconditioner, found, samples)
         return record, outcome
-
-    def _share_sums(self, batches: Accumulation, like: Weights) -> Weights:
-        """The sum of the shares of each parameter in `like`, averaged over ranks as the gradient is."""
-        sums = {name: torch.zeros_like(gradient) for name, gradient in like.items()}
-        for shares in batches.shares:
-            for name, total in shares.gradients.totals().items():
-                if name in sums:
-                    sums[name] += total
-        return {name: self._ranks.sum(total) / self._ranks.size for name, total in sums.items()}
 
     def _influence(
         self, batches: Accumulation, metric: Metric, norms: ShareNorms, factors: Metric, matrix: SymmetricMap | None

@@ -1,17 +1,21 @@
 """The update rules of RMSprop, Adagrad and Adadelta, which divide the gradient by the root of its past squares."""
 
-from torch import optim
+from torch import Tensor, optim
 
 from lpk._optimizers.preconditioner import Update
 from lpk._optimizers.registry import SteppedParameter, inverse_root, rule_for
 
 
-@rule_for(optim.RMSprop, momentum_key="momentum_buffer")
-def rmsprop(p: SteppedParameter) -> Update:
+def _rmsprops_gain(p: SteppedParameter) -> Tensor:
     moment = p.moment("square_avg")
     if p.group["centered"]:
         moment = moment.addcmul(p.moment("grad_avg"), p.moment("grad_avg"), value=-1)
-    return p.update(lr=p.lr, carry=float(p.group["momentum"]), gain=inverse_root(moment, p.group["eps"], 1.0))
+    return inverse_root(moment, p.group["eps"], 1.0)
+
+
+@rule_for(optim.RMSprop, momentum_key="momentum_buffer", later_rate=_rmsprops_gain)
+def rmsprop(p: SteppedParameter) -> Update:
+    return p.update(lr=p.lr, carry=float(p.group["momentum"]), gain=_rmsprops_gain(p))
 
 
 @rule_for(optim.Adagrad)

@@ -41,6 +41,12 @@ class Reconciliation:
             self.gradients.setdefault("rounding", {})[name] = self.gradients["samples"].pop(name)
             del self.factors[name]
 
+    def book_as_rounding(self, name: str, amount: Tensor) -> None:
+        """Take this measured `amount` of a parameter's gradient from the samples."""
+        rounding = self.gradients.setdefault("rounding", {})
+        rounding[name] = rounding[name] + amount if name in rounding else amount
+        self.gradients["samples"][name] = self.gradients["samples"][name] - amount
+
 
 def _sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.add.reduceat(values, lengths.cumsum() - lengths)

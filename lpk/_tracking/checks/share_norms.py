@@ -10,8 +10,10 @@ from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.products import squared_norms
+from lpk._gradients.forms.terms import dense_sum
 from lpk._isolation.model import TrackedModel
 from lpk._path.step_record import Shares
+from lpk._ranks import Ranks
 from lpk._weights import Metric, Weights, working_dtype
 
 
@@ -75,6 +77,17 @@ class Sketcher:
                 rows += squared_norms(terms, diagonal if isinstance(diagonal, Tensor) else None, self._max_elements)
                 pieces.append(sum((term.sketch(vector) for term in terms[1:]), terms[0].sketch(vector)))
         return torch.stack(rows), torch.cat(pieces)
+
+
+def share_sums(batches: Iterable[Shares], like: Weights, ranks: Ranks, absolute: bool = False) -> Weights:
+    """The sum of the shares, or of their `absolute` values, for each parameter in `like`, averaged over ranks."""
+    sums = {name: torch.zeros_like(gradient) for name, gradient in like.items()}
+    for shares in batches if sums else ():
+        for name, terms in shares.gradients.terms.items():
+            if name in sums:
+                rows = dense_sum(terms).abs() if absolute else torch.stack([term.total() for term in terms])
+                sums[name] += rows.sum(0)
+    return {name: ranks.sum(total) / ranks.size for name, total in sums.items()}
 
 
 def scalars_of(metric: Metric) -> np.ndarray:
