@@ -304,6 +304,7 @@ class TrackedLoop:
 
     def _refuse(self, mistake: LPKError) -> None:
         """Raise `mistake`. To a tracker that was left open, though, the work of a newer one only looks like one."""
+        self._saw_backward = False  # the mistake says why no step follows
         if not self.has_successor:
             raise mistake
         self._end_step()

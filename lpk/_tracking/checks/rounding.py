@@ -5,6 +5,7 @@ little else then divides by it, and the shares would be credited with a move tha
 the optimizer multiplies each coordinate's gradient by, up to a factor for each parameter.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import compress
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lpk._gradients.forms.terms import CACHE_ELEMENTS
 from lpk._optimizers.preconditioner import product
 from lpk._ranks import Ranks
 from lpk._tracking.capture.accumulation import Accumulation
@@ -85,12 +87,21 @@ class StepRounding:
         """
         gradients, answers = {name: outcome.gradients["samples"][name] for name in rates}, []
         for (name, gradient), found in zip(gradients.items(), self.sketcher.sketch(gradients), strict=True):
-            factor, rows = outcome.factors[name], rates[name].view(len(found), -1)
-            errors = found - sketches[name].to(found) * (outcome.common if isinstance(factor, Tensor) else factor)
-            estimate = (errors * rows.norm(dim=1)).norm() / rows.shape[1] ** 0.5
-            may_matter = (estimate > _MATTERS * (rates[name] * gradient).norm()) | (len(rows) < _FEWEST_ROWS)
-            answers.append(may_matter if rows.shape[1] > 1 else may_matter | (gradient == 0).any())
+            factor, expected = outcome.factors[name], sketches[name].to(found)
+            if isinstance(factor, Tensor) or math.frexp(factor)[0] != 0.5:  # fitted, and blurred by other parameters
+                factor = (expected @ found / (expected @ expected)).nan_to_num()
+            answers.append(_may_be_rounded(rates[name], gradient, found - factor * expected))
         return dict(compress(gradients.items(), self.ranks.sum(torch.stack(answers).cpu().double()).tolist()))
+
+
+def _may_be_rounded(rate: Tensor, gradient: Tensor, row_errors: Tensor) -> Tensor:
+    """Whether errors whose sketch is `row_errors` may matter, if each is spread over its row."""
+    rows = rate.view(len(row_errors), -1)
+    estimate = (row_errors * rows.norm(dim=1)).norm() / rows.shape[1] ** 0.5
+    pieces = zip(rate.split(CACHE_ELEMENTS), gradient.split(CACHE_ELEMENTS), strict=True)
+    move = torch.stack([(own_rate * own).norm() for own_rate, own in pieces]).norm()
+    may_matter = (estimate > _MATTERS * move) | (len(rows) < _FEWEST_ROWS)
+    return may_matter if rows.shape[1] > 1 else may_matter | (gradient == 0).any()
 
 
 def _rounded_coordinates(rate: Tensor, gradient: Tensor, error: Tensor) -> Tensor | None:
