@@ -51,10 +51,11 @@ class ModelChanges:
     weights: Weights  # all tracked parameters
     buffers: Weights  # only those that changed
     joined: Weights  # the earlier values of parameters that are tracked from this step on
-    edited: Weights  # the new values of parameters that are not tracked and changed all the same
+    edited: Weights  # the new values of untracked parameters that changed, and of tracked ones edited before the step
 
     def since(self, before: Weights, spare: Weights | None = None) -> Weights:
         """How far the weights moved from `before`, flattened. It is written over `spare`, an earlier result."""
+        before = before | self.edited
         moves = {name: (spare or {}).get(name, weight.new_empty(0)) for name, weight in self.weights.items()}
         return {n: torch.sub(weight.flatten(), before[n].flatten(), out=moves[n]) for n, weight in self.weights.items()}
 

@@ -12,7 +12,7 @@ from lpk._data.batches import Batch, LossFn, leaves, map_tensors
 from lpk._errors import LPKError, require_module
 from lpk._gradients.tracing.interception import CallListener, listening
 from lpk._interrupts import interruptible
-from lpk._isolation.model import IsolatedModel, TrackedModel
+from lpk._isolation.model import IsolatedModel, TrackedModel, refuse_compiled
 from lpk._isolation.sandbox import ModelValues, Sandbox
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
 from lpk._recording.additions import LaterParts
@@ -75,6 +75,7 @@ def opened_for(folder: PathLike, model: nn.Module, loss_fn: LossFn) -> Recording
     if not isinstance(folder, str | os.PathLike):
         raise LPKError(f"Expected the folder that was given to Tracker as record, and got a {type(folder).__name__}.")
     require_module(model)
+    refuse_compiled(model)
     parameters = Weights(model.named_parameters())
     recording = RecordingReader(Path(folder), TrackedModel.of(model, parameters).device)
     start = recording.start

@@ -146,8 +146,7 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
-    return wrapped or isinstance(module, torch.jit.ScriptModule)
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 # Optimizers.
@@ -163,6 +162,11 @@ def running_steps(optimizer: Optimizer) -> list[types.FrameType]:
     Counting hooks cannot tell, since torch calls none when a step raises.
     """
     return [frame for frame in _stack() if frame.f_code is _STEP_WRAPPER and frame.f_locals["args"][0] is optimizer]
+
+
+def step_hooks(optimizer: Optimizer) -> dict[int, Any] | None:
+    """The table of the hooks that run before a step. None if `Optimizer.__init__` was never called."""
+    return vars(optimizer).get("_optimizer_step_pre_hooks")
 
 
 def move_hook(handle: RemovableHandle, last: bool) -> None:

@@ -21,6 +21,7 @@ from lpk._isolation.own_work import own_work
 from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget, format_bytes, require_memory
 from lpk._optimizers.reader import OptimizerReader, Penalty
+from lpk._optimizers.wrappers import has_wrapper
 from lpk._path.accountant import Accountant
 from lpk._path.ledger.split import Parts, checked_patterns
 from lpk._path.options import LedgerOptions
@@ -130,7 +131,7 @@ class Tracker:
 
         with own_work(self._model.device):
             of_batches, ranks = record_as == "batches", self._ranks
-            watcher = ModelWatcher(self._model, has_probes_or_will, ranks)
+            watcher = ModelWatcher(self._model, has_probes_or_will, ranks, has_wrapper(optimizer))
             origin = RunOrigin(method, weights_fingerprint(module), self._model.epsilon())
             self._accountant = accountant = Accountant(
                 engine, origin, watcher.snapshot(), options, ranks, checks_updates=reader.may_stray or of_batches

@@ -17,6 +17,7 @@ from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.backward_pass import BackwardPass, BatchGradients
 from lpk._tracking.capture.seen_pass import seen_pass
 from lpk._tracking.checks.loss_weights import LossWeights, measure_loss_weights
+from lpk._tracking.checks.running_sums import summed_by_name
 from lpk._tracking.faults import LOST_ROWS
 from lpk._weights import Weights, flat_gradients
 
@@ -48,6 +49,7 @@ class Accumulation:
     audit: tuple[str, ...] | None = None
     notes: frozenset[str] = frozenset()
     discarded: tuple[RecordedPass, ...] = ()
+    sum_errors: Weights = field(default_factory=dict)  # what torch's sums in half precision added to the gradient
 
     def emptied(self) -> "Accumulation":
         by_token = None if self.by_token is None else self.by_token.emptied()
@@ -116,5 +118,6 @@ class Accumulation:
             passes=None if self.passes is None else (*self.passes[: len(batches)], seen_pass(found)),
             weights=(*all_weights, weights),
             batches=(*batches, batch),
+            sum_errors=summed_by_name([*self.sum_errors.items(), *found.sum_errors]),
             epsilon=max(self.epsilon, found.epsilon, batch.choices.epsilon),
         )

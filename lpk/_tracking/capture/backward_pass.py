@@ -27,6 +27,7 @@ from lpk._tracking.capture.row_finder import Origins, RowFinder
 from lpk._tracking.capture.tags import Tag
 from lpk._tracking.capture.token_shares import TokenShares
 from lpk._tracking.checks.audit import UsedCall, audit
+from lpk._tracking.checks.running_sums import running_sum_errors
 from lpk._tracking.faults import COUPLED, LOST_ROWS, NO_CALL
 
 # An output, and what is to be done with the gradient that arrives there.
@@ -66,6 +67,7 @@ class BatchGradients:
     at_outputs: dict[TracedOutput, Tensor] = field(default_factory=dict)
     epsilon: float = 0.0
     lost_rows: bool = False
+    sum_errors: list[tuple[str, Tensor]] = field(default_factory=list)  # from `running_sum_errors`
 
     def hooks(self, origins: Origins) -> Iterator[Hook]:
         """Find the rows of each output in `origins`, and yield what is to be done with the gradient there."""
@@ -112,6 +114,8 @@ class BatchGradients:
         wanted = [(name, term.map(owned), by_rule) for name, term, by_rule in shares if self._is_wanted(name)]
         for share in wanted:
             self._add(*share)
+        errors = running_sum_errors(call, grad, rows, self.model, self.general | rerun)
+        self.sum_errors += [(name, error) for name, error in errors if self._is_wanted(name)]
         if self.tokens is not None:
             self.tokens.add_call(call, grad, rows, [(name, term) for name, term, by_rule in wanted if by_rule], owned)
         if self.used is not None:
@@ -154,6 +158,7 @@ class BatchGradients:
         skip = self.general | {name for source in derived for name in source.names if self.paths.get(name) != "fast"}
         # A second pass may scale a weight by another factor: spectral norm refines its own at each pass.
         skip |= {name for source in derived if source.scaling for name in source.names}
+        skip |= {name for name, _ in self.sum_errors}  # autograd's sum is no standard for these
         return self.finder.in_second_pass(lambda second: audit(second, self.model, used, skip, self.epsilon))
 
 

@@ -118,8 +118,8 @@ class BatchRecorder(Recorder):
         passes = [one for of_rank in everyone for one in of_rank]
         if any(update.is_partial for update in updates):
             self._prepared = LPKError(_PARTIAL_UPDATE)
-        elif record.changes.edited:
-            self._prepared = NotRepeatable(_EDITED.format(min(record.changes.edited)))
+        elif untrained := record.changes.edited.keys() - record.changes.weights.keys():
+            self._prepared = NotRepeatable(_EDITED.format(min(untrained)))
         elif reason := next((one for one in passes if isinstance(one, str)), None):
             self._prepared = NotRepeatable(self._cause_in_loss_fn(batches) or reason)
         elif "gradient" in record.summary.notes and (cause := self._cause_in_loss_fn(batches)):
