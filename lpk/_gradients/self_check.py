@@ -63,6 +63,7 @@ class RuleChoices:
     hides_size: bool = False
     epsilon: float = 0.0  # the coarsest rounding in the pass
     bytes_per_sample: int = 0  # of a pass and its shares
+    output_bytes: int = 0  # of the last module's output for one sample, in float32
 
     def copy(self) -> "RuleChoices":
         return RuleChoices(**{name: copy.copy(value) for name, value in vars(self).items()})
@@ -167,6 +168,7 @@ def check_rules(model: IsolatedModel, batch: Batch, earlier: RuleChoices, traini
     choices.bytes_per_sample = max(choices.bytes_per_sample, 2 * activations // small.size)
     choices.examined |= {output.key for output in traced.calls}
     choices.returned |= {output.key for output in returned}
+    choices.output_bytes = max([choices.output_bytes, *(4 * output.shape.numel() // small.size for output in last)])
     choices.final |= {output.key for output in last}
     choices.cuts |= tracer.cuts
     choices.epsilon = max(choices.epsilon, coarsest_rounding(traced.ownership.graph))

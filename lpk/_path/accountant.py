@@ -1,6 +1,7 @@
 """Takes step records, live or replayed, and keeps the accounts from which the Run is made."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,7 @@ from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.sandbox import ModelValues
-from lpk._memory import ResourceUse, require_memory
+from lpk._memory import ResourceUse, format_bytes, require_memory
 from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.ledger import Ledger
 from lpk._path.ledger.totals import Totals
@@ -92,7 +93,14 @@ class Accountant:
 
     def add_probes(self, data: Any, groups: Any) -> None:
         self._given_probes = data, groups
-        probes = self._opened(0 < self._engine.sandbox.bytes_to_widen() <= self._engine.budget.total)
+        needed = self._engine.sandbox.bytes_to_widen()
+        probes = self._opened(widened=0 < needed <= self._engine.budget.total)
+        if needed > self._engine.budget.total:
+            warnings.warn(
+                "The model's frozen weights are in half precision, which rounds the probes' losses. To run the probes "
+                f"on a copy in float32, pass a memory_budget of at least {needed} ({format_bytes(needed)}).",
+                stacklevel=2,
+            )
         if len(set(self._ranks.gather(probes.fingerprint))) > 1:
             raise LPKError(
                 "The ranks were given different probes; give all of them the same, with no DistributedSampler."
@@ -170,6 +178,10 @@ class Accountant:
             if probes is not None:
                 restarted = replace(step, preconditioner=step.preconditioner.restarted(replaced))
                 probes = probes.after(restarted, delta, moves)
+                sandbox = probes.probes.engine.sandbox
+                notes += ["half_base"] * (
+                    not before.totals.steps and not sandbox.widens and sandbox.bytes_to_widen() > 0
+                )
                 notes += ["mismatch"] * probes.mismatched + ["grew"] * (probes.jumped and not step.changes.edited)
                 if step.preconditioner.carries and probes.window.is_due(momenta.by_cause.get("older_samples", ())):
                     probes, momenta = probes.with_window_turned(), momenta.aged()

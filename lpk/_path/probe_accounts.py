@@ -119,10 +119,12 @@ class ProbeAccounts:
     def uses(self, samples: int) -> list[ResourceUse]:
         size, window, budget = self.probes.size, self.window, self.probes.engine.budget
         result = 16 * samples * size * (1 + len(self.ledger.credits.parts)) + 24 * size**2 * (self.kernel is not None)
-        gradients = budget.probes(self.probes.most_bytes)
+        gradients = budget.probes(self.probes.most_bytes) + min(budget.work, self.probes.most_bytes)  # and a pass
+        sandbox = self.probes.engine.sandbox
         fewer = "pass fewer probes, or group them with probe_groups"
         shorter = f"{fewer}, or use less momentum; a lower memory_budget moves them to spill_dir"
         return [
+            ResourceUse("frozen weights in float32", "lower memory_budget", sandbox.widens * sandbox.bytes_to_widen()),
             ResourceUse("the result", fewer, result),
             ResourceUse("the probes' gradients", f"{fewer}, or lower memory_budget", gradients),
             ResourceUse("the steps that wait for the momentum sweep", shorter, *window.expected or ()),

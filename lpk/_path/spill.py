@@ -98,7 +98,7 @@ class SpillList(Sequence[_T]):
     _memory_bytes: int
     _file: _File
     _items: tuple[Any, ...] = ()
-    _bytes_used: int = 0
+    bytes_in_memory: int = 0
     _end: int = 0
     _copies: bool = True
 
@@ -109,7 +109,7 @@ class SpillList(Sequence[_T]):
     @property
     def nbytes(self) -> int:
         """The size in memory and on disk together."""
-        return self._bytes_used + self._end
+        return self.bytes_in_memory + self._end
 
     def emptied(self) -> "SpillList[_T]":
         """An empty list that writes over this one's file, which is much faster than growing a new file."""
@@ -120,9 +120,9 @@ class SpillList(Sequence[_T]):
         self._file.shorten(self._end)
 
     def plus(self, item: _T, in_memory: bool = False) -> "SpillList[_T]":
-        used = self._bytes_used + size_of(item)
+        used = self.bytes_in_memory + size_of(item)
         if in_memory or used <= self._memory_bytes:
-            return replace(self, _items=(*self._items, item), _bytes_used=used)
+            return replace(self, _items=(*self._items, item), bytes_in_memory=used)
         written = self._file.write(item, self._end)
         return replace(self, _items=(*self._items, written), _end=written.end)
 

@@ -4,6 +4,10 @@ from lpk._run.figures import Audits
 
 # Why a ledger may not add up, each with its remedy.
 CAUSES = {
+    "half_base": (
+        "the probes ran on frozen weights in half precision, which rounds their losses. They run in float32 if such a "
+        "copy of those weights fits memory_budget and the model works with it; or load the model in float32"
+    ),
     "rows": (
         "lpk could not tell which samples some rows of a pass belong to, since loss_fn does not depend on them or "
         "does not repeat that pass. Make loss_fn the loss that the loop trains, pass the batch to tracker.observe "

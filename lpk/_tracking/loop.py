@@ -139,10 +139,10 @@ class TrackedLoop:
     def _collect(self, backward: BackwardPass) -> None:
         if backward.mistake is not None:
             raise backward.mistake
-        for found in backward.batches.values():
-            self.paths |= {name: path for name, path in found.paths.items() if self.paths.get(name) != "general"}
         self._why_no_shares = backward.why_no_shares(self.capture.matcher.current)
         self._batches = self._batches.plus(backward, self.engine, keep_unclipped=self.reader.penalty is not None)
+        for found in backward.batches.values():
+            self.paths |= {name: path for name, path in found.paths.items() if self.paths.get(name) != "general"}
 
     @uninterrupted()
     def step_begins(self, optimizer: Optimizer) -> None:
@@ -239,6 +239,7 @@ class TrackedLoop:
 
     def _book(self) -> None:
         before, is_booked = self.accountant.totals, False
+        work = None if self._knows_footprint else self._batches.use()
         self._advance(Event.BOOKING_BEGAN)
         try:
             with self.guarded(raises_mistakes=False):
@@ -254,9 +255,9 @@ class TrackedLoop:
                 self.recorder.write()
         if "other_loss" in self.accountant.totals.notes.keys() - before.notes.keys():
             warnings.warn(faults.OTHER_LOSS, stacklevel=2)
-        if not self._knows_footprint and self.is_tracking:
+        if work is not None and self.is_tracking:
             self._knows_footprint = True
-            uses = self.accountant.uses() + ([self.recorder.writer.use()] if self.recorder else [])
+            uses = [work, *self.accountant.uses()] + ([self.recorder.writer.use()] if self.recorder else [])
             if self._ranks.rank == 0 and (warning := footprint_warning(uses)):
                 warnings.warn(warning, stacklevel=2)
 

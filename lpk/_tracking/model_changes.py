@@ -86,9 +86,8 @@ class ModelWatcher:
         edited = self._edited(now := self._signatures())
         self._known, untracked = now, self._untracked() if edited and self._whole else {}
         values = {name: untracked[name].detach().clone() for name in edited if name in untracked}
-        return ModelChanges(weights, self._new_buffers(before.buffers), before.joined, values | moved), bool(
-            edited or moved
-        )
+        buffers = self._new_buffers(before.buffers)
+        return ModelChanges(weights, buffers, before.joined, values | moved), bool(edited or moved)
 
     def has_changed(self, snapshot: ModelSnapshot) -> bool:
         """Whether the model differs from the `snapshot` of its last step."""

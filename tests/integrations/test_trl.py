@@ -117,10 +117,18 @@ def test_each_entry_and_a_retraining_of_sft_are_those_of_autograd(bf16, toleranc
 
 def test_probes_of_a_base_in_half_precision_run_in_full(tmp_path):
     model = llama(initializer_range=0.3).bfloat16()
+    needed = 4 * model.num_parameters()
     expected = own_losses(copy.deepcopy(model).float().eval(), texts()[SAMPLES:]).detach().double()
-    run = tracked(sft(model, tmp_path, lora=True), record=tmp_path / "recording")
+    run = tracked(trainer := sft(model, tmp_path, lora=True), record=tmp_path / "recording")
     torch.testing.assert_close(run.initial_loss, expected, rtol=0, atol=1e-5)
     assert run.verify().passed and not run.notes and model.lm_head.weight.dtype == torch.bfloat16
+    replayed = lpk.replay(
+        tmp_path / "recording", trainer.model, causal_lm, trainer.data_collator(list(trainer.eval_dataset))
+    )
+    torch.testing.assert_close(replayed.contributions, run.contributions)
+    with pytest.warns(UserWarning, match=f"memory_budget of at least {needed} "):
+        run = tracked(sft(llama(initializer_range=0.3).bfloat16(), tmp_path, lora=True), memory_budget=needed - 1)
+    assert not run.verify().passed and "frozen weights in half precision" in run.verify().cause
 
 
 @pytest.mark.parametrize("lora", [False, True])

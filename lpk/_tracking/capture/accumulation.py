@@ -10,6 +10,7 @@ from lpk._gradients.engine import Engine
 from lpk._gradients.forms.gradients import Gradients, add_gradients
 from lpk._gradients.forms.terms import merge
 from lpk._isolation.model import TrackedModel
+from lpk._memory import ResourceUse
 from lpk._path.spill import SpillList
 from lpk._path.step_record import Shares
 from lpk._recording.batch_step import RecordedPass
@@ -22,6 +23,8 @@ from lpk._tracking.faults import LOST_ROWS
 from lpk._weights import Weights, flat_gradients
 
 _MOST_DISCARDED = 256
+# The output that stands in for the model, what a softmax keeps of it, and the gradient there.
+_COPIES_OF_OUTPUT = 3
 
 
 def present_gradient(model: TrackedModel, copy: bool) -> Weights:
@@ -64,6 +67,13 @@ class Accumulation:
         for shares in (self.shares, self.by_token):
             if shares is not None:
                 shares.trim()
+
+    def use(self) -> ResourceUse:
+        """The memory that such batches take: their shares, and the copies of the model's output for `loss_fn`."""
+        outputs = max((batch.batch.size * batch.choices.output_bytes for batch in self.batches), default=0)
+        what, remedy = "a batch's shares and outputs", "use smaller batches, and accumulate their gradients"
+        on_disk = self.shares.nbytes - self.shares.bytes_in_memory
+        return ResourceUse(what, remedy, self.shares.bytes_in_memory + _COPIES_OF_OUTPUT * outputs, on_disk)
 
     def noting(self, *keys: str) -> "Accumulation":
         return replace(self, notes=self.notes.union(keys)) if keys else self
