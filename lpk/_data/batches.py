@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from lpk._errors import LPKError, WrongCount
+from lpk._torch.devices import moved
 
 LossFn = Callable[[Any, Any], Tensor]
 
@@ -84,6 +86,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, objects: bool = True) 
             return function(tree)
         return copy.deepcopy(tree, {id(tensor): function(tensor) for _, tensor in held})  # these stand for the copies
     mapped = {key: map_leaves(function, child, objects) for key, child in children.items()}
+    if isinstance(tree, PackedSequence) and isinstance(mapped[1], Tensor):
+        mapped[1] = mapped[1].cpu()  # torch refuses its batch sizes anywhere else
     if isinstance(tree, list | tuple):
         kind: Any = type(tree)
         return kind(*mapped.values()) if hasattr(tree, "_fields") else kind(mapped.values())
@@ -140,7 +144,7 @@ class Batch:
     picked: Tensor | None = None  # which losses are meant, of a batch that runs whole
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, data=map_tensors(lambda tensor: tensor.to(device), self.data))
+        return replace(self, data=map_tensors(lambda tensor: moved(tensor, device), self.data))
 
     def few(self, count: int) -> "Batch":
         """At most `count` samples from all over the batch, where it is plain how to take them."""

@@ -22,7 +22,7 @@ def sequence_marks(batch: Batch) -> Tensor:
     marks = torch.zeros(batch.size, length, dtype=torch.float64, device="cpu")
     places = torch.arange(length).to(marks).expand_as(marks)  # position ids, which do not move with the sample
     for field in found:
-        if field.shape == marks.shape and not (own := field.to(marks)).equal(places):
+        if field.shape == marks.shape and not (own := field.cpu().to(marks)).equal(places):
             marks = marks + own
     for path, field in fields.items():
         if path[-1:] == ("attention_mask",) and field.shape == marks.shape:

@@ -9,9 +9,8 @@ from torch import Tensor
 from lpk._isolation.sandbox import ModelValues
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet
+from lpk._torch.devices import where_float64_works
 from lpk._weights import Weights, working_dtype
-
-_WITHOUT_FLOAT64 = ("mps",)
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,6 @@ class Panel:
     drift: Tensor
 
 
-def _in_float64(tensor: Tensor) -> Tensor:
-    return (tensor.cpu() if tensor.device.type in _WITHOUT_FLOAT64 else tensor).double()
-
-
 class FlowField:
     """The flow's velocity on `batch`, at weights that are one flat float64 vector whatever the model computes in."""
 
@@ -50,7 +45,7 @@ class FlowField:
         self._keep_bytes = training.engine.budget.point(points=4 if probes is training else 8)
 
     def start(self) -> Panel:
-        weights = torch.cat([_in_float64(parameter.detach().flatten()) for parameter in self._parameters.values()])
+        weights = torch.cat([where_float64_works(p.detach().flatten()).double() for p in self._parameters.values()])
         losses = self.probes.losses()
         return Panel([], 0.0, weights, losses, torch.zeros_like(losses))
 
@@ -66,7 +61,7 @@ class FlowField:
         """The batch's mean loss, and the velocity."""
         loss, gradient = self.batch.mean(ModelValues(self.unflatten(weights)))
         pieces = [gradient[n] if n in gradient else p.new_zeros(p.numel()) for n, p in self._parameters.items()]
-        return loss, -_in_float64(torch.cat(pieces))
+        return loss, -where_float64_works(torch.cat(pieces)).double()
 
     def velocity(self, weights: Tensor) -> Tensor:
         return self.descent(weights)[1]

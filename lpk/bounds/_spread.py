@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
+from lpk._torch.devices import where_float64_works
 from lpk._weights import Weights
 
 
@@ -33,8 +34,8 @@ class GradientSpread:
 
     def estimate(self, size: int) -> tuple[float, float]:
         """The sum for all `size` samples, of which those added are a random part, and its standard error."""
-        count = self._count
-        squared_sums = torch.stack([total.double().square().sum().cpu() for total in self._sums.values()])
+        count, totals = self._count, map(where_float64_works, self._sums.values())
+        squared_sums = torch.stack([total.double().square().sum().cpu() for total in totals])
         scatter = (self._squares - squared_sums / count).clamp(min=0)
         deviations = (scatter / max(1, count - 1) * (size - 1) / size).sqrt()  # unbiased, and exact if count = size
         slopes = torch.where(deviations > 0, self._lengths / (2 * deviations), 0)  # of the sum, in each variance

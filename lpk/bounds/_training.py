@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -17,6 +17,7 @@ from lpk._isolation.randomness import others_rewound, torch_rewound
 from lpk._isolation.sandbox import Sandbox
 from lpk._samples.cutting import blaming_loss_fn, counted_losses, guessed
 from lpk._samples.loading import each_batch
+from lpk._torch.devices import as_current, devices_in_use
 
 
 def require_seed(seed: object) -> None:
@@ -28,10 +29,12 @@ def require_seed(seed: object) -> None:
 def seeded(*keys: int) -> Iterator[None]:
     """Seed torch, NumPy and Python from `keys`, and give the caller's random state back afterwards."""
     seed = int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0])
-    # Forking a GPU's generator starts CUDA on it, so only the one in use is forked.
-    with torch_rewound(torch.device("cuda" if torch.cuda.is_available() else "cpu")), others_rewound():
+    with torch_rewound(torch.device("cpu")), others_rewound(), ExitStack() as rewinds:
         torch.default_generator.manual_seed(seed)
-        torch.cuda.manual_seed(seed)
+        for device in devices_in_use():
+            rewinds.enter_context(torch_rewound(device))
+            with as_current(device):
+                torch.get_device_module(device).manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
         yield

@@ -102,9 +102,8 @@ def train_network(
     network = CentredNetwork(model).eval()
     pairs = zip(network.trained.parameters(), network.initial.parameters(), strict=True)
     weights, origins = zip(*((weight, origin) for weight, origin in pairs if weight.requires_grad), strict=True)
-    inputs = as_tensor("x", x).to(weights[0].device, copy=True)
-    if inputs.is_floating_point():
-        inputs = inputs.to(weights[0].dtype)
+    inputs = as_tensor("x", x)
+    inputs = (inputs.to(weights[0].dtype) if inputs.is_floating_point() else inputs).to(weights[0].device, copy=True)
     start = network.initial(inputs)
     targets = as_targets(y, loss, len(start), start).clone()
     shape = targets.shape if start.numel() == targets.numel() else start.shape

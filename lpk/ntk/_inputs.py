@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError
+from lpk._torch.devices import where_float64_works
 
 Array: TypeAlias = Any  # a tensor, a NumPy array or nested lists of numbers
 
 
 def as_tensor(name: str, value: Array, *, finite: bool = True) -> Tensor:
-    """A detached, real, non-empty tensor of the value's own dtype and device."""
+    """A detached, real, non-empty tensor of the value's own dtype and device, or on the CPU if that lacks float64."""
     if isinstance(value, Tensor):
-        tensor = value.detach()
+        tensor = where_float64_works(value.detach())
     else:
         try:
             # The copy accepts read-only and reversed arrays, which torch does not.

@@ -33,15 +33,15 @@ def as_targets(y: Array, loss: str | Loss, samples: int, like: Tensor) -> Tensor
 
     Integer targets of the user's own loss stay integers, as they may be class indices.
     """
-    targets = as_tensor("y", y).to(like.device)
+    targets = as_tensor("y", y)
     if targets.ndim not in (1, 2) or len(targets) != samples:
         raise LPKError(
             f"y has shape {tuple(targets.shape)} for {samples} training samples; "
             f"pass shape ({samples},) or ({samples}, outputs)."
         )
     if callable(loss) and not targets.is_floating_point():
-        return targets
-    targets = targets.to(like.dtype)
+        return targets.to(like.device)
+    targets = targets.to(like.dtype).to(like.device)
     if loss in _MARGIN_LOSSES and not (targets.abs() == 1).all():
         raise LPKError(
             f"y holds {targets[targets.abs() != 1][0].item():g}, and loss={loss!r} needs labels -1 and +1. "
