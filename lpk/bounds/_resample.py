@@ -48,7 +48,7 @@ def resample(
         raise LPKError(f"train is a {type(train).__name__}; it must be a function of (model, data, probes).")
     if isinstance(samples, Dataset) != isinstance(pool, Dataset):
         raise LPKError("Only one of samples and pool is a Dataset; pass two Datasets or two batches.")
-    size, available, ranks = _sample_count("samples", samples), _sample_count("pool", pool), Ranks.of()
+    size, available, ranks = _sample_count("samples", samples), _sample_count("pool", pool), Ranks.of(model=model)
 
     def drawn(index: int) -> Any:
         rows = np.random.default_rng([seed, index]).integers(available, size=size).tolist()

@@ -41,6 +41,9 @@ def search(
     require_training_options(loader, **training)
     _require_builders(candidates)
     ranks, settings, scores = Ranks.of(), {}, {}
+    if ranks.needs_a_device:  # only a candidate shows which is this rank's, and a rank may get none to train
+        with seeded(seed):
+            ranks = Ranks.of(model=next(iter(candidates.values()))())
     if checkpoint is not None:
         settings = _settings(loader, optimizer, epochs, seed) | {"complexity": complexity}
         scores = _resume(Path(checkpoint), settings, ranks)
