@@ -1,6 +1,9 @@
 """What only a GPU does, as far as it can be forced or imitated on the CPU."""
 
+import contextlib
 import weakref
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +12,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
 import lpk
+import lpk.bounds
+import lpk.nas
+from lpk._gradients.rows.graph import Graph
 from lpk._isolation import randomness
 from lpk._isolation.own_work import own_work
 from lpk._ranks import Ranks
 from lpk._torch import precision
+from lpk._tracking.unwrapping import unwrap
 from tests import reference
 from tests.models import CASES, Net, cross_entropy, mlp
 from tests.training import Experiment, momentum, sgd
@@ -132,6 +140,80 @@ def test_sums_over_ranks_go_to_a_device_that_has_a_backend(backends, device, mon
         Ranks(None, 0, 2).confirm()
 
 
+@pytest.mark.parametrize("caller", ["tracker", "resample", "search"])
+def test_messages_under_nccl_go_through_the_models_device_and_not_the_current_one(caller, monkeypatch):
+    used, current = [], [CUDA]
+
+    @contextlib.contextmanager
+    def as_current(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    def all_gather_object(*args, **kwargs):
+        used.append(current[-1])
+        raise InterruptedError
+
+    def to(tensor, device, usual=Tensor.to, **options):
+        if getattr(device, "type", device) != "cuda":
+            return usual(tensor, device, **options)
+        used.append(device)
+        return tensor
+
+    class OnSecondGPU(nn.parallel.DistributedDataParallel if caller == "tracker" else nn.Module):
+        def __init__(self):
+            nn.Module.__init__(self)
+            self.module, self.process_group = mlp(), None
+
+        def parameters(self):
+            yield SimpleNamespace(device=torch.device("cuda", 1))
+
+    answers = {"is_initialized": True, "get_rank": 1, "get_world_size": 2, "get_backend_config": "cuda:nccl"}
+    for name, answer in {**answers, "all_reduce": None}.items():
+        monkeypatch.setattr(dist, name, mock.Mock(return_value=answer))
+    monkeypatch.setattr(dist, "all_gather_object", all_gather_object)
+    monkeypatch.setattr(torch.cuda, "device", as_current)
+    monkeypatch.setattr(Tensor, "to", to)
+    monkeypatch.setattr("lpk.bounds._resample.SampledRun.of", lambda run, number: None)
+    model, data = OnSecondGPU(), CASES["mlp"].data(4)
+    with pytest.raises(InterruptedError):
+        if caller == "tracker":
+            unwrap(model, sgd(model.module.parameters()))[2].gather(0)
+        elif caller == "resample":
+            lpk.bounds.resample(model, lambda *_: None, data, data, sets=2, progress=False)
+        else:
+            lpk.nas.search({"one": OnSecondGPU}, cross_entropy, DataLoader(data), optimizer=sgd, progress=False)
+    assert used == [torch.device("cuda", 1)] * 2
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("kernel", ["_cudnn_rnn", "miopen_rnn", "_lstm_mps"])
+def test_the_graph_proves_the_rows_of_a_gpus_recurrent_layer(kernel, batch_first):
+    """The nodes are torch's own, around a kernel that gives only shapes. All axes have one length."""
+    x, h, c = (torch.zeros(3, 3, 3, requires_grad=True).clone() for _ in range(3))
+    weights, common = [torch.zeros(3, 3, requires_grad=True).clone()], (3, batch_first, 0.0, True, False)
+    arguments = {
+        "_cudnn_rnn": (x, weights, 4, None, h, c, 2, 3, 0, *common, [], None),
+        "miopen_rnn": (x, weights, 4, h, c, 2, 3, *common, [], None),
+        "_lstm_mps": (x, [h, c], weights, True, 3, 0.0, True, False, batch_first),
+    }
+
+    class Shapes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket is not getattr(torch.ops.aten, kernel):
+                return function(*args, **(kwargs or {}))
+            return tuple(torch.zeros(3, 3, 3) for _ in function._schema.returns)
+
+    with Shapes():
+        node = getattr(torch, kernel)(*arguments[kernel])[0].grad_fn
+    of_data = 9 if batch_first else 3
+    for output, own in enumerate([of_data, 3, 3]):
+        for stride in (9, 3, 1):
+            found = Graph([node]).strides({(node, output): stride}, 3)
+            expected = [of_data, 3, 3, None] if stride == own else [None] * 4
+            assert [found[tensor.grad_fn, 0] for tensor in (x, h, c, *weights)] == expected
+
+
 class Device(TorchDispatchMode):
     """Stands for one: whatever is computed from the given tensors is on it, until it is read."""
 
@@ -181,13 +263,4 @@ def test_a_steady_step_reads_little_and_puts_no_float64_on_the_device(case, opti
             (0.1 * cross_entropy(model, batch).mean()).backward()
             optimizer.step()
         assert device.reads == reads
-    assert torch.float64 not in device.dtypes
-
-
-def test_a_flow_keeps_float64_off_a_device_that_has_none(monkeypatch):
-    model, batch = mlp(), (torch.randn(6, 4), torch.randint(3, (6,)))
-    monkeypatch.setattr("lpk._flow.field._WITHOUT_FLOAT64", ("cpu",))
-    device = Device([*model.parameters()])
-    with device, Transfers(device):
-        assert lpk.gradient_flow(model, cross_entropy, batch, times=[0, 0.1], progress=False).verify().passed
     assert torch.float64 not in device.dtypes

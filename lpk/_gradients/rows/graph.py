@@ -77,7 +77,10 @@ def _input_stride(output: Edge, stride: int, size: int, source: Edge, number: in
         return stride
     if (blocks := Blocks.at(shape, stride, size)) is None or blocks.axis is None:
         return None
-    axis = rule(node, blocks.axis, shape, input_shape, number)
+    own = blocks.axis
+    if rule is _recurrent_stack and output[1] and _torch.saved(node, "batch_first"):
+        own = {0: 1, 1: 0}.get(own, own)  # a last state has the sequences second, whatever the data has
+    axis = rule(node, own, shape, input_shape, number)
     if axis is None or not 0 <= axis < len(input_shape) or input_shape[axis] != shape[blocks.axis]:
         return None
     return Blocks(size, axis, blocks.run).stride(input_shape) or None
@@ -127,6 +130,18 @@ def _recurrent(node: Any, axis: int, shape: Shape, input_shape: Shape, number: i
     return len(input_shape) - 2 if axis == len(shape) - 2 and not is_weight else None
 
 
+def _recurrent_stack(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    """Follow the axis through all layers of a recurrent module. Inputs after the first are states, or weights."""
+    if len(shape) != 3 or len(input_shape) != 3:  # a packed sequence, or a weight
+        return None
+    of_data = 0 if _torch.saved(node, "batch_first") else 1
+    return None if axis != of_data else 1 if number else of_data
+
+
+def _linear(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
+    return axis if number == 0 and axis < len(shape) - 1 else None
+
+
 def _image_wise(node: Any, axis: int, shape: Shape, input_shape: Shape, number: int) -> int | None:
     image_axes = int(re.findall(r"(\d)D", _kind(node.__class__))[0])
     return _first_axis(node, axis, shape, input_shape, number) if len(shape) > image_axes else None
@@ -158,6 +173,8 @@ _RULES: dict[str, AxisRule] = {
     "NativeLayerNorm|FusedRmsNorm": _layer_norm,
     "ScaledDotProduct.*": _attention,
     "MkldnnRnnLayer": _recurrent,
+    "CudnnRnn|MiopenRnn|LstmMps": _recurrent_stack,
+    "Linear": _linear,
     "Mm|Bmm|Mv": _product,
     "Addmm|Baddbmm": functools.partial(_product, left=1),
 }
