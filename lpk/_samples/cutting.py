@@ -14,10 +14,12 @@ from lpk._data.batches import Batch, concatenate, possible_sizes, require_losses
 from lpk._errors import LossFailed, LPKError, is_out_of_memory
 from lpk._gradients.engine import Engine
 from lpk._isolation.model import IsolatedModel
+from lpk._isolation.randomness import random_state, set_random_state
 from lpk._isolation.sandbox import PRESENT, ModelValues
 from lpk._weights import rounding_tolerance
 
 _FEW = 16
+_LAST_BITS = 4 * torch.finfo(torch.float32).eps  # what a kernel with atomic additions may change between two calls
 BATCH_SIZE = 128
 # A pass is given more samples than that only while it takes less than this, or it would fall out of the cache.
 _CACHE_BYTES = 2**24
@@ -45,13 +47,13 @@ class Cutter:
             return self._engine.sandbox.run(lambda model: self._run_whole(model, guess.to(model.device)), self._at)
 
     def _run_whole(self, model: IsolatedModel, guess: Batch) -> Batch:
-        losses = counted_losses(model, guess)
+        state, losses = random_state(model.device), counted_losses(model, guess)
         batch = Batch(guess.data, len(losses))
-        if not _same(model, counted_losses(model, guess), losses):
+        if _depend_on_draws(model, guess, losses, state) or not _same(model, counted_losses(model, guess), losses):
             raise LPKError(
                 f"A loss in {self._what} changed when it was computed again: in eval mode, loss_fn must not be random. "
                 "For a model that samples, put the noise in the batch and pass it to the model, or use the mean in "
-                "eval mode."
+                "eval mode. Give scaled_dot_product_attention dropout_p=0 there, since it ignores the mode."
             )
         agrees = _cut_agrees(model, batch, losses)
         if agrees is False and batch.stacked_form() is not None:
@@ -66,7 +68,8 @@ class Cutter:
 
         def check(model: IsolatedModel) -> bool | None:
             few = guess.few(_FEW).to(model.device)
-            return _cut_agrees(model, few, model.losses(few).detach())
+            state, losses = random_state(model.device), model.losses(few).detach()
+            return not _depend_on_draws(model, few, losses, state) and _cut_agrees(model, few, losses)
 
         form = [(path, len(shape), dtype) for path, shape, dtype in guess.stacked_form() or ()]
         if form and guess.size > 1 and form not in self._forms_that_cut:
@@ -149,6 +152,19 @@ def _are_terms(losses: Tensor, guess: Batch) -> bool:
     table = _torch.view_base(losses)
     one_for_each_token = any(tensor.shape[:2].numel() == len(losses) for tensor in tensors(guess.data))
     return one_for_each_token or table is not None and table.shape[:1] == (guess.size,)
+
+
+def _depend_on_draws(model: IsolatedModel, batch: Batch, losses: Tensor, state: list[Tensor]) -> bool:
+    """Whether other random numbers change the `losses`, which began at this random `state`, more than a repeat does.
+
+    A comparison within rounding would miss a faint effect, such as that of dropout on attention's weights.
+    """
+    if all(map(torch.equal, state, random_state(model.device))):
+        return False
+    fresh = counted_losses(model, batch)
+    set_random_state(state, model.device)
+    repeated = counted_losses(model, batch)
+    return bool((fresh - losses).norm() > 10 * (repeated - losses).norm() + _LAST_BITS * losses.norm())
 
 
 def _cut_agrees(model: IsolatedModel, batch: Batch, losses: Tensor) -> bool | None:
