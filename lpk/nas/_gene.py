@@ -11,9 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lpk._data.batches import LossFn, map_tensors
+from lpk._data.batches import LossFn
 from lpk._errors import LPKError, NotFinite, require_choice, require_count
 from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import Sandbox
 from lpk._run.figures import details_of
 from lpk._tracking.tracker import Tracker
 from lpk.bounds import chord
@@ -47,7 +48,8 @@ def gene(
     device.
     """
     require_training_options(loader, optimizer, epochs, seed, complexity)
-    parameters: list[Any] = list(TrackedModel.of(model).parameters.values())
+    sandbox = Sandbox(TrackedModel.of(model), loss_fn)
+    parameters: list[Any] = list(sandbox.model.parameters.values())
     stepper, count = optimizer(parameters), sum(parameter.numel() for parameter in parameters)
     with repeatable(loader, seed, epochs):
         initial = float(measured_losses(model, loss_fn, loader, "loader").mean())
@@ -55,7 +57,7 @@ def gene(
     def train(batches: Iterable[Any]) -> None:
         for epoch in range(epochs):
             with repeatable(loader, seed, epoch), torch.enable_grad():
-                _train_epoch(model, loss_fn, batches, stepper, epoch)
+                _train_epoch(model, loss_fn, map(sandbox.placed, batches), stepper, epoch)
 
     try:
         if complexity == "path":
@@ -78,11 +80,10 @@ def gene(
 
 
 def _train_epoch(model: nn.Module, loss_fn: LossFn, batches: Iterable[Any], optimizer: Optimizer, epoch: int) -> None:
-    device = optimizer.param_groups[0]["params"][0].device
     model.train()
     for batch in batches:
         optimizer.zero_grad()
-        loss = loss_fn(model, map_tensors(lambda tensor: tensor.to(device), batch)).mean()
+        loss = loss_fn(model, batch).mean()
         if not loss.isfinite():
             raise NotFinite(f"the loss became {loss.item()} in epoch {epoch + 1}")
         loss.backward()

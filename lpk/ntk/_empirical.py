@@ -68,7 +68,10 @@ class _InputSet:
         sizes = possible_sizes(data)
         if not tensors(data) or not sizes or not sizes[0]:
             raise LPKError(f"{name} holds no samples; pass tensors with at least one sample along their first axis.")
-        self.batch = Batch(map_tensors(Tensor.detach, data), sizes[0]).to(tracked.device)
+        self.batch = Batch(map_tensors(Tensor.detach, data), sizes[0])
+        calling = Sandbox(tracked, lambda model, inputs: model(inputs))
+        calling.placed(self.batch.few(3).data)
+        self.batch = Batch(calling.placed(self.batch.data), sizes[0])
         self._stacked = self.batch.stacked_form() is not None
         first = torch.arange(min(3, sizes[0]), device=tracked.device)
         sandbox = Sandbox(tracked, self._outputs)
@@ -85,7 +88,7 @@ class _InputSet:
     def _outputs(self, model: nn.Module, rows: Tensor) -> Tensor:
         """The model's flattened outputs on the samples in `rows`, shape (rows, outputs)."""
         if self._stacked:  # plain indexing also works under vmap
-            inputs = map_tensors(lambda tensor: tensor[rows], self.batch.data)
+            inputs = map_tensors(lambda tensor: tensor[rows.to(tensor.device)], self.batch.data)
         else:
             inputs = self.batch.take(rows.tolist()).data
         returned = (leaf for _, leaf in leaves(model(inputs), objects=False))
