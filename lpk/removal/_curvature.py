@@ -5,6 +5,7 @@ loss's Hessian in that output. The output is where the last matrix products or c
 in something from before those, there is no such place, and the whole Hessian is used.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +36,15 @@ def _outputs(graph: Graph, parameters: Sequence[Tensor]) -> list[Any]:
     return [GradientEdge(*edge) if graph.inputs[edge[0]] else edge[0].variable for edge in entries]
 
 
+def _scaled_once(counts: Tensor, grads: Sequence[Tensor]) -> tuple[Tensor]:
+    """A hook in front of a lookup with `scale_grad_by_freq`, whose division by `counts` belongs to the gradient alone.
+
+    torch leaves it out of that gradient's derivative, and repeats it in every later pass.
+    """
+    (grad,) = grads
+    return (grad / counts + (grad - grad / counts).detach() if torch.is_grad_enabled() else grad * counts,)
+
+
 class Curvature:
     """The derivatives of the gradient of the sum of `weights` times `losses`: the whole Hessian if `exact`.
 
@@ -48,6 +58,10 @@ class Curvature:
         self._parameters, self._statistics = list(parameters), list(statistics)
         self._weights = weights.to(losses, copy=True).requires_grad_()
         self._outputs = list(parameters) if exact else _outputs(graph, parameters)
+        for node in graph.nodes("Embedding"):
+            if _torch.saved(node, "scale_grad_by_freq"):
+                words = _torch.saved(node, "indices")
+                node.register_prehook(functools.partial(_scaled_once, words.flatten().bincount()[words][..., None]))
         self._gradient = torch.autograd.grad(losses, parameters, self._weights, create_graph=True, allow_unused=True)
         edges = [(node, 0) for node, inputs in graph.inputs.items() if inputs]
         self.elements = sum(math.prod(_torch.edge_shape(edge)) for edge in edges)

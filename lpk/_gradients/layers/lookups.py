@@ -1,5 +1,7 @@
 """Rules for tables whose rows are looked up: embeddings, bags of them, and plain indexing."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,14 +14,29 @@ _MAX_MODE = 2  # torch.embedding_bag's number for mode="max"
 
 
 def _embedding_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
-    if arguments.get("scale_grad_by_freq") or not rows.before(grad.ndim - 1):
+    if not rows.before(grad.ndim - 1):
         return None
     height = arguments["weight"].shape[0]
     index = rows.positions(arguments["input"].long(), 1)[..., 0]
     values = rows.positions(grad, grad.shape[-1])
     if arguments.get("padding_idx") is not None:
         values = values * (index != arguments["padding_idx"] % height)[..., None]
+    if arguments.get("scale_grad_by_freq"):
+        values = values * _frequency_factors(F.embedding, arguments)[index]
     return Factors(index, values, height)
+
+
+def _frequency_factors(lookup: Callable[..., Tensor], arguments: Arguments) -> Tensor:
+    """Return what `scale_grad_by_freq` multiplies each row of the table's gradient by: shape (height, 1).
+
+    torch is asked, with a table of one column, since its kernels do not all count alike.
+    """
+    column = arguments["weight"].new_ones(len(arguments["weight"]), 1).requires_grad_()
+    call = {**arguments, "weight": column, "max_norm": None} | dict.fromkeys(arguments.keys() & {"per_sample_weights"})
+    with torch.enable_grad():
+        sums = (lookup(**call | {"scale_grad_by_freq": scales}).sum() for scales in (True, False))
+        scaled, plain = (torch.autograd.grad(total, column)[0] for total in sums)
+    return torch.where(plain > 0, scaled / plain, 0)
 
 
 def _indexed_table(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
@@ -31,7 +48,7 @@ def _indexed_table(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | Non
 
 def _bag_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
     """Give each word its bag's gradient, times its weight in the bag."""
-    if arguments.get("scale_grad_by_freq") or not rows.before(1) or arguments["input"].is_nested:
+    if not rows.before(1) or arguments["input"].is_nested:
         return None
     table, mode, padding = arguments["weight"], arguments.get("mode", "mean"), arguments.get("padding_idx")
     words, starts, bags = _bags(arguments, len(grad))
@@ -48,6 +65,8 @@ def _bag_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
         weights /= sizes.clamp(min=1)[bags]
     if arguments.get("per_sample_weights") is not None:
         weights *= arguments["per_sample_weights"].flatten()[: len(words)]
+    if arguments.get("scale_grad_by_freq"):
+        weights *= _frequency_factors(F.embedding_bag, arguments)[words, 0]
     index, own_bags, own_weights = by_sample(places, rows.size, words[:, None], bags[:, None], weights[:, None])
     values = grad.index_select(0, own_bags.flatten()).view(rows.size, -1, grad.shape[1]).mul_(own_weights)
     return Factors(index[..., 0], values, len(table))
