@@ -1,6 +1,7 @@
 """Every private name of torch's that lpk uses, with its reason. No file outside this package may use one.
 
-Check this package against torch's source when raising the pinned version. `patches.py` has the global patches.
+Check this package against torch's source when raising the pinned version. `patches.py` and `lookups.py` have the
+global patches.
 """
 
 import functools
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
@@ -111,7 +113,7 @@ def output_dtypes(node: Any) -> list[torch.dtype]:
 
 
 def saved(node: Any, argument: str) -> Any:
-    """An argument of the node's function, or None. Never ask for a tensor: that would run a checkpoint again."""
+    """An argument of the node's function, or None. To ask for a tensor would run a checkpoint again."""
     return getattr(node, f"_saved_{argument}", None)
 
 
@@ -134,6 +136,13 @@ LossModule: Any = nn.MSELoss.__base__
 # The attributes in which every module keeps its parameters, buffers, children and hooks.
 REGISTRIES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
 STATE_DICT_HOOKS = frozenset(name for name in REGISTRIES if "state_dict" in name)
+
+
+def synchronizes(module: nn.Module) -> bool:
+    """Whether `module` exchanges its statistics with other ranks while it is in training mode."""
+    if not (isinstance(module, nn.SyncBatchNorm) and dist.is_available() and dist.is_initialized()):
+        return False
+    return dist.get_world_size(module.process_group) > 1
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
