@@ -77,7 +77,7 @@ def vision_transformer_parts():
 
 def encoder(batch_first):
     def forward(m, x):
-        padding = (x[..., 0] > 0.8) & (torch.arange(x.shape[1]) > 0)
+        padding = (x[..., 0] > 0.8) & (torch.arange(x.shape[1], device=x.device) > 0)
         hidden = m.encoder(x if batch_first else x.transpose(0, 1), src_key_padding_mask=padding)
         return m.out(hidden.mean(1 if batch_first else 0))
 
@@ -103,7 +103,7 @@ def recurrent(kind):
 
 def packed():
     def forward(m, x):
-        lengths = 1 + (x > 4).sum(1).clamp(max=4)
+        lengths = 1 + (x > 4).sum(1).clamp(max=4).cpu()
         sequence = nn.utils.rnn.pack_padded_sequence(m.embed(x), lengths, batch_first=True, enforce_sorted=False)
         return m.out(m.rnn(sequence)[1][0])
 
