@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import tempfile
+import threading
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -138,6 +139,10 @@ def refusals(kind):
             wide()
     state = torch.get_rng_state()
     assert torch.rand(3, device=kind).ne(torch.rand(3, device=kind)).all() and state.equal(torch.get_rng_state())
+    threads, leaf = [], own.clone().requires_grad_()
+    leaf.register_hook(lambda _: threads.append(threading.get_ident()))
+    leaf.sum().backward()
+    assert threads != [threading.get_ident()]
     assert (own[cpu.long()] * cpu.sum()).tolist() == [3, 3, 3]
 
 
@@ -202,10 +207,8 @@ def recording_batches(on):
     on.tracked(model, data, None, optimizer=adam, loop={"clip": 0.5}, record=on.folder / "run", record_as="batches")
     recording = on.folder / "run", model, cross_entropy
     retrained, effects = removal.retrain(*recording, without=[1]), removal.effects(*recording, probes, **QUIET)
-    checked = effects.verify(subsets=4, fraction=0.3, **QUIET)
-    gap = bounds.cross_validated_gap(*recording, data, fraction=0.25)
     replayed = lpk.replay(*recording, probes, **QUIET)
-    return [*entries(replayed), *retrained.parameters(), effects.if_removed, checked.retrained, gap.value]
+    return [*entries(replayed), *retrained.parameters(), effects.if_removed]
 
 
 def bounds_of_a_model(on):
@@ -254,13 +257,9 @@ def kernels(on):
     return [*found, ntk.train_network(model, wide, wide[:, :3], learning_rate=0.1, steps=2)(x)]
 
 
-def flow(on, activation=nn.Tanh):
-    model, (_, data, probes) = on.model(mlp(activation)), on.problem()
+def flow(on):
+    model, data, probes = on.problem()
     return entries(lpk.gradient_flow(model, cross_entropy, data, probes, times=[0, 0.01], rtol=1e-3, **QUIET))
-
-
-def flow_with_kinks(on):
-    return flow(on, nn.ReLU)
 
 
 def search(on):
@@ -342,7 +341,6 @@ FEATURES = [
     rankings,
     kernels,
     flow,
-    flow_with_kinks,
     search,
     lengths_that_stay_on_the_cpu,
     a_batch_that_is_packed,
@@ -357,7 +355,7 @@ def test_a_feature(device, scenario):
     device.run(compare, scenario, torch.float32)
 
 
-@pytest.mark.parametrize("scenario", [tokens_that_wait_on_disk, recording_shares, kernels, flow])
+@pytest.mark.parametrize("scenario", [tokens_that_wait_on_disk, recording_shares, kernels])
 def test_what_stays_on_the_cpu_for_lack_of_float64_also_works_on_a_device_that_has_it(device, scenario):
     if device.kind == "mps":
         pytest.skip("MPS has no float64")

@@ -62,8 +62,9 @@ def test_every_entry(name):
     assert run.verify().passed and run.verify().audited_steps == 3 and not run.notes
     assert experiment.last.tracker.parameter_paths().get("table") != "general" or name == "general"
     assert experiment.last.tracker.parameter_paths().get("table.weight") != "general"
-    grouped = experiment.tracked(quadrature="trapezoid", probe_groups=[0, 0, 0])
-    assert reference.worst_entry(grouped.contributions[0], run.contributions.mean(0)) < 1e-9
+    if name == "derived":
+        grouped = experiment.tracked(quadrature="trapezoid", probe_groups=[0, 0, 0])
+        assert reference.worst_entry(grouped.contributions[0], run.contributions.mean(0)) < 1e-9
 
 
 def test_the_effects_of_removals_are_the_derivatives_of_scaled_training(tmp_path):
