@@ -6,7 +6,7 @@ that model is borrowed from then on, and put back after each pass.
 
 import math
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,16 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from lpk import _torch
-from lpk._data.batches import LossFn
+from lpk._data.batches import Batch, LossFn, map_tensors
 from lpk._errors import LPKError
 from lpk._interrupts import interruptible
 from lpk._isolation.borrowing import borrowed
 from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.own_work import autocast, own_work
+from lpk._isolation.placement import Placement
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.tripwire import TouchedOriginalModel, tripwire
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
 from lpk._torch import patches
+from lpk._torch.lookups import unscaled_lookups
 from lpk._weights import Weights
 
 _T = TypeVar("_T")
@@ -51,7 +53,7 @@ class Sandbox:
             raise LPKError(f"loss_fn is a {type(loss_fn).__name__}; it must be a function of (model, batch).")
         self.model, self.loss_fn, self._fixed = model, loss_fn, fixed
         self._twin: Twin | None = None
-        self._must_borrow = False
+        self._must_borrow, self._has_placed, self._placement = False, False, Placement()
         # For eval and for training mode, the functions that the model held when a twin was last shown to serve.
         self._proven: dict[bool, list[int]] = {}
 
@@ -59,14 +61,42 @@ class Sandbox:
         """Return a sandbox that also takes gradients of the parameters in `others`."""
         return Sandbox(TrackedModel(self.model.module, self.model.parameters | others), self.loss_fn)
 
+    def placed(self, data: Any) -> Any:
+        """`data` on the model's device, but for what `loss_fn` needs on the CPU. The first call finds that out."""
+        data = Batch(data, 0).to(self.model.device).data
+        if not self._has_placed and self.model.device.type != "cpu":
+            self._has_placed = True
+            with suppress(Exception):  # it comes up again where the batch is used
+                self.run(lambda model: model.loss_fn(model.module, map_tensors(torch.clone, data)))
+        return self._placement.applied(data)
+
     def run(
-        self, work: Callable[[IsolatedModel], _T], at: ModelValues = PRESENT, training: Collection[nn.Module] = ()
+        self,
+        work: Callable[[IsolatedModel], _T],
+        at: ModelValues = PRESENT,
+        training: Collection[nn.Module] = (),
+        true_derivatives: bool = True,
     ) -> _T:
         """Call `work` on an isolated copy of the model, in eval mode except for the modules in `training`.
 
         The copy has the values `at`. Gradients are on, autocast is off, and Ctrl-C comes through. If a twin turns out
         not to serve, `work` is called a second time, so it must change nothing but the copy.
+        Without `true_derivatives`, embeddings scale their gradients as they do in training.
         """
+
+        def attempt(data: Any) -> None:
+            self._run(lambda model: model.loss_fn(model.module, data), at, training, true_derivatives)
+
+        try:
+            return self._run(work, at, training, true_derivatives)
+        except Exception as error:
+            if not self._placement.learns_from(error, attempt):
+                raise
+        return self.run(work, at, training, true_derivatives)
+
+    def _run(
+        self, work: Callable[[IsolatedModel], _T], at: ModelValues, training: Collection[nn.Module], unscaled: bool
+    ) -> _T:
         model, largest = self.model, _TRAINING_TENSOR_BYTES if training else SMALL_TENSOR_BYTES
         uses_cudnn = model.device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in model.module.modules())
         with (
@@ -76,6 +106,7 @@ class Sandbox:
             patches.direct_checkpoints,
             patches.uncompiled(),
             patches.unfused_recurrence if uses_cudnn else nullcontext(),
+            unscaled_lookups if unscaled else nullcontext(),
         ):
             if not self._must_borrow:
                 twin = self._twin or Twin(model.module, largest)
@@ -85,7 +116,7 @@ class Sandbox:
                 except TouchedOriginalModel:
                     self._twin = None
             with borrowed(model, largest):
-                isolated = IsolatedModel(model.module, model.parameters, self.loss_fn)
+                isolated = IsolatedModel(model.module, model.parameters, self._placement.around(self.loss_fn))
                 _prepare(isolated, lambda part: part, at, training)
                 with interruptible():
                     result = work(isolated)
@@ -99,7 +130,7 @@ class Sandbox:
         if not all(id(parameter) in twin.copies for parameter in self.model.parameters.values()):
             raise TouchedOriginalModel  # `loss_fn` can reach a parameter outside the model only by a closure
         parameters = {name: twin.copies[id(parameter)] for name, parameter in self.model.parameters.items()}
-        isolated = IsolatedModel(twin.model, parameters, twin.redirected(self.loss_fn))
+        isolated = IsolatedModel(twin.model, parameters, self._placement.around(twin.redirected(self.loss_fn)))
         _prepare(isolated, twin.original_of, at, training)
         functions = list(map(id, twin.functions))
         is_proven = self._proven.get(bool(training)) == functions
@@ -122,7 +153,7 @@ def _prepare(
     for prefix, module in model.module.named_modules():
         original, path = original_of(module), f"{prefix}." if prefix else ""
         # The flag is set directly: `train()` can be overridden to do more, such as merging LoRA weights.
-        vars(module)["training"] = is_training = id(original) in in_training
+        vars(module)["training"] = is_training = id(original) in in_training and not _torch.synchronizes(module)
         renorms = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
         limit = math.inf if renorms else _TRAINING_TENSOR_BYTES if is_training else SMALL_TENSOR_BYTES
         for key, parameter in _torch.parameter_slots(module).items():

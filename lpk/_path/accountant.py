@@ -26,6 +26,7 @@ from lpk._run.bound import confidence_term
 from lpk._run.run import Run
 from lpk._samples.sample_set import SampleSet
 from lpk._storage.plain import from_plain
+from lpk._torch.devices import moved
 from lpk._weights import Weights
 
 # Before a step and after it, its gradient, and its move.
@@ -228,7 +229,7 @@ class Accountant:
         """What the plain form of a `state()` holds, for `restore`. Refuses one that does not fit."""
 
         def build(plain: Any, device: Any = self._engine.model.device) -> Any:
-            return from_plain(plain, lambda tensor: tensor.to(device, copy=True))
+            return from_plain(plain, lambda tensor: moved(tensor, device, copy=True))
 
         snapshot, totals, probes = build(state["snapshot"]), build(state["totals"], "cpu"), self._accounts.probes
         if probes is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lpk._errors import DiskFull
 from lpk._storage.plain import TENSOR, from_plain, raw_bytes, to_plain
+from lpk._torch.devices import moved
 
 _T = TypeVar("_T")
 _ALIGNMENT = 64
@@ -83,7 +84,7 @@ class _File:
 
         def read_tensor(entry: dict[str, Any]) -> Tensor:
             start, stop, dtype, shape = entry[TENSOR]
-            return torch.from_numpy(mapped[start:stop]).view(dtype).view(shape).to(self._device, copy=copy)
+            return moved(torch.from_numpy(mapped[start:stop]).view(dtype).view(shape), self._device, copy)
 
         return from_plain(item.plain, read_tensor)
 

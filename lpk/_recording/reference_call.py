@@ -90,8 +90,11 @@ def opened_for(folder: PathLike, model: nn.Module, loss_fn: LossFn) -> Recording
         LaterParts(model := Twin(model, SMALL_TENSOR_BYTES).model, recording.additions).show_as_at(0)
         set_floats(model, start["floats"])
     sandbox = Sandbox(TrackedModel(model, {name: model.get_parameter(name) for name in start["tracked"]}), loss_fn)
-    if start["witness"] is not None:
-        sandbox.run(lambda isolated: _require_same_function(isolated, start["witness"], start["epsilon"]), initial)
+    if (call := start["witness"]) is not None:
+        calling = Sandbox(sandbox.model, lambda own, given: own.get_submodule(call.module)(*given[0], **given[1]))
+        args, kwargs = calling.placed((call.args, call.kwargs))
+        placed = ReferenceCall(call.module, args, kwargs, call.outputs)
+        sandbox.run(lambda isolated: _require_same_function(isolated, placed, start["epsilon"]), initial)
     return recording
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lpk._data.batches import map_tensors
 from lpk._recording.batch_step import NotRepeatable
+from lpk._torch.devices import moved
 
 
 class _Fields(dict[Any, Any]):
@@ -56,7 +57,7 @@ def _stored_items(items: Mapping[Any, Any]) -> list[Any]:
 def restored(plain: Any, device: torch.device) -> Any:
     """The batch that was `stored` as `plain`, with copies of its tensors, since `loss_fn` may write to them."""
     if not isinstance(plain, list):
-        return plain.to(device, copy=True) if isinstance(plain, Tensor) else plain
+        return moved(plain, device, copy=True) if isinstance(plain, Tensor) else plain
     kind, content = plain
     if kind == "array":
         return content.cpu().numpy().copy()

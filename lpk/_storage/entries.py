@@ -13,6 +13,7 @@ from lpk._errors import DiskFull, LPKError
 from lpk._storage.formats import VERSION, migrated, require_readable
 from lpk._storage.packing import packed, unpacked
 from lpk._storage.plain import from_plain
+from lpk._torch.devices import moved
 
 _MAGIC, _LAYOUT, _CHECKSUM = b"lpk\n", struct.Struct("<4sI32s12sQIQQI"), struct.Struct("<I")
 HEADER_BYTES = _LAYOUT.size + _CHECKSUM.size
@@ -101,6 +102,6 @@ def read(path: Path, offset: int, link: int, device: torch.device | str) -> Any:
         if zlib.crc32(data, zlib.crc32(description)) != header.checksum:
             raise LPKError(f"{path} is damaged: its {header.kind} {header.number} does not match its checksum.")
         plain = migrated(header.kind, header.version, unpacked(description, torch.frombuffer(data, dtype=torch.uint8)))
-        return from_plain(plain, lambda tensor: tensor.to(device))
+        return from_plain(plain, lambda tensor: moved(tensor, device))
     except (OSError, LookupError, TypeError, ValueError) as error:
         raise LPKError(f"{path} cannot be read ({error}).") from error

@@ -17,6 +17,7 @@ from lpk._errors import DiskFull, LPKError
 from lpk._storage.formats import VERSION, migrated, require_readable
 from lpk._storage.packing import packed, unpacked
 from lpk._storage.plain import TENSOR, checksum, cpu_copy, from_plain, to_plain
+from lpk._torch.devices import moved
 
 PathLike = str | os.PathLike[str]
 # So much of a name goes into that of its temporary file, which must be no longer than a name can be.
@@ -113,7 +114,7 @@ def read(path: PathLike, kind: str, device: torch.device | str = "cpu", *, as_pl
         if (version > 1 or "checksum" in metadata) and metadata["checksum"] != checksum(plain):
             raise LPKError(f"{path} is damaged: its content does not match its checksum.")
         plain = migrated(kind, version, plain)
-        return plain if as_plain else from_plain(plain, lambda tensor: tensor.to(device))
+        return plain if as_plain else from_plain(plain, lambda tensor: moved(tensor, device))
     except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise LPKError(f"{path} is truncated, damaged or not an lpk {kind} ({error}).") from error
 

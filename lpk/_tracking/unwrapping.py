@@ -27,7 +27,7 @@ def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, list[Optimizer], Rank
     if not optimizers:
         raise LPKError("The list of optimizers is empty; pass those that train the model.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        return model.module, optimizers, Ranks.of(model.process_group)
+        return model.module, optimizers, Ranks.of(model.process_group, model)
     return model, optimizers, Ranks()
 
 

@@ -145,7 +145,8 @@ def _ranking_scores(run: Run, probe: int | None, alignment: Any, contributions: 
 
 def _checked_alignment(alignment: Any, run: Run) -> Tensor:
     try:
-        cosines = torch.as_tensor(alignment, dtype=torch.float64, device="cpu").detach()
+        values = alignment.cpu() if isinstance(alignment, Tensor) else alignment  # MPS would cast before it sends
+        cosines = torch.as_tensor(values, dtype=torch.float64, device="cpu").detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise LPKError(f"alignment is a {type(alignment).__name__}; pass what influence.alignment returned.") from error
     if cosines.shape != run.contributions.shape:

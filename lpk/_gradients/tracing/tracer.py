@@ -96,7 +96,8 @@ class CallTracer(CallListener):
                 if (copied := self.sources.get(id(args[0]))) is not None:
                     self.sources[id(tensor)] = replace(copied, tensor=tensor)
             else:
-                plain = kwargs.get("padding_idx") is None and not kwargs.get("scale_grad_by_freq")
+                scales = kwargs.get("scale_grad_by_freq") and len(args[0].unique()) < args[0].numel()
+                plain = kwargs.get("padding_idx") is None and not scales
                 lookup = function is F.embedding and plain and sources[0].is_parameter
                 index, scaling = args[0].clone() if lookup else None, Scaling.of(function, args, kwargs, tensor)
                 scaled = None if scaling is None else self.sources.get(id(scaling.scaled))

@@ -16,7 +16,7 @@ from lpk._isolation.model import TrackedModel
 from lpk._isolation.own_work import autocast
 from lpk._isolation.randomness import set_random_state, without_drawing
 from lpk._isolation.replaced_calls import replaced_calls
-from lpk._isolation.sandbox import ModelValues
+from lpk._isolation.sandbox import ModelValues, Sandbox
 from lpk._isolation.tripwire import refers_to_original
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
 from lpk._recording.additions import LaterParts
@@ -56,6 +56,7 @@ class Rerun:
         self.module, self.loss_fn, self.penalty = twin.model, self.adopted(loss_fn), penalty and self.adopted(penalty)
         self.parameters: Weights = {n: p for n, p in self.module.named_parameters() if twin.original_of(p) is not p}
         self._model = TrackedModel(self.module, self.parameters)
+        self._sandbox = Sandbox(self._model, self.loss_fn)
         self.device, self._names = self._model.device, {id(p): name for name, p in self.parameters.items()}
         trained = [[self.parameters[name] for group in own for name in group["params"]] for own in first.groups]
         self.optimizers = rebuilt(kinds, optimizer, trained)
@@ -150,7 +151,7 @@ class Rerun:
 
     def losses(self, one: RecordedPass, announce: Announce | None = None) -> Tensor:
         """Run the forward pass of `one`, and return its losses."""
-        in_eval, data = set(one.in_eval), restored(one.batch, self.device)
+        in_eval, data = set(one.in_eval), self._sandbox.placed(restored(one.batch, self.device))
         for name, module in self.module.named_modules():
             vars(module)["training"] = name not in in_eval
         set_floats(self.module, one.floats)

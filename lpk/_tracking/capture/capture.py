@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
@@ -39,6 +41,7 @@ from lpk._isolation.sandbox import Sandbox
 from lpk._tracking.batches.matcher import BatchMatcher, TrainingBatch
 from lpk._tracking.capture.backward_pass import BackwardPass, Hook
 from lpk._tracking.capture.clips import SeenClip, note_clip
+from lpk._tracking.capture.synchronized import as_batch_norm
 from lpk._tracking.capture.tags import ModuleCall, Tagger
 from lpk._tracking.faults import is_mistake
 
@@ -107,6 +110,7 @@ class Capture(CallTracer):
         self._returned: list[_Returned] = []
         self._handles: list[RemovableHandle] = []
         self._in_hook = self._wants_shares = False
+        self._synchronized: list[tuple[str, tuple[Any, ...], Tensor]] = []  # each waits for its result to get a node
         self.move_to_this_thread()
 
     def move_to_this_thread(self) -> None:
@@ -140,6 +144,8 @@ class Capture(CallTracer):
         """Run a torch function. Trace it if it takes a parameter, and pass on the mark of any batch that it takes."""
         if self.matcher.arrivals:
             self._take_arrivals()
+        if self._synchronized:
+            self._safely(self._trace_synchronized)
         arguments = tensor_arguments(args, kwargs)
         mark = self.matcher.marked(arguments) if self.matcher.marks else None
         concerned = self.concerns(function, arguments)
@@ -149,6 +155,8 @@ class Capture(CallTracer):
             self._safely(self.trace, function, args, kwargs, arguments, result, state)
             if function in _SCALING and self.running is None:
                 self._note_scaling(arguments, result)
+        if function is torch.batch_norm_elemt and self._modules:
+            self._synchronized.append((self._names[id(self._modules[-1].module)], args, result))
         if self.clips is not None and function in _torch.CLAMPS and not self._modules:
             self._safely(note_clip, self.clips, arguments, self.model)
         if mark is not None:
@@ -159,6 +167,13 @@ class Capture(CallTracer):
         if self.calls and not self._modules:
             self._safely(self._tag_forward)
         return result
+
+    def _trace_synchronized(self) -> None:
+        module, args, result = self._synchronized.pop()
+        with _torch.NoFunctionModes():
+            args = as_batch_norm(module, args, result)
+        if self.concerns(F.batch_norm, arguments := tensor_arguments(args, {})):
+            self.trace(F.batch_norm, args, {}, arguments, result, None)
 
     def _note_scaling(self, arguments: list[Tensor], result: Tensor) -> None:
         """A parameter that scales a figure of the whole batch explains a gradient that no sample accounts for."""
@@ -213,6 +228,8 @@ class Capture(CallTracer):
                 self._safely(self._tag_forward)
 
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self._synchronized:
+            self._safely(self._trace_synchronized)
         if self._modules and self._modules[-1].module is module:
             self._safely(self._note_output, self._modules.pop(), (args, kwargs), output)
             if not self._modules:

@@ -15,10 +15,12 @@ from lpk._gradients.rows.layouts import Blocks, Rows
 from lpk._gradients.rows.outputs import TracedOutput
 from lpk._gradients.tracing.calls import LayerCall
 from lpk._isolation.model import IsolatedModel
+from lpk._isolation.replaced_calls import replaced_calls
 from lpk._isolation.sandbox import Sandbox
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.own_loss import OwnLoss, own_loss
 from lpk._tracking.capture.second_pass import SecondPass
+from lpk._tracking.capture.synchronized import with_live_statistics
 from lpk._tracking.capture.tags import ModuleCall
 from lpk._tracking.faults import rows_do_not_fit
 
@@ -34,7 +36,7 @@ class RowFinder:
         returned = {output: call for output, call in origins.items() if isinstance(call, ModuleCall)}
         self.module_calls = sorted(set(returned.values()), key=lambda call: call.number)
         self.autocast = next((c.autocast for c in origins.values() if isinstance(c, LayerCall) and c.autocast), None)
-        self.own_loss = OwnLoss()
+        self.own_loss, self._statistics = OwnLoss(), list(with_live_statistics(graph))
         self._second_pass: SecondPass | None = None
         try:
             self.own_loss = own_loss(sandbox, batch, returned)
@@ -53,9 +55,10 @@ class RowFinder:
         """Repeat the live pass in a sandbox, and call `work` there with that pass."""
 
         def run(model: IsolatedModel) -> _T:
-            return work(SecondPass(model, self._batch, self.module_calls, self.autocast))
+            with replaced_calls(model.module, self._statistics):
+                return work(SecondPass(model, self._batch, self.module_calls, self.autocast))
 
-        return self._sandbox.run(run, training=self._sandbox.model.training_modules())
+        return self._sandbox.run(run, training=self._sandbox.model.training_modules(), true_derivatives=False)
 
     def _labelled(self) -> SecondPass:
         try:

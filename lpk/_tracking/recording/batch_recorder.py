@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lpk import _torch
 from lpk._errors import LPKError
 from lpk._isolation.sandbox import Sandbox
 from lpk._memory import format_bytes
@@ -21,6 +22,7 @@ from lpk._recording.stored_optimizers import groups_of, kind_of, states_of
 from lpk._recording.writer import RecordingWriter
 from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.capture.clips import SeenClip
+from lpk._tracking.capture.synchronized import NOT_RERUN
 from lpk._tracking.checks.gradient_check import Reconciliation
 from lpk._tracking.checks.loss_weights import LossWeights
 from lpk._tracking.recording.diagnosis import cause_in_loss_fn
@@ -118,6 +120,8 @@ class BatchRecorder(Recorder):
         passes = [one for of_rank in everyone for one in of_rank]
         if any(update.is_partial for update in updates):
             self._prepared = LPKError(_PARTIAL_UPDATE)
+        elif any(map(_torch.synchronizes, self._sandbox.model.training_modules())):
+            self._prepared = NotRepeatable(NOT_RERUN)
         elif record.changes.edited:
             self._prepared = NotRepeatable(_EDITED.format(min(record.changes.edited)))
         elif reason := next((one for one in passes if isinstance(one, str)), None):
