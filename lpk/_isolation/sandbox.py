@@ -6,7 +6,7 @@ that model is borrowed from then on, and put back after each pass.
 
 import math
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,16 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from lpk import _torch
-from lpk._data.batches import LossFn
+from lpk._data.batches import Batch, LossFn, map_tensors
 from lpk._errors import LPKError
 from lpk._interrupts import interruptible
 from lpk._isolation.borrowing import borrowed
 from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.own_work import autocast, own_work
+from lpk._isolation.placement import Placement
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.tripwire import TouchedOriginalModel, tripwire
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin, drop_autocast_wrapper
 from lpk._torch import patches
+from lpk._torch.lookups import unscaled_lookups
 from lpk._weights import Weights
 
 _T = TypeVar("_T")
@@ -54,7 +56,7 @@ class Sandbox:
             raise LPKError(f"loss_fn is a {type(loss_fn).__name__}; it must be a function of (model, batch).")
         self.model, self.loss_fn, self._fixed, self.widens = model, loss_fn, fixed, widens
         self._twin: Twin | None = None
-        self._must_borrow = False
+        self._must_borrow, self._has_placed, self._placement = False, False, Placement()
         # For eval and for training mode, the functions that the model held when a twin was last shown to serve.
         self._proven: dict[bool, list[int]] = {}
 
@@ -73,14 +75,42 @@ class Sandbox:
         half = {id(p): 4 * p.numel() for p in self.model.module.parameters() if type(p) is nn.Parameter and _is_half(p)}
         return 0 if any(map(_is_half, self.model.parameters.values())) else sum(half.values())
 
+    def placed(self, data: Any) -> Any:
+        """`data` on the model's device, but for what `loss_fn` needs on the CPU. The first call finds that out."""
+        data = Batch(data, 0).to(self.model.device).data
+        if not self._has_placed and self.model.device.type != "cpu":
+            self._has_placed = True
+            with suppress(Exception):  # it comes up again where the batch is used
+                self.run(lambda model: model.loss_fn(model.module, map_tensors(torch.clone, data)))
+        return self._placement.applied(data)
+
     def run(
-        self, work: Callable[[IsolatedModel], _T], at: ModelValues = PRESENT, training: Collection[nn.Module] = ()
+        self,
+        work: Callable[[IsolatedModel], _T],
+        at: ModelValues = PRESENT,
+        training: Collection[nn.Module] = (),
+        true_derivatives: bool = True,
     ) -> _T:
         """Call `work` on an isolated copy of the model, in eval mode except for the modules in `training`.
 
         The copy has the values `at`. Gradients are on, autocast is off, and Ctrl-C comes through. If a twin turns out
         not to serve, `work` is called a second time, so it must change nothing but the copy.
+        Without `true_derivatives`, embeddings scale their gradients as they do in training.
         """
+
+        def attempt(data: Any) -> None:
+            self._run(lambda model: model.loss_fn(model.module, data), at, training, true_derivatives)
+
+        try:
+            return self._run(work, at, training, true_derivatives)
+        except Exception as error:
+            if not self._placement.learns_from(error, attempt):
+                raise
+        return self.run(work, at, training, true_derivatives)
+
+    def _run(
+        self, work: Callable[[IsolatedModel], _T], at: ModelValues, training: Collection[nn.Module], unscaled: bool
+    ) -> _T:
         model, largest = self.model, _TRAINING_TENSOR_BYTES if training else SMALL_TENSOR_BYTES
         uses_cudnn = model.device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in model.module.modules())
         with (
@@ -90,6 +120,7 @@ class Sandbox:
             patches.direct_checkpoints,
             patches.uncompiled(),
             patches.unfused_recurrence if uses_cudnn else nullcontext(),
+            unscaled_lookups if unscaled else nullcontext(),
         ):
             if not self._must_borrow:
                 twin = self._twin or Twin(model.module, largest)
@@ -101,7 +132,7 @@ class Sandbox:
             with borrowed(model, largest):
                 for module in model.module.modules():
                     drop_autocast_wrapper(vars(module))
-                isolated = IsolatedModel(model.module, model.parameters, self.loss_fn)
+                isolated = IsolatedModel(model.module, model.parameters, self._placement.around(self.loss_fn))
                 _prepare(isolated, lambda part: part, at, training, self.widens)
                 with interruptible():
                     result = work(isolated)
@@ -115,7 +146,7 @@ class Sandbox:
         if not all(id(parameter) in twin.copies for parameter in self.model.parameters.values()):
             raise TouchedOriginalModel  # `loss_fn` can reach a parameter outside the model only by a closure
         parameters = {name: twin.copies[id(parameter)] for name, parameter in self.model.parameters.items()}
-        isolated = IsolatedModel(twin.model, parameters, twin.redirected(self.loss_fn))
+        isolated = IsolatedModel(twin.model, parameters, self._placement.around(twin.redirected(self.loss_fn)))
         _prepare(isolated, twin.original_of, at, training, self.widens)
         functions = list(map(id, twin.functions))
         is_proven = self._proven.get(bool(training)) == functions
@@ -146,7 +177,7 @@ def _prepare(
     for prefix, module in model.module.named_modules():
         original, path = original_of(module), f"{prefix}." if prefix else ""
         # The flag is set directly: `train()` can be overridden to do more, such as merging LoRA weights.
-        vars(module)["training"] = is_training = id(original) in in_training
+        vars(module)["training"] = is_training = id(original) in in_training and not _torch.synchronizes(module)
         renorms = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
         limit = math.inf if renorms else _TRAINING_TENSOR_BYTES if is_training else SMALL_TENSOR_BYTES
         for key, parameter in _torch.parameter_slots(module).items():

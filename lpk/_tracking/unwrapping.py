@@ -26,7 +26,7 @@ def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, list[Optimizer], Rank
         raise LPKError("DataParallel runs copies of the model, which lpk cannot follow. Use DistributedDataParallel.")
     optimizers = followed_optimizers(optimizer)
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        return model.module, optimizers, Ranks.of(model.process_group)
+        return model.module, optimizers, Ranks.of(model.process_group, model)
     return model, optimizers, Ranks()
 
 
