@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._isolation.sandbox import ModelValues
+from lpk._isolation.values import ModelValues
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet
 from lpk._torch.devices import where_float64_works

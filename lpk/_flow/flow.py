@@ -16,7 +16,7 @@ from lpk._flow.smooth import KinkFound, SmoothSolver
 from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.own_work import own_work
-from lpk._isolation.sandbox import PRESENT
+from lpk._isolation.values import PRESENT
 from lpk._path.ledger.split import Parts, PartSplit, checked_patterns
 from lpk._progress import progress_bar
 from lpk._run.figures import KERNEL_MODES

@@ -14,7 +14,8 @@ from lpk._gradients.self_check import RuleChoices, TracedPass, check_rules, weig
 from lpk._gradients.tracing.tracer import CallTracer
 from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.model import IsolatedModel, TrackedModel
-from lpk._isolation.sandbox import PRESENT, ModelValues, Sandbox
+from lpk._isolation.sandbox import Sandbox
+from lpk._isolation.values import PRESENT, ModelValues
 from lpk._memory import Budget
 from lpk._torch import patches
 

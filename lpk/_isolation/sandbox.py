@@ -4,16 +4,13 @@ A pass runs on a twin of the model. If `loss_fn` or a hook turns out to reach th
 that model is borrowed from then on, and put back after each pass.
 """
 
-import math
 from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lpk import _torch
 from lpk._data.batches import Batch, LossFn, map_tensors
 from lpk._errors import LPKError
 from lpk._interrupts import interruptible
@@ -24,25 +21,12 @@ from lpk._isolation.placement import Placement
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.tripwire import TouchedOriginalModel, tripwire
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin, drop_autocast_wrapper
+from lpk._isolation.values import PRESENT, TRAINING_TENSOR_BYTES, ModelValues, is_half, set_values
 from lpk._torch import patches
 from lpk._torch.lookups import unscaled_lookups
 from lpk._weights import Weights
 
 _T = TypeVar("_T")
-
-# In training mode a forward pass is likelier to write to a tensor, such as a codebook; and such passes are few.
-_TRAINING_TENSOR_BYTES = 2**22
-
-
-@dataclass(frozen=True)
-class ModelValues:
-    """The values that a pass gives to parameters and buffers, by name. Those left out are as the model has them now."""
-
-    weights: Weights = field(default_factory=dict)
-    buffers: Weights = field(default_factory=dict)
-
-
-PRESENT = ModelValues()
 
 
 class Sandbox:
@@ -72,8 +56,8 @@ class Sandbox:
 
         That is so if trained weights are in half precision too: each update is then rounded anyway.
         """
-        half = {id(p): 4 * p.numel() for p in self.model.module.parameters() if type(p) is nn.Parameter and _is_half(p)}
-        return 0 if any(map(_is_half, self.model.parameters.values())) else sum(half.values())
+        half = {id(p): 4 * p.numel() for p in self.model.module.parameters() if type(p) is nn.Parameter and is_half(p)}
+        return 0 if any(map(is_half, self.model.parameters.values())) else sum(half.values())
 
     def placed(self, data: Any) -> Any:
         """`data` on the model's device, but for what `loss_fn` needs on the CPU. The first call finds that out."""
@@ -111,7 +95,7 @@ class Sandbox:
     def _run(
         self, work: Callable[[IsolatedModel], _T], at: ModelValues, training: Collection[nn.Module], unscaled: bool
     ) -> _T:
-        model, largest = self.model, _TRAINING_TENSOR_BYTES if training else SMALL_TENSOR_BYTES
+        model, largest = self.model, TRAINING_TENSOR_BYTES if training else SMALL_TENSOR_BYTES
         uses_cudnn = model.device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in model.module.modules())
         with (
             own_work(model.device),
@@ -133,7 +117,7 @@ class Sandbox:
                 for module in model.module.modules():
                     drop_autocast_wrapper(vars(module))
                 isolated = IsolatedModel(model.module, model.parameters, self._placement.around(self.loss_fn))
-                _prepare(isolated, lambda part: part, at, training, self.widens)
+                set_values(isolated, lambda part: part, at, training, self.widens)
                 with interruptible():
                     result = work(isolated)
             self._must_borrow = True
@@ -147,7 +131,7 @@ class Sandbox:
             raise TouchedOriginalModel  # `loss_fn` can reach a parameter outside the model only by a closure
         parameters = {name: twin.copies[id(parameter)] for name, parameter in self.model.parameters.items()}
         isolated = IsolatedModel(twin.model, parameters, self._placement.around(twin.redirected(self.loss_fn)))
-        _prepare(isolated, twin.original_of, at, training, self.widens)
+        set_values(isolated, twin.original_of, at, training, self.widens)
         functions = list(map(id, twin.functions))
         is_proven = self._proven.get(bool(training)) == functions
         watching = nullcontext() if is_proven else tripwire(self.model, twin, self.loss_fn)
@@ -155,43 +139,3 @@ class Sandbox:
             result = work(isolated)
         self._proven[bool(training)] = functions
         return result
-
-
-def _is_half(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.float16, torch.bfloat16)
-
-
-def _prepare(
-    model: IsolatedModel,
-    original_of: Callable[[Any], Any],
-    at: ModelValues,
-    training: Collection[nn.Module],
-    widens: bool,
-) -> None:
-    """Give the isolated `model` the values `at`, and put the copies of the modules in `training` in that mode.
-
-    A forward pass may write to a buffer, a small parameter or an embedding with `max_norm`, so those are copies.
-    """
-    named: dict[int, tuple[str, Tensor]] = {}
-    largest, in_training = dict[int, float](), set(map(id, training))
-    for prefix, module in model.module.named_modules():
-        original, path = original_of(module), f"{prefix}." if prefix else ""
-        # The flag is set directly: `train()` can be overridden to do more, such as merging LoRA weights.
-        vars(module)["training"] = is_training = id(original) in in_training and not _torch.synchronizes(module)
-        renorms = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
-        limit = math.inf if renorms else _TRAINING_TENSOR_BYTES if is_training else SMALL_TENSOR_BYTES
-        for key, parameter in _torch.parameter_slots(module).items():
-            if type(parameter) is nn.Parameter:  # not a quantized one
-                named.setdefault(id(parameter), (path + key, parameter))
-                largest[id(parameter)] = max(limit, largest.get(id(parameter), 0))
-        slots, present = _torch.buffer_slots(module), _torch.buffer_slots(original)
-        for key, buffer in slots.items():
-            if (values := at.buffers.get(path + key, present.get(key, buffer))) is not None:
-                slots[key] = values.detach().float() if widens and _is_half(values) else values.detach().clone()
-    named |= {id(parameter): (name, parameter) for name, parameter in model.parameters.items()}
-    for name, parameter in named.values():
-        values = at.weights[name] if name in at.weights else original_of(parameter).detach()
-        is_small = values.nbytes <= largest.get(id(parameter), SMALL_TENSOR_BYTES)
-        parameter.data = values.to(torch.float32 if widens and _is_half(parameter) else parameter.dtype, copy=is_small)
-    for parameter in model.parameters.values():  # one frozen in mid-run may still have steps in the momentum
-        parameter.requires_grad_()

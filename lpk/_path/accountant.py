@@ -14,7 +14,7 @@ from lpk._errors import LPKError
 from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
-from lpk._isolation.sandbox import ModelValues
+from lpk._isolation.values import ModelValues
 from lpk._memory import ResourceUse, format_bytes, require_memory
 from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.ledger import Ledger

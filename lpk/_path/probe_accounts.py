@@ -11,7 +11,7 @@ from lpk._data.sequences import sequence_marks
 from lpk._errors import LPKError
 from lpk._gradients.forms.gradients import dots
 from lpk._isolation.model import TrackedModel
-from lpk._isolation.sandbox import ModelValues
+from lpk._isolation.values import ModelValues
 from lpk._memory import ResourceUse, require_memory
 from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.ledger import Ledger

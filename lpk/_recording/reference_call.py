@@ -13,8 +13,9 @@ from lpk._errors import LPKError, is_out_of_memory, require_module
 from lpk._gradients.tracing.interception import CallListener, listening
 from lpk._interrupts import interruptible
 from lpk._isolation.model import IsolatedModel, TrackedModel, refuse_compiled
-from lpk._isolation.sandbox import ModelValues, Sandbox
+from lpk._isolation.sandbox import Sandbox
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
+from lpk._isolation.values import ModelValues
 from lpk._recording.additions import LaterParts
 from lpk._recording.module_floats import floats_of, set_floats
 from lpk._recording.reader import RecordingReader

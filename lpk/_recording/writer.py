@@ -12,7 +12,8 @@ import torch
 
 from lpk._data.batches import Batch
 from lpk._errors import LPKError, require_choice
-from lpk._isolation.sandbox import ModelValues, Sandbox
+from lpk._isolation.sandbox import Sandbox
+from lpk._isolation.values import ModelValues
 from lpk._memory import ResourceUse, require_disk
 from lpk._path.result import RunOrigin
 from lpk._path.spill import size_of

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.terms import spans
-from lpk._isolation.sandbox import ModelValues
+from lpk._isolation.values import ModelValues
 from lpk._samples.sample_set import Evaluation, SampleSet
 from lpk._weights import Metric
 

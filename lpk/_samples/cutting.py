@@ -15,7 +15,7 @@ from lpk._errors import LossFailed, LPKError, is_out_of_memory
 from lpk._gradients.engine import Engine
 from lpk._isolation.model import IsolatedModel
 from lpk._isolation.randomness import random_state, set_random_state
-from lpk._isolation.sandbox import PRESENT, ModelValues
+from lpk._isolation.values import PRESENT, ModelValues
 from lpk._weights import rounding_tolerance
 
 _FEW = 16

@@ -13,7 +13,8 @@ from lpk._gradients.self_check import TracedPass
 from lpk._gradients.tracing.calls import LayerCall
 from lpk._gradients.tracing.tracer import CallTracer
 from lpk._isolation.model import IsolatedModel
-from lpk._isolation.sandbox import ModelValues, Sandbox
+from lpk._isolation.sandbox import Sandbox
+from lpk._isolation.values import ModelValues
 from lpk._weights import Weights
 
 _FEW = 13

@@ -17,7 +17,7 @@ from lpk._gradients.engine import Engine
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.terms import Dense, Term
 from lpk._isolation.model import IsolatedModel
-from lpk._isolation.sandbox import PRESENT, ModelValues
+from lpk._isolation.values import PRESENT, ModelValues
 from lpk._samples.cutting import Cutter, guessed
 from lpk._samples.loading import each_batch
 from lpk._storage.fingerprint import fingerprint

@@ -8,7 +8,7 @@ from lpk._data.batches import LossFn
 from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible
 from lpk._isolation.own_work import own_work
-from lpk._isolation.sandbox import PRESENT
+from lpk._isolation.values import PRESENT
 from lpk._memory import require_memory
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet

@@ -10,7 +10,7 @@ from lpk._data.batches import Batch
 from lpk._errors import NotFinite
 from lpk._gradients.engine import Engine
 from lpk._gradients.forms.gradients import Gradients, add_gradients
-from lpk._isolation.sandbox import PRESENT, ModelValues
+from lpk._isolation.values import PRESENT, ModelValues
 from lpk._weights import Weights, working_dtype
 
 FIRST_NODES, MOST_NODES = 8, 128

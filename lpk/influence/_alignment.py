@@ -15,7 +15,7 @@ from lpk._gradients.forms.gradients import Gradients
 from lpk._interrupts import interruptible
 from lpk._isolation.own_work import own_work
 from lpk._isolation.randomness import without_drawing
-from lpk._isolation.sandbox import PRESENT
+from lpk._isolation.values import PRESENT
 from lpk._memory import require_memory
 from lpk._path.ledger.table import grown, zeros
 from lpk._progress import progress_bar

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from lpk._errors import LPKError
 from lpk._isolation.model import TrackedModel
-from lpk._isolation.sandbox import ModelValues
+from lpk._isolation.values import ModelValues
 from lpk._run.figures import OUTPUT, REST
 from lpk._samples.output_layer import output_parameters
 from lpk._samples.sample_set import SampleSet

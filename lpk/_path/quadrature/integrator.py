@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lpk._errors import NotFinite
 from lpk._gradients.forms.gradients import Gradients
-from lpk._isolation.sandbox import ModelValues
+from lpk._isolation.values import ModelValues
 from lpk._path.ledger.ledger import Ledger
 from lpk._path.options import LedgerOptions
 from lpk._path.quadrature.rules import Integral, Tolerance, adaptive_rule, fixed_rule, nodes_after

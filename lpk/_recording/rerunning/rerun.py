@@ -16,9 +16,10 @@ from lpk._isolation.model import TrackedModel
 from lpk._isolation.own_work import autocast
 from lpk._isolation.randomness import set_random_state, without_drawing
 from lpk._isolation.replaced_calls import replaced_calls
-from lpk._isolation.sandbox import ModelValues, Sandbox
+from lpk._isolation.sandbox import Sandbox
 from lpk._isolation.tripwire import refers_to_original
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin
+from lpk._isolation.values import ModelValues
 from lpk._recording.additions import LaterParts
 from lpk._recording.batch_step import BatchStep, Checkpoint, Clip, NotRepeatable, RecordedPass
 from lpk._recording.digests import buffer_digests
