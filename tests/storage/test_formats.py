@@ -1,5 +1,6 @@
 """The files that earlier releases wrote still open."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -9,8 +10,11 @@ import torch
 import lpk
 from lpk._recording.rerunning.batch_recording import BatchRecording
 from lpk._recording.rerunning.outcome import Outcome
+from lpk._storage import files
 from lpk._storage.formats import VERSION
 from lpk._storage.plain import checksum
+from lpk._tracking.trainer_run import AdaptedTracker
+from lpk._tracking.waiting_files import WaitingFiles
 from tests.models import Net, cross_entropy, head, mlp
 from tests.removal.test_ordinary_models import GROWTH, grow
 from tests.training import Experiment, sgd, without_ids
@@ -142,3 +146,16 @@ def test_a_damaged_step_in_a_file_of_its_own_is_named(tmp_path):
     (folder / "step-00000003.safetensors").write_bytes(b"junk")
     with pytest.raises(lpk.LPKError, match="step-00000003.* is truncated"):
         lpk.replay(folder, mlp().double(), cross_entropy, PROBES)
+
+
+@pytest.mark.parametrize("folder", FORMATS[4:], ids=lambda folder: folder.name)
+def test_waiting_steps_beside_a_checkpoint_open_in_every_format(folder):
+    model, state = mlp().double(), files.read(folder / "beside" / "state.safetensors", "tracker state", as_plain=True)
+    with AdaptedTracker(
+        model, torch.optim.AdamW(model.parameters()), cross_entropy, PROBES, memory_budget=16_000
+    ) as tracker:
+        tracker.start(math.inf, state, WaitingFiles(folder / "beside"))
+    assert tracker.state_dict()["ranks"][0]["accounts"]["probes"]["window"]["halves"][1]["items"]
+    torch.testing.assert_close(
+        tracker.result().contributions, lpk.load(folder / "beside" / "run.safetensors").contributions
+    )
