@@ -10,8 +10,9 @@ from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.terms import Term
 from lpk._gradients.general import by_loop, by_vmap
 from lpk._gradients.rows.outputs import OutputKey
-from lpk._gradients.self_check import RuleChoices, TracedPass, check_rules, weighted_check
+from lpk._gradients.self_check import RuleChoices, TracedPass, check_rules
 from lpk._gradients.tracing.tracer import CallTracer
+from lpk._gradients.weighted_check import weighted_check
 from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.sandbox import Sandbox

@@ -99,10 +99,9 @@ class _Tracking(TrainerCallback):
 
     def _hearing_of_resumed_loader(self) -> AbstractContextManager[None]:
         """A block in which the loader for the rest of an epoch is listened to. Older Trainers have no method for it."""
-        has_method = hasattr(self._trainer, "get_resumed_dataloader")
-        owner, name = (
-            (self._trainer, "get_resumed_dataloader") if has_method else (transformers.trainer, "skip_first_batches")
-        )
+        owner, name = self._trainer, "get_resumed_dataloader"
+        if not hasattr(owner, name):
+            owner, name = transformers.trainer, "skip_first_batches"
         return replaced(owner, name, partial(self._get_resumed_dataloader, getattr(owner, name)))
 
     def _get_resumed_dataloader(self, get: Callable[..., Any], dataloader: Any, num_batches: int) -> Any:
@@ -129,10 +128,8 @@ class _Tracking(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved, waiting = None, None
         if self._checkpoint and (path := Path(self._checkpoint, _STATE_FILE)).exists():
-            saved, waiting = (
-                files.read(path, "tracker state", as_plain=True),
-                WaitingFiles(path.parent / _WAITING_FOLDER),
-            )
+            saved = files.read(path, "tracker state", as_plain=True)
+            waiting = WaitingFiles(path.parent / _WAITING_FOLDER)
         elif self._checkpoint:
             warnings.warn(f"{self._checkpoint} was not tracked, so the run covers only later steps.", stacklevel=2)
         steps = state.max_steps - state.global_step

@@ -13,8 +13,9 @@ import torch
 from lpk._gradients.rows.layouts import Rows
 from lpk._gradients.rows.outputs import TracedOutput
 from lpk._gradients.rows.ownership import RowOwners
-from lpk._gradients.self_check import coarsest_rounding, weighted_check
+from lpk._gradients.self_check import coarsest_rounding
 from lpk._gradients.tracing.calls import LayerCall
+from lpk._gradients.weighted_check import weighted_check
 from lpk._isolation.model import TrackedModel
 from lpk._tracking.capture.second_pass import SecondPass
 
