@@ -1,5 +1,6 @@
 """Tracking a Hugging Face `transformers.Trainer`."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -19,12 +20,20 @@ from lpk._tracking.trainer_run import TrainerRun, warn_not_saved
 from lpk._tracking.unwrapping import refuse_sharding
 from lpk._tracking.waiting_files import WaitingFiles
 
+
+def _require_version_5() -> None:
+    version = getattr(sys.modules.get("transformers"), "__version__", "5")
+    if int(version.partition(".")[0]) < 5:
+        raise MissingExtra(f"lpk needs transformers 5.0 or later, and this is {version}: pip install -U transformers")
+
+
 try:
     import accelerate  # noqa: F401  (the Trainer cannot run without it)
     import transformers.trainer
     from transformers import Trainer, TrainerCallback
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 except ImportError as error:
+    _require_version_5()
     raise MissingExtra("Tracking a Trainer needs two packages: pip install transformers accelerate") from error
 
 __all__ = ["track"]
@@ -44,8 +53,7 @@ def track(
     are `Tracker`'s, and `exact_checkpoints` is the `exact` of its `state_dict`. Beside the loss it logs "lpk/bound"
     and, with probes, "lpk/residual" and "lpk/relative_error".
     """
-    if int(transformers.__version__.partition(".")[0]) < 5:
-        raise LPKError(f"lpk needs transformers 5.0 or later, and this is {transformers.__version__}. Upgrade it.")
+    _require_version_5()
     if not isinstance(trainer, Trainer):
         raise LPKError(f"trainer is a {type(trainer).__name__}; it must be a transformers.Trainer.")
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:

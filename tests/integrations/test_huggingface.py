@@ -225,7 +225,7 @@ def test_probes_that_the_trainer_could_not_read_are_refused_by_their_cause(tmp_p
 
 def test_transformers_before_5_is_refused_by_name(tmp_path, monkeypatch):
     trainer, probes, _ = classifier_trainer(tmp_path)
-    monkeypatch.setattr(huggingface.transformers, "__version__", "4.57.6")
+    monkeypatch.setattr("transformers.__version__", "4.57.6")
     with pytest.raises(lpk.LPKError, match="transformers 5.0 or later, and this is 4.57.6"):
         huggingface.track(trainer, loss_fn, probes)
 
