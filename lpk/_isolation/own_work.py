@@ -48,6 +48,10 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
+def present_autocast(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
 @contextmanager
 def own_work(device: torch.device) -> Iterator[None]:
     """The block in which lpk computes anything. Ctrl-C waits for its end, except where it is `interruptible`."""

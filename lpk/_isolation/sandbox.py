@@ -113,6 +113,9 @@ class Sandbox:
                     return self._run_on_twin(twin, work, at, training)
                 except TouchedOriginalModel:
                     self._twin = None
+                finally:
+                    if self._twin is None:
+                        twin.retire()
             with borrowed(model, largest):
                 for module in model.module.modules():
                     drop_autocast_wrapper(vars(module))

@@ -51,7 +51,8 @@ class Twin:
         self.copies: dict[int, Any] = {}
         self.originals: list[Any] = []
         self._by_copy: dict[int, Any] = {}
-        self._forwards: dict[int, Any] = {}
+        self._forwards: dict[int, Any] = {}  # by the `id` of the original
+        self._with_forward: list[nn.Module] = []
         self.functions: list[Any] = []
         modules = list(model.modules())
         for module in modules:
@@ -65,7 +66,8 @@ class Twin:
         for module in modules:  # once all that a closure may hold has been copied
             if (forward := vars(module).get(_WITHOUT_AUTOCAST, vars(module).get("forward"))) is not None:
                 rebound = self._forwards[id(forward)] = self._rebound(forward, _REBINDING_DEPTH)
-                vars(self.copies[id(module)])["forward"] = rebound
+                self._with_forward.append(own := self.copies[id(module)])
+                vars(own)["forward"] = rebound
         self.model: nn.Module = self.copies[id(model)]
 
     def _note(self, original: Any, copied: Any) -> Any:
@@ -75,6 +77,11 @@ class Twin:
 
     def original_of(self, part: Any) -> Any:
         return self._by_copy.get(id(part), part)
+
+    def retire(self) -> None:
+        """Drop each module's own `forward`. It refers back to the twin, whose weights would wait for the collector."""
+        for module in self._with_forward:
+            vars(module).pop("forward", None)
 
     def _fill(self, module: nn.Module) -> None:
         attributes = vars(self.copies[id(module)])

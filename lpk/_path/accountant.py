@@ -1,9 +1,9 @@
 """Takes step records, live or replayed, and keeps the accounts from which the Run is made."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +15,8 @@ from lpk._gradients.engine import Engine
 from lpk._interrupts import interruptible
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.values import ModelValues
-from lpk._memory import ResourceUse, format_bytes, require_memory
+from lpk._memory import ResourceUse, require_memory
+from lpk._path.given_probes import GivenProbes
 from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.ledger import Ledger
 from lpk._path.ledger.totals import Totals
@@ -27,7 +28,6 @@ from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
 from lpk._run.bound import confidence_term
 from lpk._run.run import Run
-from lpk._samples.sample_set import SampleSet
 from lpk._storage.plain import from_plain
 from lpk._torch.devices import moved
 from lpk._weights import Weights
@@ -93,32 +93,21 @@ class Accountant:
         return ModelValues(self._untracked | snapshot.weights, snapshot.buffers)
 
     def add_probes(self, data: Any, groups: Any) -> None:
-        self._given_probes = data, groups
-        needed = self._engine.sandbox.bytes_to_widen()
-        probes = self._opened(widened=0 < needed <= self._engine.budget.total)
-        if needed > self._engine.budget.total:
-            warnings.warn(
-                "The model's frozen weights are in half precision, which rounds the probes' losses. To run the probes "
-                f"on a copy in float32, pass a memory_budget of at least {needed} ({format_bytes(needed)}).",
-                stacklevel=2,
-            )
+        self._given, start = GivenProbes(self._engine, data, groups, self._ranks.size), self._values(self.snapshot)
+        probes = ProbeAccounts.opened(self._given.for_new_run(start), start, self._options, self._ranks)
         if len(set(self._ranks.gather(probes.fingerprint))) > 1:
             raise LPKError(
                 "The ranks were given different probes; give all of them the same, with no DistributedSampler."
             )
         self._change(probes=probes)
 
-    def _opened(self, widened: bool) -> ProbeAccounts:
-        """New accounts for the probes, which run on `widened` frozen weights if that is asked for and works."""
-        (data, groups), start, engine = self._given_probes, self._values(self.snapshot), self._engine
-        try:
-            own = Engine(engine.sandbox.widened(), engine.budget) if widened else engine
-            samples = SampleSet(own, data, "probes", groups, self._ranks.size, start)
-            return ProbeAccounts.opened(samples, start, self._options, self._ranks)
-        except Exception:
-            if not widened:
-                raise
-        return self._opened(widened=False)
+    def _arranged_as(self, state: dict[str, Any], probes: ProbeAccounts) -> ProbeAccounts:
+        """`probes` in the precision that the run of a `state` began in, and in its blocks if those are smaller."""
+        stops, present, start = state["probes"]["blocks"], probes.probes, self._values(self.snapshot)
+        if state["widened"] == present.engine.sandbox.widens and stops == [block.stop for block in present.blocks]:
+            return probes
+        samples = self._given.sample_set(start, state["widened"], max(b - a for a, b in pairwise([0, *stops])))
+        return ProbeAccounts.opened(samples, start, self._options, self._ranks)
 
     def reserve(self, samples: int, steps: int = 0) -> None:
         """Make space for so many samples in all and `steps` more steps, or refuse them."""
@@ -288,8 +277,7 @@ class Accountant:
 
         snapshot, totals, probes = build(state["snapshot"]), build(state["totals"], "cpu"), self._accounts.probes
         if probes is not None:
-            if state["widened"] != probes.probes.engine.sandbox.widens:  # a run keeps the precision that it began in
-                probes = self._opened(state["widened"])
+            probes = self._arranged_as(state, probes)
             probes = probes.restored(state["probes"], self._values(snapshot), self._options, build)
             probes = replace(probes, mismatched="mismatch" in totals.notes)
         origin = replace(self._accounts.origin, fingerprint=state["fingerprint"])

@@ -17,6 +17,10 @@ CAUSES = {
         "an output of the model went into the losses of several samples, so its rows have no one owner. For a "
         "contrastive loss, let loss_fn return each sample's own term; the loop can go on training the whole loss"
     ),
+    "head": (
+        "the loop computed the model's head inside its loss, as TRL does, and trained another loss than loss_fn, so "
+        "lpk could not split the head's gradient among the samples. Make loss_fn the loss that is trained"
+    ),
     "after_mean": (
         "a parameter scaled the loss after the mean over the batch, as a learned task weight does, so its gradient "
         "belongs to no sample. Apply it to each sample's loss before the mean, in the loop and in loss_fn"
@@ -56,7 +60,7 @@ ASSUMPTIONS = {
         "so the gradient norms are approximate"
     ),
     **dict.fromkeys(
-        ("gradient", "rows", "coupled", "after_mean"), "the gradient had a part that no sample accounts for"
+        ("gradient", "rows", "coupled", "after_mean", "head"), "the gradient had a part that no sample accounts for"
     ),
     "update": "the weights moved by something other than the optimizer's update",
     "stretch": "this is a stretch of a run, so its initial weights already depend on the training set",

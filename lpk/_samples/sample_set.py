@@ -45,11 +45,19 @@ class SampleSet:
     """Samples that are held and run again and again, such as probes. They are checked with the model at `at`.
 
     It has `size` rows: one for each sample, or one for each of the `groups`, standing for its mean loss. `blocks` are
-    slices of rows, and `shared` says that they are to be dealt out among `ranks`. No gradients take over `most_bytes`.
+    slices of up to `most_rows` rows, and `shared` says that they are to be dealt out among `ranks`. No gradients take
+    over `most_bytes`.
     """
 
     def __init__(
-        self, engine: Engine, data: Any, what: str, groups: Any = None, ranks: int = 1, at: ModelValues = PRESENT
+        self,
+        engine: Engine,
+        data: Any,
+        what: str,
+        groups: Any = None,
+        ranks: int = 1,
+        at: ModelValues = PRESENT,
+        most_rows: float = math.inf,
     ) -> None:
         self.engine = engine
         cutter = Cutter(engine, what, at, tries_each=True)
@@ -60,7 +68,7 @@ class SampleSet:
         count = sum(batch.size for batch in batches)
         self.shared = ranks > 1 and count >= ranks * _WORTH_SHARING
         parts = ranks if self.shared else 1
-        length = max(1, min(engine.budget.work // each, math.ceil(count / parts)))
+        length = max(1, int(min(engine.budget.work // each, math.ceil(count / parts), most_rows)))
         pieces = [piece for batch in batches for _, piece in cutter.pieces(batch, length)]
         self._arrange([replace(piece, data=map_leaves(_own_copy, piece.data)) for piece in pieces])
         self._groups: list[list[Batch]] | None = None
@@ -69,7 +77,7 @@ class SampleSet:
             self._groups = [self.take(np.flatnonzero(self._labels == label)) for label in np.unique(self._labels)]
             self.size = len(self._groups)
             each = sum(parameter.nbytes for parameter in engine.model.parameters.values())
-            length = max(1, min(engine.budget.work // 2 // each, math.ceil(self.size / parts)))
+            length = max(1, int(min(engine.budget.work // 2 // each, math.ceil(self.size / parts), most_rows)))
             self.blocks = [slice(start, min(start + length, self.size)) for start in range(0, self.size, length)]
         self.most_bytes = each * self.size
 

@@ -178,6 +178,11 @@ def step_hooks(optimizer: Optimizer) -> dict[int, Any] | None:
     return vars(optimizer).get("_optimizer_step_pre_hooks")
 
 
+def calls_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether `Optimizer.__init__` has wrapped the `step` of this class, so that it calls the hooks."""
+    return getattr(type(optimizer).step, "hooked", False)
+
+
 def move_hook(handle: RemovableHandle, last: bool) -> None:
     """Make a step hook the last or the first. torch calls them in the order of registration."""
     hooks = handle.hooks_dict_ref()

@@ -23,7 +23,8 @@ SEVERAL_OPTIMIZERS = (
 )
 NO_CALL = (
     "loss.backward() reached no layer that lpk had seen run on the batch. Name the batch before its forward pass, and "
-    "run that pass without torch.compile."
+    "run that pass without torch.compile. If the loop fuses the only trained layer with its loss, as TRL does with a "
+    "head, call model.enable_input_require_grads() first."
 )
 STEP_IN_BACKWARD = (
     "optimizer.step() was called inside loss.backward(), before the gradient is whole. Step after the backward pass."

@@ -26,7 +26,7 @@ from lpk._tracking.checks.share_norms import ShareNorms, Sketcher, scalars_of, s
 from lpk._weights import Metric, Weights
 
 # What the batches may have shown of the reason why a gradient is unattributed, surest first.
-_GRADIENT_CAUSES = ("after_mean", "coupled", "rows")
+_GRADIENT_CAUSES = ("after_mean", "coupled", "head", "rows")
 
 
 class StepBuilder:

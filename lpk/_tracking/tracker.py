@@ -44,7 +44,7 @@ from lpk._tracking.recording.recorder import Recorder
 from lpk._tracking.unwrapping import optimized_parameters, unwrap
 from lpk._tracking.waiting_files import WaitingFiles, with_waiting_steps
 
-# The disk that is left to a trainer, in copies of the weights. A checkpoint with Adam's state and lpk's has about 7.
+# The disk left to a trainer beside the model's size, in copies of the trained weights. A checkpoint has about 7.
 _SPARE_COPIES = 16
 _LARGE_STATE_BYTES = 64 * 2**20
 _LARGE_STATE = (
@@ -103,7 +103,8 @@ class Tracker:
         spill_dir: PathLike | None = None,
     ) -> None:
         options = LedgerOptions.checked(quadrature, rtol, kernel, spill_dir)
-        module, self._optimizers, self._ranks = unwrap(model, optimizer)
+        has_probes_or_will = probes is not None or record is not None
+        module, self._optimizers, self._ranks = unwrap(model, optimizer, needs_rule=has_probes_or_will)
         require_choice("record_as", record_as, ("shares", "batches"))
         if record_as == "batches" and record is None:
             raise LPKError('record_as="batches" was given without record; pass a folder to record in.')
@@ -111,7 +112,6 @@ class Tracker:
         self._model = TrackedModel.of(module, optimized_parameters(module, self._optimizers))
         options = replace(options, parts=checked_patterns(parts, self._model), tokens=bool(tokens))
         self._engine = engine = Engine(Sandbox(self._model, loss_fn), Budget.of(memory_budget))
-        has_probes_or_will = probes is not None or record is not None
         method = "+".join(type(own).__name__ for own in self._optimizers)
         if tokens:
             _require_tokens(module, has_probes_or_will)
@@ -135,7 +135,7 @@ class Tracker:
 
         with own_work(self._model.device):
             of_batches, ranks = record_as == "batches", self._ranks
-            watcher = ModelWatcher(self._model, has_probes_or_will, ranks, has_wrapper(optimizer))
+            watcher = ModelWatcher(self._model, has_probes_or_will, ranks, has_wrapper(optimizer, self._optimizers))
             origin = RunOrigin(method, weights_fingerprint(module), self._model.epsilon())
             self._accountant = accountant = Accountant(
                 engine, origin, watcher.snapshot(), options, ranks, checks_updates=reader.may_stray or of_batches
@@ -236,8 +236,9 @@ class Tracker:
             warnings.warn(_LARGE_STATE.format(format_bytes(size)), stacklevel=2)
         with own_work(self._model.device), interruptible():
             if files is not None and size > self._engine.budget.work:
-                weights = sum(parameter.nbytes for parameter in self._model.module.parameters())
-                exact, mark = False, files.write(accountant.waiting_values(), size + _SPARE_COPIES * weights, ranks)
+                spare = sum(parameter.nbytes for parameter in self._model.module.parameters())
+                spare += _SPARE_COPIES * sum(parameter.nbytes for parameter in self._model.parameters.values())
+                exact, mark = False, files.write(accountant.waiting_values(), size + spare, ranks)
             accounts = accountant.state(exact, is_completed_later=mark is not None)
             own = {"accounts": accounts, "recording": self._recording and self._recording.bookmark(), "beside": mark}
             return tracker_state.packed(self._settings, own, ranks, copies=files is None)

@@ -16,7 +16,7 @@ def refuse_sharding(name: str) -> LPKError:
     return LPKError(f"{name} splits the weights over ranks, and lpk needs them whole. Use DistributedDataParallel.")
 
 
-def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, list[Optimizer], Ranks]:
+def unwrap(model: Any, optimizer: Any, needs_rule: bool) -> tuple[nn.Module, list[Optimizer], Ranks]:
     """The model and its optimizers without their wrappers, and the ranks that train them. Refuses sharded models."""
     require_module(model)
     if sharding := sharded_by(model):
@@ -24,7 +24,7 @@ def unwrap(model: Any, optimizer: Any) -> tuple[nn.Module, list[Optimizer], Rank
     refuse_compiled(model)
     if isinstance(model, nn.DataParallel):
         raise LPKError("DataParallel runs copies of the model, which lpk cannot follow. Use DistributedDataParallel.")
-    optimizers = followed_optimizers(optimizer)
+    optimizers = followed_optimizers(optimizer, needs_rule)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return model.module, optimizers, Ranks.of(model.process_group, model)
     return model, optimizers, Ranks()

@@ -4,6 +4,7 @@ The checkpoint has the state without those steps, and for each rank a *mark* tha
 whose files are lost still resumes, as an inexact one does.
 """
 
+import shutil
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,7 @@ from lpk._tracking.faults import reason_for
 
 _KIND, _SUFFIX = "waiting", ".steps"
 _INEXACT = 'What their momentum does after a resume is booked as other["earlier_momentum"], and not to the samples.'
+_LACKING = "This checkpoint lacks the steps that wait for lpk's sweep: {} " + _INEXACT
 
 
 class WaitingFiles:
@@ -31,7 +33,8 @@ class WaitingFiles:
     """
 
     def __init__(self, folder: Path | str, parents: bool = False) -> None:
-        self._folder, self._parents, self._written = folder, parents, list[Path]()
+        self._folder, self._parents = folder, parents
+        self._written, self._kept = list[Path](), list[Path]()
 
     def _path(self, rank: int, owner: str) -> Path:
         if "://" in str(self._folder):
@@ -51,23 +54,43 @@ class WaitingFiles:
             fault = reason_for(error)
         if fault := next(filter(None, ranks.gather(fault)), None):
             self._remove(self._written)
-            warnings.warn(
-                f"This checkpoint lacks the steps that wait for lpk's sweep: {fault} {_INEXACT}", stacklevel=2
-            )
+            warnings.warn(_LACKING.format(fault), stacklevel=2)
         return None if fault else mark
 
     def read(self, mark: list[Any], rank: int) -> list[entries.Reader]:
         return entries.readers_of_all(self._path(rank, mark[0]), mark[1])
 
+    def _of_rank(self, rank: int) -> list[Path]:
+        """The rank's files, oldest first."""
+        return sorted(Path(self._folder).glob(f"{rank}-*{_SUFFIX}"), key=lambda path: path.stat().st_mtime_ns)
+
+    def take_over(self, other: "WaitingFiles", rank: int) -> None:
+        """Keep or copy a rank's files of `other`, for a state that was loaded from there and is saved as it is."""
+        try:
+            for source in other._of_rank(rank):
+                if not (path := Path(self._folder, source.name)).exists():
+                    path.parent.mkdir(parents=self._parents, exist_ok=True)
+                    self._written.append(path)
+                    shutil.copyfile(source, path)
+                self._kept.append(path)
+        except OSError as error:
+            self._remove(self._written)
+            warnings.warn(_LACKING.format(reason_for(error)), stacklevel=2)
+
     @contextmanager
-    def replacing(self, rank: int) -> Iterator[None]:
-        """A block that saves the checkpoint. Afterwards the rank's earlier files go or, if it raised, the new one."""
+    def replacing(self, rank: int, lands_later: bool = False) -> Iterator[None]:
+        """A block that saves the checkpoint. Afterwards the rank's earlier files go or, if it raised, the new one.
+
+        If the checkpoint `lands_later`, from another thread, the last of the earlier files stays until the next save.
+        """
         try:
             yield
         except BaseException:
             self._remove(self._written)
             raise
-        self._remove(set(Path(self._folder).glob(f"{rank}-*{_SUFFIX}")).difference(self._written))
+        with suppress(OSError):
+            earlier = [path for path in self._of_rank(rank) if path not in (*self._written, *self._kept)]
+            self._remove(earlier[:-1] if lands_later else earlier)
 
     def remove_all(self) -> None:
         self._remove(list(Path(self._folder).glob(f"*{_SUFFIX}")))

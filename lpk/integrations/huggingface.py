@@ -19,6 +19,7 @@ from lpk._torch.patches import replaced
 from lpk._tracking.trainer_run import TrainerRun, warn_not_saved
 from lpk._tracking.unwrapping import refuse_sharding
 from lpk._tracking.waiting_files import WaitingFiles
+from lpk.losses import causal_lm
 
 
 def _require_version_5() -> None:
@@ -60,6 +61,14 @@ def track(
         raise refuse_sharding("FSDP" if trainer.is_fsdp_enabled else "DeepSpeed")
     if trainer.args.world_size > 1 and trainer.accelerator.dispatch_batches:
         raise LPKError("With dispatch_batches, a rank cannot know its samples' ids; turn it off.")
+    joins_samples = (
+        getattr(trainer.data_collator, "padding_free", False) and trainer.args.per_device_train_batch_size > 1
+    )
+    if joins_samples and loss_fn is causal_lm:
+        raise LPKError(
+            "With padding_free, a batch's samples are joined in one row, and causal_lm gives one loss for each row. "
+            "Turn it off, use batches of 1 and accumulate them, or pass a loss_fn that gives one loss for each sample."
+        )
     return _Tracking(trainer, TrainerRun(loss_fn, probes, options, exact_checkpoints))
 
 

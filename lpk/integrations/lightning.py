@@ -49,7 +49,7 @@ def _remove_handover(handover: Path, owner: int) -> None:
 
 
 def _beside(checkpoint: Any) -> WaitingFiles:
-    return WaitingFiles(f"{checkpoint}.lpk", parents=True)
+    return WaitingFiles(f"{os.path.expanduser(checkpoint)}.lpk", parents=True)
 
 
 class _Around:
@@ -97,6 +97,7 @@ class LPKCallback(_Callback):
         self._fit = TrainerRun(loss_fn, probes, options, exact_checkpoints)
         self._state: dict[str, Any] | None = None
         self._beside_checkpoint: WaitingFiles | None = None  # while one is being saved
+        self._beside_loaded: WaitingFiles | None = None
         # Where a worker that was spawned or forked leaves the result for the process that made the callback.
         self._handover = Path(tempfile.gettempdir(), f"lpk-{uuid.uuid4().hex}.safetensors")
         self._owner, self._handed_over = os.getpid(), list[Run]()
@@ -143,13 +144,17 @@ class LPKCallback(_Callback):
 
         Only the first rank calls the `CheckpointIO`, and each rank has steps to write, so saving is heard of earlier.
         """
-        _wrap(trainer, "save_checkpoint", functools.partial(self._save_checkpoint, trainer.global_rank))
+        _wrap(trainer, "save_checkpoint", functools.partial(self._save_checkpoint, trainer))
         _wrap(trainer.strategy.checkpoint_io, "remove_checkpoint", _remove_checkpoint)
 
-    def _save_checkpoint(self, rank: int, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+    def _save_checkpoint(
+        self, trainer: Any, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
+    ) -> None:
         self._beside_checkpoint = waiting = _beside(filepath)
         try:
-            with waiting.replacing(rank):
+            with waiting.replacing(
+                trainer.global_rank, "AsyncCheckpointIO" in _class_names(trainer.strategy.checkpoint_io)
+            ):
                 save(filepath, *args, **kwargs)
         finally:
             self._beside_checkpoint = None
@@ -159,10 +164,10 @@ class LPKCallback(_Callback):
             raise LPKError("This module has no optimizer, so there are no steps for LPKCallback to follow.")
         if not isinstance(trainer.train_dataloader, DataLoader):
             raise LPKError("LPKCallback follows one training DataLoader; join several datasets with ConcatDataset.")
-        path = str(trainer.ckpt_path)  # "last.ckpt" may be a link
-        waiting = _beside(os.path.realpath(path) if os.path.islink(path) else path)
         steps, dtype = _steps_left(trainer), _TRUE_PRECISIONS.get(trainer.precision_plugin.precision)
-        self._fit.begin(trainer.strategy.model, list(trainer.optimizers), steps, self._state, waiting, dtype)
+        self._fit.begin(
+            trainer.strategy.model, list(trainer.optimizers), steps, self._state, self._beside_loaded, dtype
+        )
         self._state = None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
@@ -189,6 +194,15 @@ class LPKCallback(_Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._stop_intercepting(trainer)
         self._fit.end(completed=False)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        path = os.path.expanduser(trainer.ckpt_path)  # "last.ckpt" may be a link
+        self._beside_loaded = _beside(os.path.realpath(path) if os.path.islink(path) else path)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        """A state that was loaded and never trained on, as by a job that had finished, needs its files again."""
+        if self._state and self._beside_checkpoint is not None and self._beside_loaded is not None:
+            self._beside_checkpoint.take_over(self._beside_loaded, trainer.global_rank)
 
     def state_dict(self) -> dict[str, Any]:
         return self._state or self._fit.state(self._beside_checkpoint)

@@ -161,3 +161,33 @@ def test_saving_and_resuming_stay_within_the_budget_and_the_warning_knows_the_le
     (trainer, tracking), limit = wide_trainer(tmp_path, 31), MIB // 2 + 16 * weights
     assert peak_bytes(lambda: trainer.train(resume_from_checkpoint=True)) < limit < size
     assert tracking.result().times_seen.sum() > 100 and not tracking.result().other["earlier_momentum"].any()
+
+
+def test_a_finished_job_that_saves_again_keeps_its_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    _, Module, data, trainer = lightning_program.program(shuffle=False)
+    for loaded, saved in [
+        (None, "~/final.ckpt"),
+        ("~/final.ckpt", "~/final.ckpt"),
+        ("~/final.ckpt", "~/checkpoint-3.ckpt"),
+    ]:
+        job = trainer(lightning_program.callback(**SMALL), max_epochs=1)
+        job.fit(Module(), data, ckpt_path=loaded, weights_only=True)
+        job.save_checkpoint(saved)
+    classifier.assert_agree(lightning(tmp_path, resume=True), lightning(tmp_path / "unbroken"))
+
+
+def test_a_checkpoint_whose_successor_never_lands_keeps_its_files(tmp_path):
+    pl, Module, data, trainer = lightning_program.program(shuffle=False)
+
+    class OnlyTheFirst(pl.plugins.io.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, *args, **kwargs):
+            if checkpoint["global_step"] == 3:
+                super().save_checkpoint(checkpoint, *args, **kwargs)
+
+    saving = pl.callbacks.LambdaCallback(
+        on_train_epoch_end=lambda own, _: own.save_checkpoint(tmp_path / "checkpoint-3.ckpt")
+    )
+    plugins = [pl.plugins.io.AsyncCheckpointIO(OnlyTheFirst())]
+    trainer(lightning_program.callback(**SMALL), saving, max_epochs=2, plugins=plugins).fit(Module(), data)
+    assert not lightning(tmp_path, resume=True).other["earlier_momentum"].any()

@@ -141,3 +141,15 @@ def test_dpo_verifies_with_the_recipe_of_the_manual(lora, tmp_path):
     run = tracked(trainer, recipe["dpo_loss"], record=tmp_path / "recording", record_as="batches")
     assert run.verify().passed and run.contributions.shape == (3, SAMPLES) and not run.notes
     assert run.final_loss.mean() == pytest.approx(trainer.evaluate()["eval_loss"], abs=2e-4)
+
+
+def test_a_head_that_is_trained_alone_is_rounded_as_in_the_loop(tmp_path):
+    model = llama(initializer_range=0.7).requires_grad_(False)
+    model.lm_head.requires_grad_()
+    run = tracked(sft(model, tmp_path))
+    assert run.verify().passed and not run.notes
+
+
+def test_padding_free_batches_are_refused_for_a_loss_of_rows(tmp_path):
+    with pytest.raises(lpk.LPKError, match="With padding_free"):
+        tracked(sft(llama(), tmp_path, padding_free=True, max_length=None))

@@ -175,3 +175,25 @@ def test_weights_in_bfloat16_have_no_unexplained_gradient_from_long_sums():
 def test_an_edit_of_layer_norms_gradient_is_not_taken_for_rounding():
     run, _, _ = one_long_step(lambda model: model.norm.bias.grad.add_(0.1 * model.norm.bias.grad.flip(0)))
     assert "not the sum of the samples' shares" in run.notes[0]
+
+
+def test_shares_of_an_embedding_that_cancel_exactly_are_credited_with_no_move():
+    """They have been through a layer in bfloat16, so the sum of the shares is the gradient, and that is 0."""
+    x, y = torch.randint(300, (40, 12)), torch.randint(3, (40,))
+    model = nn.Sequential(nn.Embedding(300, 128), nn.Linear(128, 32), nn.GELU(), nn.Flatten(), nn.Linear(384, 3))
+    model[1:].requires_grad_(False)
+    batch, probes, optimizer = (x[:32], y[:32]), (x[32:], y[32:]), optim.Adam(model[0].parameters(), 1e-3)
+
+    def in_bfloat16(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return cross_entropy(model, batch) / 32
+
+    shares = reference.jacobian_in_place(model, in_bfloat16, batch).double()
+    of_probes = reference.jacobian(model, cross_entropy, probes).double()
+    with lpk.Tracker(model, optimizer, cross_entropy, probes, quadrature="left") as tracker:
+        tracker.observe(batch, range(32))
+        optimizer.zero_grad(), in_bfloat16(model, batch).sum().backward(), optimizer.step()
+    gradient = model[0].weight.grad.flatten().double()
+    assert ((gradient == 0) & shares.any(0)).any()
+    expected = -(of_probes * (gradient != 0) * 1e-3 / (gradient.abs() + 1e-8)) @ shares.T
+    assert reference.worst_entry(tracker.result().contributions, expected) < 1e-3

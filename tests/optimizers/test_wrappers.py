@@ -123,8 +123,26 @@ def test_lookahead_credits_the_inner_steps_and_names_its_own_moves(wrap):
     experiment = Wrapped(wrap, decaying)
     run, without_probes = experiment.tracked(quadrature="trapezoid"), experiment.tracked(probes=None)
     assert_entries(run, account := experiment.reference())
-    assert_entries(without_probes, account, ["self_influence"])
-    assert all("From step 3" in own.notes[0] and "Lookahead" in own.notes[0] for own in (run, without_probes))
+    assert "From step 3" in run.notes[0] and "Lookahead" in run.notes[0]
+    assert without_probes.times_seen.tolist() == [2] * 10
+    if wrap in (Lookahead, Uninitialized, WithIdleHooks):  # the others need no rule there, and are followed themselves
+        assert_entries(without_probes, account, ["self_influence"])
+        assert without_probes.notes[0] == run.notes[0]
+
+
+def test_without_probes_an_optimizer_that_switches_is_followed_itself():
+    class Switching(Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters := list(parameters), {"lr": 0.1})
+            self.turns, self.count = [adam(parameters), sgd(parameters)], 0
+
+        def step(self):
+            self.count += 1
+            self.turns[self.count > 2].step()
+
+    assert Experiment(optimizer=Switching).tracked(probes=None).times_seen.tolist() == [2] * 10
+    with pytest.raises(lpk.LPKError, match="Switching"):
+        Experiment(optimizer=Switching).tracked()
 
 
 def test_what_lookahead_adds_is_measured_and_replayed(tmp_path):

@@ -4,7 +4,9 @@ import gc
 import os
 import re
 import sys
+import types
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import lpk
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.sandbox import Sandbox
 from tests.models import cross_entropy
 from tests.training import Experiment, momentum, plain_loop, sgd
 
@@ -125,3 +129,24 @@ def test_an_audit_takes_less_memory_under_a_small_budget():
         for budget in (None, MIB)
     )
     assert grouped < whole - 0.75 * gradients_at_calls and all(run._details.audits.steps == 1 for run in runs)
+
+
+def test_a_twin_with_a_forward_of_its_own_does_not_wait_for_the_collector():
+    model, twins = nn.Linear(4, 3), []
+    model.forward = types.MethodType(
+        lambda self, x: twins.append(weakref.ref(self)) or nn.Linear.forward(self, x), model
+    )
+    gc.disable()
+    try:
+        Sandbox(TrackedModel.of(model), cross_entropy).run(lambda own: own.module(torch.ones(4)).tolist())
+        assert len(twins) == 1 and twins[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_a_state_in_smaller_blocks_resumes_under_a_larger_budget():
+    experiment = Experiment(optimizer=momentum)
+    run, loop = experiment.tracked(memory_budget=1), experiment.start()
+    with lpk.Tracker(loop.model, loop.optimizer, loop.loss_fn, experiment.probes) as tracker:
+        tracker.load_state_dict(experiment.last.tracker.state_dict())
+    torch.testing.assert_close(tracker.result().contributions, run.contributions)

@@ -17,6 +17,7 @@ from lpk._gradients.tracing.calls import LayerCall
 from lpk._gradients.tracing.interception import CallListener
 from lpk._gradients.tracing.sources import ParameterSource
 from lpk._isolation.model import TrackedModel
+from lpk._isolation.own_work import present_autocast
 from lpk._isolation.randomness import random_state
 
 _COPIES = frozenset(
@@ -120,8 +121,7 @@ class CallTracer(CallListener):
         def detach_argument(value: Any) -> Any:
             return map_tensors(detach, value) if isinstance(value, Tensor) or type(value) in (list, tuple) else value
 
-        device = self.model.device.type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        autocast = present_autocast(self.model.device)
         kwargs = {name: detach_argument(value) for name, value in kwargs.items()}
         return LayerCall(function, tuple(map(detach_argument, args)), kwargs, sources, borrowed, autocast, state)
 

@@ -97,6 +97,8 @@ class Accumulation:
             measured = weights_at_outputs(found.finder.own_loss, found.at_outputs) if found.in_head else None
             if measured is not None and measured.same_loss(found.epsilon):
                 found.add_head(torch.from_numpy(measured.signed()))
+            elif measured is not None:
+                result = result.noting("head")
             if found.lost_rows:
                 result = result.noting("coupled" if found.batch.choices.coupled else "rows")
             if found.terms:

@@ -128,6 +128,8 @@ class BatchGradients:
     def _add_shares(self, arrived: CallGradient, model: TrackedModel, skip: set[str]) -> None:
         call, place, grad, rows = arrived
         self.epsilon = max(self.epsilon, Precision.of(grad.device).rounding_in_training(grad.dtype, call.operation))
+        if call.autocast is not None:  # its gradient has been through later calls, also if it is in float32 itself
+            self.epsilon = max(self.epsilon, torch.finfo(call.autocast).eps)
         self.lost_rows |= rows.leaves_out(grad)
         rerun, owned = self.batch.choices.rerun, _copying([grad, *call.borrowed])
         shares = call.shares(place, grad, rows, model, skip, rerun)

@@ -35,7 +35,7 @@ from lpk._gradients.rows.outputs import OutputKey, TracedOutput
 from lpk._gradients.tracing.interception import Interceptor
 from lpk._gradients.tracing.tracer import CallTracer
 from lpk._interrupts import uninterrupted
-from lpk._isolation.own_work import own_work
+from lpk._isolation.own_work import own_work, present_autocast
 from lpk._isolation.randomness import random_state
 from lpk._isolation.sandbox import Sandbox
 from lpk._tracking.batches.matcher import BatchMatcher, TrainingBatch
@@ -80,6 +80,7 @@ class _Returned:
     output: Any
     random_states: tuple[list[Tensor], list[Tensor]]
     leaves: list[tuple[Tensor, OutputKey, int]]
+    autocast: torch.dtype | None
 
 
 class Capture(CallTracer):
@@ -244,7 +245,9 @@ class Capture(CallTracer):
         if leaves:  # the outermost output that the self-check knows stands for those inside it
             after = [] if ended.random_state is None else random_state(self.model.device)
             states = ended.random_state or [], after
-            self._returned[ended.first_returned :] = [_Returned(name, arguments, output, states, leaves)]
+            self._returned[ended.first_returned :] = [
+                _Returned(name, arguments, output, states, leaves, present_autocast(self.model.device))
+            ]
 
     def _tag_forward(self) -> None:
         """Tag the calls and outputs that have been collected, now that it is known whose they are."""
@@ -276,7 +279,8 @@ class Capture(CallTracer):
         result = map_tensors(lambda tensor: tensor.detach().clone(), returned.output, objects=False)
         unchanged = all(_torch.version(leaf) == version for leaf, _, version in returned.leaves)
         before, after = returned.random_states
-        return ModuleCall(returned.module, args, kwargs, result, before, after, unchanged, next(self._numbers))
+        number = next(self._numbers)
+        return ModuleCall(returned.module, args, kwargs, result, before, after, unchanged, number, returned.autocast)
 
     # The backward pass.
 

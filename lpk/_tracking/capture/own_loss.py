@@ -37,7 +37,7 @@ class OwnLoss:
     """The `losses` that `loss_fn` gives the live pass, and their `gradients` and `rows` at each of its outputs.
 
     `is_doubtful` says that `loss_fn` moves rows, and did not pass the modules what the loop did: it may have moved them
-    in another way.
+    in another way. `under_autocast` says that it ran a head under the loop's autocast.
     """
 
     losses: Tensor | None = None
@@ -45,6 +45,7 @@ class OwnLoss:
     rows: dict[TracedOutput, Rows | None] = field(default_factory=dict)
     is_doubtful: bool = False
     asked: Sequence[Asked] = ()
+    under_autocast: bool = False
 
     def had_live_inputs(self) -> bool:
         """Whether `loss_fn` passed each module that it `asked` for a result what the loop did."""
@@ -64,6 +65,11 @@ class LiveOutputs:
     def lacks_head(self) -> bool:
         """Whether `loss_fn` goes on to a module's output that the live pass did not make."""
         return self.batch.choices.final.isdisjoint(output.key for output in self.outputs)
+
+    @property
+    def autocasts_head(self) -> bool:
+        """Large logits are far apart in two precisions, so a head has to be rounded as it was in the loop."""
+        return self.autocast is not None and self.lacks_head
 
     def run(self, work: Callable[[IsolatedModel], _T]) -> _T:
         model = self.sandbox.model.module  # loss_fn may ask whether it is training
@@ -88,8 +94,7 @@ class LiveOutputs:
         set_random_state(self.batch.random_state, model.device)
         with (
             replaced_calls(model.module, [(call.module, functools.partial(answer, call)) for call in calls]),
-            # Large logits are far apart in two precisions, so a head has to be rounded as it was in the loop.
-            autocast(model.device, self.autocast) if self.autocast and self.lacks_head else nullcontext(),
+            autocast(model.device, self.autocast) if self.autocasts_head else nullcontext(),
         ):
             yield results, asked
 
@@ -115,7 +120,7 @@ def _own_loss(model: IsolatedModel, live: LiveOutputs) -> OwnLoss:
     labelled = {output: own for output, own in ownership.rows.items() if output not in ownership.proved}
     cuts = live.batch.choices.cuts
     moves_rows = bool(labelled) and cuts or not all(map(_has_one_row_each, labelled, labelled.values()))
-    found = OwnLoss(losses.detach(), gradients, rows, asked=asked)
+    found = OwnLoss(losses.detach(), gradients, rows, asked=asked, under_autocast=live.autocasts_head)
     return replace(found, is_doubtful=moves_rows and not found.had_live_inputs())
 
 

@@ -35,7 +35,8 @@ class RowFinder:
         self._sandbox, self._batch, self._size = sandbox, batch, batch.batch.size
         returned = {output: call for output, call in origins.items() if isinstance(call, ModuleCall)}
         self.module_calls = sorted(set(returned.values()), key=lambda call: call.number)
-        self.autocast = next((c.autocast for c in origins.values() if isinstance(c, LayerCall) and c.autocast), None)
+        layer_calls = [call for call in origins.values() if isinstance(call, LayerCall)]
+        self.autocast = next((call.autocast for call in layer_calls or self.module_calls if call.autocast), None)
         self.live, self.own_loss = LiveOutputs(sandbox, batch, returned, self.autocast), OwnLoss()
         self._statistics = list(with_live_statistics(graph))
         self._second_pass: SecondPass | None = None

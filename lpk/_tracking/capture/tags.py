@@ -35,6 +35,7 @@ class ModuleCall:
     random_after: list[Tensor]
     unchanged: bool
     number: int
+    autocast: torch.dtype | None
 
     def returned(self, key: OutputKey) -> Tensor:
         return dict(leaves(self.result, objects=False))[key.place]

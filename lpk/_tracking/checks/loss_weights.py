@@ -25,7 +25,8 @@ from lpk._weights import rounding_tolerance
 class LossWeights:
     """Norms of the loop's gradient and of `loss_fn`'s for each sample, and their inner product.
 
-    `at_output` says that they were taken at the model's output, and not at its parameters.
+    `at_output` says that they were taken at the model's output, and not at its parameters. `is_alike` says that both
+    gradients went through the same head under the same autocast, so that a saturated loss is rounded alike in them.
     """
 
     live: np.ndarray
@@ -33,13 +34,15 @@ class LossWeights:
     product: np.ndarray
     losses: np.ndarray
     at_output: bool
+    is_alike: bool = False
 
     @staticmethod
     def joined(batches: list["LossWeights"]) -> "LossWeights":
         if len(batches) == 1:
             return batches[0]
         live, own, product, losses = np.concatenate([[s.live, s.own, s.product, s.losses] for s in batches], 1)
-        return LossWeights(live, own, product, losses, all(batch.at_output for batch in batches))
+        at_output, is_alike = all(batch.at_output for batch in batches), all(batch.is_alike for batch in batches)
+        return LossWeights(live, own, product, losses, at_output, is_alike)
 
     def inverse(self) -> np.ndarray:
         """1 / |s_i|, or 0 for a sample that was not trained on."""
@@ -64,6 +67,7 @@ class LossWeights:
         along = self.product[trained] / self.live[trained]
         across = float((self.own[trained] ** 2 - along**2).sum())
         tolerance = max(1e-2, 4 * rounding_tolerance(epsilon))
+        epsilon = torch.finfo(torch.float32).eps if self.is_alike else epsilon
         rounding = len(trained) * (8 * epsilon) ** 2  # the gradient of a saturated loss is mostly rounding
         return across <= tolerance**2 * float(self.own @ self.own) + rounding
 
@@ -100,7 +104,7 @@ def weights_at_outputs(own_loss: OwnLoss, live_gradients: dict[TracedOutput, Ten
     live_norm, own_norm, product, losses = (
         torch.cat([figures.T, own_loss.losses[None].to(figures)]).cpu().double().numpy()
     )
-    return LossWeights(live_norm, own_norm, product, losses, at_output=True)
+    return LossWeights(live_norm, own_norm, product, losses, at_output=True, is_alike=own_loss.under_autocast)
 
 
 def _at_parameters(engine: Engine, batch: Batch, shares: Gradients) -> LossWeights:

@@ -66,9 +66,9 @@ class StepRounding:
         factors, kept = outcome.factors, Weights()
         diagonals = {name: rate for name, rate in rates.items() if isinstance(rate, Tensor) and name in factors}
         suspects = self._suspects(outcome, diagonals, sketches) if diagonals else {}
-        # The shares of a vector are rounded themselves, so they too may cancel exactly, and then show no error.
-        vectors = {name: gradient for name, gradient in suspects.items() if len(sketches[name]) == len(gradient)}
-        sizes = share_sums(self.batches.shares, vectors, self.ranks, absolute=True)
+        # Shares may be rounded themselves, as a bias's or an embedding's are. They then cancel exactly, with no error.
+        with_zeros = {name: gradient for name, gradient in suspects.items() if not gradient.all()}
+        sizes = share_sums(self.batches.shares, with_zeros, self.ranks, at_random=True)
         for name, total in share_sums(self.batches.shares, suspects, self.ranks).items():
             error = total.mul_(factors[name]).sub_(gradient := suspects[name]).abs_()
             if name in sizes:
@@ -101,7 +101,10 @@ def _may_be_rounded(rate: Tensor, gradient: Tensor, row_errors: Tensor) -> Tenso
     pieces = zip(rate.split(CACHE_ELEMENTS), gradient.split(CACHE_ELEMENTS), strict=True)
     move = torch.stack([(own_rate * own).norm() for own_rate, own in pieces]).norm()
     may_matter = (estimate > _MATTERS * move) | (len(rows) < _FEWEST_ROWS)
-    return may_matter if rows.shape[1] > 1 else may_matter | (gradient == 0).any()
+    is_zero = gradient.view(rows.shape) == 0
+    if rows.shape[1] > 1:  # a first gradient of exactly 0, in a row that has one, as that of a word that was seen
+        is_zero = (is_zero & (rows == rate.max())).any(1) & ~is_zero.all(1)
+    return may_matter | is_zero.any()
 
 
 def _rounded_coordinates(rate: Tensor, gradient: Tensor, error: Tensor) -> Tensor | None:

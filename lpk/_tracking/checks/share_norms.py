@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.products import squared_norms
-from lpk._gradients.forms.terms import dense_sum
 from lpk._isolation.model import TrackedModel
 from lpk._path.step_record import Shares
 from lpk._ranks import Ranks
@@ -79,14 +78,19 @@ class Sketcher:
         return torch.stack(rows), torch.cat(pieces)
 
 
-def share_sums(batches: Iterable[Shares], like: Weights, ranks: Ranks, absolute: bool = False) -> Weights:
-    """The sum of the shares, or of their `absolute` values, for each parameter in `like`, averaged over ranks."""
+def share_sums(batches: Iterable[Shares], like: Weights, ranks: Ranks, at_random: bool = False) -> Weights:
+    """The sum of the shares of each parameter in `like`, averaged over ranks.
+
+    With weights `at_random` nothing cancels, and the sum has about the size of the shares.
+    """
     sums = {name: torch.zeros_like(gradient) for name, gradient in like.items()}
+    generator = torch.Generator("cpu").manual_seed(ranks.rank) if at_random else None
     for shares in batches if sums else ():
+        weights = torch.randn(shares.gradients.size, generator=generator, device="cpu") if at_random else None
         for name, terms in shares.gradients.terms.items():
             if name in sums:
-                rows = dense_sum(terms).abs() if absolute else torch.stack([term.total() for term in terms])
-                sums[name] += rows.sum(0)
+                own = terms if weights is None else [term.scaled(weights) for term in terms]
+                sums[name] += torch.stack([term.total() for term in own]).sum(0)
     return {name: ranks.sum(total) / ranks.size for name, total in sums.items()}
 
 

@@ -49,7 +49,7 @@ _EDITED = (
 # By the keys of `lpk._run.notes`.
 _NOTICED = {
     "other_loss": _OTHER_LOSS,
-    **dict.fromkeys(("gradient", "rows", "coupled", "after_mean"), _OTHER_GRADIENT),
+    **dict.fromkeys(("gradient", "rows", "coupled", "after_mean", "head"), _OTHER_GRADIENT),
     "update": (
         "The weights moved by something other than the optimizer's update. Leave them to the optimizer, and keep a "
         "moving average of them outside the model."

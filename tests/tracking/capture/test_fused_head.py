@@ -57,4 +57,4 @@ def test_a_head_that_the_loop_holds_fixed_gets_no_credit():
 def test_a_kernel_with_another_loss_leaves_its_head_unattributed():
     with pytest.warns(UserWarning, match="another loss"):
         run = experiment(lambda hidden, weight, labels: FusedLoss.apply(hidden, weight, (labels + 1) % 3)).tracked()
-    assert run.unattributed.all() and not run.parts["output"].any() and not run.verify().passed
+    assert run.unattributed.all() and not run.parts["output"].any() and "head inside its loss" in run.verify().cause
