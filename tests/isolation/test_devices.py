@@ -178,7 +178,7 @@ def test_messages_under_nccl_go_through_the_models_device_and_not_the_current_on
     model, data = OnSecondGPU(), CASES["mlp"].data(4)
     with pytest.raises(InterruptedError):
         if caller == "tracker":
-            unwrap(model, sgd(model.module.parameters()))[2].gather(0)
+            unwrap(model, sgd(model.module.parameters()), False)[2].gather(0)
         elif caller == "resample":
             lpk.bounds.resample(model, lambda *_: None, data, data, sets=2, progress=False)
         else:
