@@ -116,6 +116,7 @@ def main():
         jobs = [(workload, args, is_tracked) for _ in range(args.rounds) for is_tracked in (False, True)]
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             results = pool.starmap(train, jobs, chunksize=1)
+            pool.close(), pool.join()
         print(f"{workload:<26}{'plain':>8}{'tracked':>9}")
         for key in results[0][0]:
             plain, tracked = (statistics.median(figures[key] for figures, _ in results[side::2]) for side in (0, 1))

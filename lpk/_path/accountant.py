@@ -34,6 +34,8 @@ from lpk._weights import Weights
 
 # Before a step and after it, its gradient, and its move.
 _COPIES_OF_WEIGHTS = 4
+# The weights at a point within the step, and a learning rate for each or its move by cause.
+_COPIES_FOR_PROBES = 2
 
 
 @dataclass(frozen=True)
@@ -233,7 +235,8 @@ class Accountant:
     def uses(self) -> list[ResourceUse]:
         """The memory and disk that the run will take, as the steps so far show it."""
         accounts = self._accounts
-        copies = [accounts.snapshot.weights] * _COPIES_OF_WEIGHTS + list(accounts.momenta.by_cause.values()) * 2
+        count = _COPIES_OF_WEIGHTS + _COPIES_FOR_PROBES * self.has_probes
+        copies = [accounts.snapshot.weights] * count + list(accounts.momenta.by_cause.values()) * 2
         size = sum(tensor.nbytes for weights in copies for tensor in weights.values())
         own = ResourceUse("copies of the trained weights", "train fewer of them, as with LoRA", size)
         return [own, *(accounts.probes.uses(accounts.totals.samples) if accounts.probes else [])]

@@ -119,7 +119,7 @@ class ProbeAccounts:
     def uses(self, samples: int) -> list[ResourceUse]:
         size, window, budget = self.probes.size, self.window, self.probes.engine.budget
         result = 16 * samples * size * (1 + len(self.ledger.credits.parts)) + 24 * size**2 * (self.kernel is not None)
-        gradients = budget.probes(self.probes.most_bytes) + min(budget.work, self.probes.most_bytes)  # and a pass
+        gradients = budget.probes(self.point.bytes_of_all()) + min(budget.work, self.probes.most_bytes)  # and a pass
         sandbox = self.probes.engine.sandbox
         fewer = "pass fewer probes, or group them with probe_groups"
         shorter = f"{fewer}, or use less momentum; a lower memory_budget moves them to spill_dir"

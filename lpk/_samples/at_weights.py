@@ -54,6 +54,11 @@ class GradientsAtWeights:
             self._bytes_left -= size
             self._kept[block] = evaluation
 
+    def bytes_of_all(self) -> int:
+        """The size of all samples' gradients, going by those that are kept."""
+        kept = [evaluation.gradients for evaluation in self._kept.values()]
+        return self.samples.size * sum(own.nbytes for own in kept) // max(1, sum(own.size for own in kept))
+
     def gradients(self) -> Iterator[Gradients]:
         return (self.evaluate(block).gradients for block in range(len(self.samples.blocks)))
 
