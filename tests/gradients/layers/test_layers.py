@@ -186,6 +186,8 @@ def test_a_stack_of_matrices_that_each_get_their_own_rows(product, optimizer):
 def test_the_experts_of_mixtral(implementation):
     import transformers
 
+    if implementation == "grouped_mm" and torch.__version__ < "2.9":
+        pytest.skip("transformers needs torch 2.9 for it")
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.MixtralConfig(
         vocab_size=11, num_key_value_heads=2, initializer_range=0.2, experts_implementation=implementation, **sizes
