@@ -24,6 +24,18 @@ def flat_gradients(names: Iterable[str], grads: Iterable[Tensor | None], copy: b
     }
 
 
+def add_named(sums: Weights, name: str, amount: Tensor) -> None:
+    """Add `amount` to the entry `name`, which may be new. No tensor is written to."""
+    sums[name] = sums[name] + amount if name in sums else amount
+
+
+def summed_by_name(amounts: Iterable[tuple[str, Tensor]]) -> Weights:
+    sums = Weights()
+    for name, amount in amounts:
+        add_named(sums, name, amount)
+    return sums
+
+
 def rounding_tolerance(epsilon: float) -> float:
     """Return the relative difference that rounding can put between two ways of computing one gradient."""
     return max(epsilon, min(epsilon ** (2 / 3), 1e-3))

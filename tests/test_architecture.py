@@ -11,7 +11,7 @@ TREES = {
 }
 # From the bottom up. Each may import its own layer and those before it.
 LAYERS = [
-    "_errors _interrupts _memory _progress _torch _weights",
+    "_class_names _errors _interrupts _memory _progress _torch _weights",
     "_storage _ranks",
     "_data",
     "_isolation",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lpk import _torch
+from lpk._class_names import class_names
 from lpk._data.batches import Batch, LossFn, require_losses
 from lpk._errors import LPKError, require_module
 
@@ -74,7 +75,7 @@ class IsolatedModel(TrackedModel):
 
 def sharded_by(model: nn.Module) -> str | None:
     """The name of what has split the weights of `model` over ranks, or None if they are whole."""
-    kinds = {cls.__name__ for module in model.modules() for cls in type(module).__mro__}
+    kinds = {name for module in model.modules() for name in class_names(module)}
     if found := sorted(kinds & _SHARDED.keys()):
         return _SHARDED[found[0]]
     return "DTensor" if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()) else None

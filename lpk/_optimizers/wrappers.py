@@ -6,17 +6,14 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lpk import _torch
+from lpk._class_names import class_names
 from lpk._errors import LPKError
 from lpk._optimizers.registry import parameters_of, registration_for
 
 
-def _class_names(value: Any) -> set[str]:
-    return {cls.__name__ for cls in type(value).__mro__}
-
-
 def _without_trainers_wrapper(optimizer: Any) -> Any:
     """These wrappers only pass calls on, so they move no weight."""
-    while _class_names(optimizer) & {"AcceleratedOptimizer", "LightningOptimizer"}:
+    while class_names(optimizer) & {"AcceleratedOptimizer", "LightningOptimizer"}:
         optimizer = optimizer.optimizer
     return optimizer
 
@@ -49,7 +46,7 @@ def has_wrapper(given: Any, followed: list[Optimizer]) -> bool:
 
 def _innermost(optimizer: Any, needs_rule: bool, around: tuple[int, ...]) -> list[Optimizer]:
     """The optimizers to follow for this one: itself, or those in its attributes. `around` are its wrappers' `id`s."""
-    if "ZeroRedundancyOptimizer" in _class_names(optimizer):  # its inner one has only this rank's parameters
+    if "ZeroRedundancyOptimizer" in class_names(optimizer):  # its inner one has only this rank's parameters
         return [optimizer]
     around = (*around, id(optimizer))
     attributes = getattr(optimizer, "__dict__", {}).values()

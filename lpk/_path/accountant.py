@@ -121,8 +121,7 @@ class Accountant:
 
     def expect_steps(self, steps: float) -> None:
         """Take it that the run has so many more `steps`, when its memory and disk are foretold."""
-        self._options, probes = replace(self._options, steps=steps), self._accounts.probes
-        self._change(probes=probes and replace(probes, window=replace(probes.window, steps_left=steps)))
+        self._options = replace(self._options, steps=steps)
 
     def require_room_for(self, batch: Batch) -> None:
         """Before the first step, refuse a training set of such samples if its tokens would not fit."""
@@ -169,7 +168,7 @@ class Accountant:
                 notes.append("momentum")
             if probes is not None:
                 restarted = replace(step, preconditioner=step.preconditioner.restarted(replaced))
-                probes = probes.after(restarted, delta, moves)
+                probes = probes.after(restarted, delta, moves, self._options.steps)
                 sandbox = probes.probes.engine.sandbox
                 notes += ["half_base"] * (
                     not before.totals.steps and not sandbox.widens and sandbox.bytes_to_widen() > 0

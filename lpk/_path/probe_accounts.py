@@ -81,7 +81,7 @@ class ProbeAccounts:
             "Pass fewer probes, or group them with probe_groups; or record the run and replay it for a few at a time.",
         )
 
-    def after(self, step: StepRecord, delta: Weights, moves: ByCause) -> "ProbeAccounts":
+    def after(self, step: StepRecord, delta: Weights, moves: ByCause, steps_left: float) -> "ProbeAccounts":
         """Book a step. `delta` is the move of the weights, and `moves` its parts by cause. Raises NotFinite."""
         integral = self.integrator.integrate(self.point, step.changes, delta, self.ledger, self.mismatched)
         max_elements = self.probes.engine.max_elements
@@ -96,7 +96,7 @@ class ProbeAccounts:
         waiting = WaitingStep(step.preconditioner, step.factors, len(integral.means), integral.means, step.shares)
         window, credits = self.window, ledger.credits
         if step.preconditioner.carries:
-            window = window.plus(waiting)
+            window = window.plus(waiting, steps_left)
         else:  # all that the step will ever do, it has done
             credits = credits.draft(step.summary.ids)
             sweep(lambda: [waiting], self.probes, credits)

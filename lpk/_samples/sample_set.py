@@ -22,7 +22,7 @@ from lpk._samples.cutting import Cutter, guessed
 from lpk._samples.loading import each_batch
 from lpk._storage.fingerprint import fingerprint
 from lpk._storage.plain import stored_as
-from lpk._weights import Weights, flat_gradients
+from lpk._weights import Weights, add_named, flat_gradients
 
 # With fewer samples a rank, a pass is mostly fixed overhead, which sharing it would only add to.
 _WORTH_SHARING = 32
@@ -148,7 +148,7 @@ def _mean(model: IsolatedModel, batches: Sequence[Batch]) -> tuple[float, Weight
         grads = torch.autograd.grad(losses, [*model.parameters.values()], weights, allow_unused=True)
         loss += float(losses.detach().cpu().double().sum()) / count
         for name, grad in flat_gradients(model.parameters, grads).items():
-            total[name] = total[name] + grad if name in total else grad
+            add_named(total, name, grad)
     return loss, total
 
 

@@ -21,9 +21,8 @@ from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.checks.gradient_check import GradientComparison, Reconciliation, piece_norms
 from lpk._tracking.checks.loss_weights import LossWeights
 from lpk._tracking.checks.rounding import StepRounding
-from lpk._tracking.checks.running_sums import summed_by_name
 from lpk._tracking.checks.share_norms import ShareNorms, Sketcher, scalars_of, share_sums, to_host
-from lpk._weights import Metric, Weights
+from lpk._weights import Metric, Weights, summed_by_name
 
 # What the batches may have shown of the reason why a gradient is unattributed, surest first.
 _GRADIENT_CAUSES = ("after_mean", "coupled", "head", "rows")

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from lpk._class_names import class_names
 from lpk._data.batches import LossFn
 from lpk._errors import LPKError, MissingExtra
 from lpk._run.run import Run, load
@@ -37,10 +38,6 @@ _Callback: Any = type("_Callback", _BASES, {"__module__": __name__})
 _SHARDING = {"FSDPStrategy": "FSDP", "ModelParallelStrategy": "Model parallelism", "DeepSpeedStrategy": "DeepSpeed"}
 _TRUE_PRECISIONS = {"64-true": torch.float64, "16-true": torch.float16, "bf16-true": torch.bfloat16}
 _SPAWNING = "_MultiProcessingLauncher"
-
-
-def _class_names(value: object) -> set[str]:
-    return {kind.__name__ for kind in type(value).__mro__}
 
 
 def _remove_handover(handover: Path, owner: int) -> None:
@@ -114,7 +111,7 @@ class LPKCallback(_Callback):
         if stage != "fit":
             return
         strategy = trainer.strategy
-        for kind in _class_names(strategy) & _SHARDING.keys():
+        for kind in class_names(strategy) & _SHARDING.keys():
             raise refuse_sharding(_SHARDING[kind])
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
             raise LPKError("A training_step that takes dataloader_iter hides its batches from lpk; take a batch.")
@@ -151,10 +148,9 @@ class LPKCallback(_Callback):
         self, trainer: Any, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._beside_checkpoint = waiting = _beside(filepath)
+        lands_later = "AsyncCheckpointIO" in class_names(trainer.strategy.checkpoint_io)
         try:
-            with waiting.replacing(
-                trainer.global_rank, "AsyncCheckpointIO" in _class_names(trainer.strategy.checkpoint_io)
-            ):
+            with waiting.replacing(trainer.global_rank, lands_later):
                 save(filepath, *args, **kwargs)
         finally:
             self._beside_checkpoint = None
@@ -179,7 +175,7 @@ class LPKCallback(_Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._fit.end(completed=True)
-        is_spawned = os.getpid() != self._owner and _SPAWNING in _class_names(trainer.strategy.launcher)
+        is_spawned = os.getpid() != self._owner and _SPAWNING in class_names(trainer.strategy.launcher)
         if is_spawned and trainer.is_global_zero:
             try:
                 self._fit.result().save(self._handover)

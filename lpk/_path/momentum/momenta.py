@@ -11,7 +11,7 @@ from torch import Tensor
 from lpk._errors import LPKError
 from lpk._optimizers.matrices import Sides, applied
 from lpk._path.step_record import StepRecord
-from lpk._weights import Weights, rounding_tolerance
+from lpk._weights import Weights, add_named, rounding_tolerance
 
 # The samples' momentum is kept in two parts, so that the older can be written off when the sweep lets go of it.
 SAMPLE_CAUSES = ("samples", "older_samples")
@@ -21,8 +21,7 @@ ByCause = dict[str, Weights]
 
 
 def _add(table: ByCause, cause: str, name: str, amount: Tensor) -> None:
-    own = table.setdefault(cause, {})
-    own[name] = own[name] + amount if name in own else amount
+    add_named(table.setdefault(cause, {}), name, amount)
 
 
 @dataclass(frozen=True)

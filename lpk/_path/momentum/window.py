@@ -56,30 +56,31 @@ class MomentumWindow:
     older: _Half
     newer: _Half
     decay: dict[str, float]  # what is left of each parameter's momentum over the newer half
-    steps_left: float  # of the run, when this window was opened or restored; infinite if that is not known
     expected: tuple[float, float] | None = None  # the most bytes in memory and on disk, going by the first step
 
     @staticmethod
     def empty(probes: SampleSet, options: LedgerOptions) -> "MomentumWindow":
         memory_bytes, device = probes.engine.budget.window(probes.most_bytes), probes.engine.model.device
         older, newer = (_Half(SpillList.empty(memory_bytes // 2, options.spill_dir, device)) for _ in range(2))
-        cutoff = _MOMENTUM_SHARE * options.rtol
-        return MomentumWindow(cutoff, memory_bytes, options.spill_dir, older, newer, {}, options.steps)
+        return MomentumWindow(_MOMENTUM_SHARE * options.rtol, memory_bytes, options.spill_dir, older, newer, {})
 
     @property
     def nbytes(self) -> int:
         return self.older.items.nbytes + self.newer.items.nbytes
 
-    def plus(self, step: WaitingStep) -> "MomentumWindow":
+    def plus(self, step: WaitingStep, steps_left: float) -> "MomentumWindow":
+        """The window with `step` too. At the first one, `steps_left` is how many the run has to take, or infinite."""
         carries = {name: abs(step.preconditioner.updates[name].carry) for name in step.preconditioner.carries}
-        expected = self.expected or self._checked_size(sum(map(size_of, _items(step))), max(carries.values()))
+        expected = self.expected or self._checked_size(
+            sum(map(size_of, _items(step))), max(carries.values()), steps_left
+        )
         decay = self.decay | {name: self.decay.get(name, 1.0) * carry for name, carry in carries.items()}
         return replace(self, newer=self.newer.plus(_items(step)), decay=decay, expected=expected)
 
-    def _checked_size(self, step_bytes: int, carry: float) -> tuple[float, float]:
+    def _checked_size(self, step_bytes: int, carry: float, steps_left: float) -> tuple[float, float]:
         """The most memory and disk that a window of such steps will take. Raises DiskFull if they will not fit."""
         half = math.ceil(math.log(self.cutoff) / math.log(max(carry, 1e-9))) if carry < 1 else math.inf
-        steps = min(2 * half, len(self.older) + len(self.newer) + self.steps_left)
+        steps = min(2 * half, len(self.older) + len(self.newer) + steps_left)
         halves = [steps] if steps <= half else [half, steps - half]
         memory = sum(min(count * step_bytes, self.memory_bytes // 2) for count in halves)
         what = f"Following momentum {carry:g} for {steps} steps"

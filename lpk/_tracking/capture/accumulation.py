@@ -18,9 +18,8 @@ from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.backward_pass import BackwardPass, BatchGradients
 from lpk._tracking.capture.seen_pass import seen_pass
 from lpk._tracking.checks.loss_weights import LossWeights, measure_loss_weights, weights_at_outputs
-from lpk._tracking.checks.running_sums import summed_by_name
 from lpk._tracking.faults import LOST_ROWS
-from lpk._weights import Weights, flat_gradients
+from lpk._weights import Weights, flat_gradients, summed_by_name
 
 _MOST_DISCARDED = 256
 # The output that stands in for the model, what a softmax keeps of it, and the gradient there.
@@ -94,21 +93,22 @@ class Accumulation:
         """These batches and those of `backward`, whose loss weights are measured here, and which may be audited."""
         result = self
         for found in backward.batches.values():
-            measured = weights_at_outputs(found.finder.own_loss, found.at_outputs) if found.in_head else None
-            if measured is not None and measured.same_loss(found.epsilon):
-                found.add_head(torch.from_numpy(measured.signed()))
-            elif measured is not None:
-                result = result.noting("head")
+            measured = weights_at_outputs(found.finder.own_loss, found.at_outputs)
+            if found.in_head and measured is not None:
+                if measured.same_loss(found.epsilon):
+                    found.add_head(torch.from_numpy(measured.signed()))
+                else:
+                    result = result.noting("head")
             if found.lost_rows:
                 result = result.noting("coupled" if found.batch.choices.coupled else "rows")
             if found.terms:
-                result = result._plus_batch(engine, found)
+                result = result._plus_batch(engine, found, measured)
         return replace(result, unclipped=present_gradient(engine.model, copy=True)) if keep_unclipped else result
 
-    def _plus_batch(self, engine: Engine, found: BatchGradients) -> "Accumulation":
+    def _plus_batch(self, engine: Engine, found: BatchGradients, measured: LossWeights | None) -> "Accumulation":
         batch, shares, all_weights, batches = found.batch, self.shares, self.weights, self.batches
         gradients = Gradients(batch.batch.size, {name: merge(terms) for name, terms in found.terms.items()})
-        weights = measure_loss_weights(engine, batch.batch, found.finder.own_loss, found.at_outputs, gradients)
+        weights = measure_loss_weights(engine, batch.batch, measured, gradients)
         # Pooling after augmentation leaves the same loss. So may another order of rows, if their labels agree.
         if found.finder.own_loss.is_doubtful and (batch.choices.cuts or not weights.same_loss(found.epsilon)):
             raise LPKError(LOST_ROWS)

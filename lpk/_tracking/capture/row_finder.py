@@ -38,7 +38,7 @@ class RowFinder:
         layer_calls = [call for call in origins.values() if isinstance(call, LayerCall)]
         self.autocast = next((call.autocast for call in layer_calls or self.module_calls if call.autocast), None)
         self.live, self.own_loss = LiveOutputs(sandbox, batch, returned, self.autocast), OwnLoss()
-        self._statistics = list(with_live_statistics(graph))
+        self._graph = graph
         self._second_pass: SecondPass | None = None
         try:
             self.own_loss = own_loss(self.live)
@@ -57,7 +57,7 @@ class RowFinder:
         """Repeat the live pass in a sandbox, and call `work` there with that pass."""
 
         def run(model: IsolatedModel) -> _T:
-            with replaced_calls(model.module, self._statistics):
+            with replaced_calls(model.module, with_live_statistics(self._graph)):
                 return work(SecondPass(model, self._batch, self.module_calls, self.autocast))
 
         return self._sandbox.run(run, training=self._sandbox.model.training_modules(), true_derivatives=False)

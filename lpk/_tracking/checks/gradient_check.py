@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lpk._tracking.checks.share_norms import to_host
-from lpk._weights import Weights, rounding_tolerance
+from lpk._weights import Weights, add_named, rounding_tolerance
 
 ShareFactors = dict[str, float | Tensor]
 # Shares whose sum is below this part of their size may be only rounding, if each of them is itself a long sum.
@@ -43,8 +43,7 @@ class Reconciliation:
 
     def book_as_rounding(self, name: str, amount: Tensor) -> None:
         """Take this measured `amount` of a parameter's gradient from the samples."""
-        rounding = self.gradients.setdefault("rounding", {})
-        rounding[name] = rounding[name] + amount if name in rounding else amount
+        add_named(self.gradients.setdefault("rounding", {}), name, amount)
         self.gradients["samples"][name] = self.gradients["samples"][name] - amount
 
 

@@ -73,11 +73,10 @@ class LossWeights:
 
 
 def measure_loss_weights(
-    engine: Engine, batch: Batch, own_loss: OwnLoss, live_gradients: dict[TracedOutput, Tensor], shares: Gradients
+    engine: Engine, batch: Batch, at_outputs: LossWeights | None, shares: Gradients
 ) -> LossWeights:
-    """The weights that the loop's loss gave the samples of `batch`, from its `live_gradients` or else its `shares`."""
-    measured = weights_at_outputs(own_loss, live_gradients)
-    measured = measured or _at_parameters(engine, batch.to(engine.model.device), shares)
+    """The weights that the loop's loss gave the samples of `batch`: those `at_outputs`, or else from its `shares`."""
+    measured = at_outputs or _at_parameters(engine, batch.to(engine.model.device), shares)
     # A sample with no labelled token has the mean loss 0/0, and no share: it is left out.
     absent = ~np.isfinite(measured.losses) & (measured.live == 0)
     if absent.any() and not absent.all():

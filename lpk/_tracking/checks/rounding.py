@@ -19,9 +19,8 @@ from lpk._optimizers.preconditioner import product
 from lpk._ranks import Ranks
 from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.checks.gradient_check import Reconciliation
-from lpk._tracking.checks.running_sums import summed_by_name
 from lpk._tracking.checks.share_norms import Sketcher, share_sums, to_host
-from lpk._weights import Metric, Weights
+from lpk._weights import Metric, Weights, summed_by_name
 
 # A coordinate is set aside if its error exceeds this part of its gradient, and in its move this part of a typical one.
 _MUCH = 1 / 8

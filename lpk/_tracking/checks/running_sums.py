@@ -4,7 +4,7 @@ Its CPU kernels for LayerNorm and for embeddings do so, and the error grows with
 fifth of the gradient at a thousand. The shares are summed in float32, and do not have it.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +12,6 @@ from torch import Tensor
 from lpk._gradients.rows.layouts import Blocks, Rows
 from lpk._gradients.tracing.calls import LayerCall
 from lpk._isolation.model import TrackedModel
-from lpk._weights import Weights
 
 
 def running_sum_errors(
@@ -31,10 +30,3 @@ def running_sum_errors(
     whole = call.shares(0, grad, Blocks(1), model, skip, model.parameters)
     parts = call.shares(0, grad, rows, model, skip, by_autograd)
     return [(name, term.total()) for name, term, _ in whole] + [(name, -term.total()) for name, term, _ in parts]
-
-
-def summed_by_name(amounts: Iterable[tuple[str, Tensor]]) -> Weights:
-    sums = Weights()
-    for name, amount in amounts:
-        sums[name] = sums[name] + amount if name in sums else amount
-    return sums
