@@ -71,10 +71,14 @@ def open_bytes(folder):
     return sum(path.stat().st_size for path in links)
 
 
+def quiet():
+    transformers.logging.set_verbosity_error(), transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+
+
 def train(workload, args, is_tracked):
     """One training's figures. A checkpoint is saved at the end, unless --no-checkpoint says otherwise."""
-    transformers.set_seed(0), transformers.logging.set_verbosity_error(), datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
+    transformers.set_seed(0), quiet()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         settings = {
             "output_dir": folder,

@@ -1,11 +1,13 @@
 """The exception that every refusal raises, and the argument checks that share its wording."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 
 import torch
 from torch import nn
+
+FROM_CHECKPOINTS = "To rank the training samples from checkpoints alone, use lpk.build_index."
 
 
 class LPKError(Exception):
@@ -40,6 +42,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` says that memory ran out. torch's allocator for the CPU raises a plain RuntimeError."""
     said_so = isinstance(error, RuntimeError) and any(x in str(error) for x in ("allocate memory", "out of memory"))
     return said_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def some_of(items: Sequence[object], most: int = 4) -> str:
+    """The first of the `items`, for a message: "a, b, c, d and 7 more"."""
+    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def require_module(model: object) -> None:

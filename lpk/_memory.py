@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lpk._errors import DiskFull, LPKError, require_positive
+from lpk._errors import FROM_CHECKPOINTS, DiskFull, LPKError, require_positive
 
 DEFAULT_BUDGET = 2**30
 LARGE_MEMORY, LARGE_DISK = 2**29, 2**30
@@ -107,4 +107,5 @@ def footprint_warning(uses: Sequence[ResourceUse]) -> str | None:
     named = [use for use in uses if use.memory > _WORTH_NAMING * memory or use.disk > _WORTH_NAMING * disk]
     causes = [f"{format_bytes(use.memory + use.disk)} is for {use.what}: {use.remedy}." for use in named]
     on_disk = f"{format_bytes(disk)} of disk" if disk else "no disk"
-    return " ".join([f"lpk expects to take up to {format_bytes(memory)} of memory and {on_disk}.", *causes])
+    expected = f"lpk expects to take up to {format_bytes(memory)} of memory and {on_disk}."
+    return " ".join([expected, *causes, FROM_CHECKPOINTS])

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lpk._cli import files
+from lpk._index.scores import Scores, query_of
 from lpk._run.figures import Source, details_of
 from lpk._run.run import Run
+from lpk.influence._figures import Result
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,16 @@ class Captions:
 
     @staticmethod
     def read(
-        run: Run, names: Path | None, labels: Path | None, probe_names: Path | None, probe_labels: Path | None
+        run: Result, names: Path | None, labels: Path | None, probe_names: Path | None, probe_labels: Path | None
     ) -> "Captions":
         """Read files with a line for each row or probe. Without a file, use what `lpk verify` stored in `run`."""
-        probes, samples = run.contributions.shape
-        source = details_of(run).source or Source(list(range(samples)), samples, [], None, None)
+        if isinstance(run, Scores):
+            probes, samples = len(run.values), query_of(run).samples
+        else:
+            probes, samples = (run.contributions if isinstance(run, Run) else run.if_removed).shape
+        source = (
+            isinstance(run, Run) and details_of(run).source or Source(list(range(samples)), samples, [], None, None)
+        )
         members = "training samples" if source.total == samples else f"rows of its data, of which {samples} were drawn"
 
         def of_rows(path: Path | None, stored: list[str] | None) -> list[str] | None:

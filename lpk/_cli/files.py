@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lpk._errors import LPKError
+from lpk._load import load
 from lpk._memory import format_bytes
-from lpk._run.run import Run, load
+from lpk.influence._figures import Result
 
 MOST_RUN_BYTES = 4 * 2**30
 MOST_DATA_BYTES = 2**30
@@ -26,8 +27,9 @@ def require_file(path: Path, expected: str, limit: int, remedy: str) -> None:
         raise LPKError(f"{path} takes {format_bytes(size)}, and the limit is {format_bytes(limit)}. {remedy}")
 
 
-def read_run(path: Path) -> Run:
-    require_file(path, "a file that run.save() wrote", MOST_RUN_BYTES, "Open it in Python with lpk.load.")
+def read_result(path: Path) -> Result:
+    if not path.is_dir():  # of a folder, `load` knows what it may be
+        require_file(path, "a file that run.save() wrote", MOST_RUN_BYTES, "Open it in Python with lpk.load.")
     return load(path)
 
 

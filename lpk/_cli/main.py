@@ -10,9 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from lpk._cli import arrays, checks, files, function, network, report, scores, summary, tables
+from lpk._cli import arrays, checks, files, function, network, page, report, scores, summary, tables
 from lpk._cli.captions import Captions
 from lpk._errors import LPKError, require_count, require_fraction, require_positive
+from lpk._run.run import Run
 
 PASSED, FAILED, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 0, 1, 2, 130, 141
 _DEFAULTED_FLAGS = ("ignore", "separator", "decimal", "skip_rows", "encoding", "missing")
@@ -88,9 +89,9 @@ def _parser() -> _Parser:
     add("--encoding", help="of the text (utf-8)")
     add("--missing", action="append", metavar="TEXT", help="what stands for a missing cell; it may be repeated")
 
-    about = "write one self-contained HTML page about a saved run"
+    about = "write one self-contained HTML page about a saved run, or about saved scores or effects"
     add = commands.add_parser("report", help=about, description=about, allow_abbrev=False).add_argument
-    add("run", type=Path, metavar="RUN", help="a file that run.save() wrote")
+    add("run", type=Path, metavar="RUN", help="a file that save() wrote")
     add("--out", type=Path, metavar="FILE.html", help="the page, or a folder for it; by default it goes beside RUN")
     add("--csv", type=Path, metavar="FILE.csv", help="also write each training sample's scores there")
     add("--names", type=Path, metavar="FILE", help="text with one line for each row of the data: its name")
@@ -132,7 +133,10 @@ def _checks(options: argparse.Namespace) -> tuple[str, list[checks.Check]]:
             problem = function.problem(path, name, options.samples)
             return problem.description, checks.train_and_check(problem, *training)
     _refuse_flags(options, ("samples", "steps", "lr"), "sets up training, and a saved run is not trained again")
-    run = files.read_run(Path(subject))
+    if not isinstance(run := files.read_result(Path(subject)), Run):
+        raise LPKError(
+            f"{subject} has estimates, and no ledger to check. `lpk report` shows them, with their last check."
+        )
     check = checks.Check("saved", repr(run).splitlines()[0], run, *checks.judge(run, options.rtol))
     return f"The saved run {subject}.", [check]
 
@@ -162,12 +166,12 @@ def _data(options: argparse.Namespace) -> network.Data:
 
 
 def _report(options: argparse.Namespace) -> int:
-    run, out = files.read_run(options.run), options.out or options.run.parent
+    run, out = files.read_result(options.run), options.out or options.run.parent
     lists = options.names, options.labels, options.probe_names, options.probe_labels
     captions = Captions.read(run, *lists)
     if out.is_dir() or not out.suffix:
         out = out / options.run.with_suffix(".html").name
-    files.require_replaceable(out, report.BEGINNING, "page", (options.run, *lists))
+    files.require_replaceable(out, page.BEGINNING, "page", (options.run, *lists))
     if options.csv is not None:
         if options.csv.resolve() == out.resolve():
             raise LPKError(f"--csv and --out both name {out}; give each a file of its own.")

@@ -179,23 +179,30 @@ class LoaderListener:
         except TypeError:  # a sampler without a length
             return 0
 
-    def collating(self, samples: Any, **options: Any) -> DataLoader[Any]:
-        """A loader of all `samples` in their order, which makes batches as this one does."""
-        loader = self.loader
+    @property
+    def batch_size(self) -> int:
+        """The size of the batches that `collating` makes by default."""
+        return getattr(self.loader if self._collates else self.loader.sampler, "batch_size", None) or 64
+
+    def collating(
+        self, samples: Any, ids: range | None = None, batch_size: int | None = None, **options: Any
+    ) -> DataLoader[Any]:
+        """A loader of all `samples`, or of those with these `ids`, in order. It makes batches as this one does."""
+        loader, size = self.loader, batch_size or self.batch_size
         if self._collates:
-            return DataLoader(samples, loader.batch_size or 64, collate_fn=loader.collate_fn, **options)
+            return DataLoader(samples, size, sampler=ids, collate_fn=loader.collate_fn, **options)
         if samples is not loader.dataset:
             return DataLoader(samples, 64, **options)
         cuts_batches = hasattr(loader.sampler, "batch_size")  # the dataset is indexed with lists
-        sampler = BatchSampler(range(len(samples)), loader.sampler.batch_size, False) if cuts_batches else None
+        sampler = BatchSampler(ids or range(len(samples)), size, False) if cuts_batches else ids
         return DataLoader(samples, None, sampler=sampler, collate_fn=loader.collate_fn, **options)
 
-    def in_order(self) -> DataLoader[Any]:
-        """A loader of the whole dataset in the order of its ids. A stream's ids depend on its own loader."""
+    def in_order(self, ids: range | None = None, batch_size: int | None = None) -> DataLoader[Any]:
+        """A loader of the dataset, or of these `ids`, in their order. A stream's ids depend on its own loader."""
         if self.streamed:
             return self.loader
         workers = {name: getattr(self.loader, name) for name in ("num_workers", "worker_init_fn")}
-        return self.collating(self.loader.dataset, **workers)
+        return self.collating(self.loader.dataset, ids, batch_size, **workers)
 
 
 def _unwrapped(result: Any) -> Any:

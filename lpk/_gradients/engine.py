@@ -74,17 +74,20 @@ class Engine:
     def losses(self, batch: Batch, at: ModelValues = PRESENT) -> Tensor:
         return self.sandbox.run(lambda model: _measured(model.losses(batch)), at)
 
-    def gradients(self, batch: Batch, at: ModelValues = PRESENT) -> tuple[Tensor, Gradients]:
-        """Each sample's loss and gradient, in eval mode at the values `at`."""
+    def gradients(self, batch: Batch, at: ModelValues = PRESENT, merged: bool = True) -> tuple[Tensor, Gradients]:
+        """Each sample's loss and gradient, in eval mode at the values `at`.
+
+        Unless they are `merged`, factors stay as the layers gave them, even where the gradients would be smaller.
+        """
         choices = self.rule_choices(batch, at)
-        found = self.sandbox.run(lambda model: self._gradients(model, batch, choices), at)
+        found = self.sandbox.run(lambda model: self._gradients(model, batch, choices, merged), at)
         if isinstance(found, tuple):
             return found
         self.rule_choices(batch, at, unknown=found)
-        return self.gradients(batch, at)
+        return self.gradients(batch, at, merged)
 
     def _gradients(
-        self, model: IsolatedModel, batch: Batch, choices: RuleChoices
+        self, model: IsolatedModel, batch: Batch, choices: RuleChoices, merged: bool
     ) -> tuple[Tensor, Gradients] | set[OutputKey]:
         """The losses and gradients from one traced pass, or else its outputs if the self-check has yet to see some."""
         traced = TracedPass(CallTracer(model, choices.shared), model, batch)
@@ -94,7 +97,7 @@ class Engine:
         unruled = {o.key for o, call in traced.calls.items() if not call.has_rules} & keys
         general = choices.general.union(choices.rerun, *(key.parameters for key in traced.mixed() | unruled))
         with torch.no_grad():
-            terms = choices.shares(traced.arrived(), batch.size, model, general).terms
+            terms = choices.shares(traced.arrived(), batch.size, model, general, merged).terms
         if names := [name for name in model.parameters if name in general]:
             terms |= self._general(model, batch, names, choices, losses)
         return _measured(losses), Gradients(batch.size, terms)

@@ -68,14 +68,19 @@ class RuleChoices:
         return RuleChoices(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def shares(
-        self, arrived: Iterable[CallGradient], size: int, model: TrackedModel, skip: Collection[str]
+        self,
+        arrived: Iterable[CallGradient],
+        size: int,
+        model: TrackedModel,
+        skip: Collection[str],
+        merged: bool = True,
     ) -> Gradients:
         """The gradients of `size` samples, from those that `arrived` at calls. Parameters in `skip` are left out."""
         terms: dict[str, list[Term]] = {}
         for call, place, grad, rows in arrived:
             for name, term, _ in call.shares(place, grad, rows, model, skip, self.rerun):
                 terms[name] = with_term(terms.get(name, ()), term)
-        return Gradients(size, {name: merge(found) for name, found in terms.items()})
+        return Gradients(size, {name: merge(found) for name, found in terms.items()} if merged else terms)
 
 
 class _CheckTracer(CallTracer):

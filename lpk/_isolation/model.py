@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from lpk import _torch
 from lpk._class_names import class_names
 from lpk._data.batches import Batch, LossFn, require_losses
-from lpk._errors import LPKError, require_module
+from lpk._errors import FROM_CHECKPOINTS, LPKError, require_module
 
 _SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP", "DeepSpeedEngine": "DeepSpeed"}
 _GATHER = (
     "Load them into a model that is not sharded, and pass that one. get_model_state_dict in "
-    "torch.distributed.checkpoint.state_dict gathers them, with options=StateDictOptions(full_state_dict=True)."
+    "torch.distributed.checkpoint.state_dict gathers them, with options=StateDictOptions(full_state_dict=True). "
+    "With such a model, lpk.build_index ranks the training samples from the checkpoints of a sharded run."
 )
 
 
@@ -87,7 +88,7 @@ def refuse_compiled(model: nn.Module) -> None:
         if _torch.is_compiled(module):
             raise LPKError(
                 f"{name or 'The model'} went through torch.compile, which hides the layers of a training pass from "
-                "lpk. Use the uncompiled model."
+                f"lpk. Use the uncompiled model. {FROM_CHECKPOINTS}"
             )
 
 

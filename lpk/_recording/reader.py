@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lpk._errors import LPKError
+from lpk._errors import FROM_CHECKPOINTS, LPKError
 from lpk._recording.additions import Addition
 from lpk._recording.folder import END, START, STOP, UNFINISHED, own_files, single_name, single_numbers
 from lpk._recording.step_log import StepLog
@@ -36,7 +36,9 @@ class RecordingReader:
         if not (folder / START).is_file():
             if folder.is_dir() and own_files(folder):
                 raise LPKError(f"{folder / START} is missing, and the recording cannot be read without it.")
-            raise LPKError(f"{folder} holds no recording; pass the folder that was given to Tracker as record.")
+            raise LPKError(
+                f"{folder} holds no recording; pass the folder that was given to Tracker as record. {FROM_CHECKPOINTS}"
+            )
         self.folder, self._device = folder, device
         self.start = files.read(folder / START, "recording", device)
         self._log = StepLog(folder, self.start.get("token", ""), single_steps(folder, self.start))

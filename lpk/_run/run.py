@@ -17,7 +17,7 @@ from lpk._run.verification import Verification, reason_for_verdict, verify
 from lpk._storage import files
 from lpk._storage.plain import stored_as
 
-__all__ = ["Details", "History", "Run", "load"]  # a pickled run names its parts by this module
+__all__ = ["Details", "History", "Run", "read_run"]  # a pickled run names its parts by this module
 
 
 @stored_as("Run")
@@ -97,7 +97,7 @@ class Run(Figures):
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
-def load(path: files.PathLike) -> Run:
+def read_run(path: files.PathLike) -> Run:
     """Read what `Run.save` wrote. Nothing in the file is unpickled or run."""
     run = files.read(path, "run")
     with contextlib.suppress(AttributeError, TypeError, ValueError):  # from a part of the wrong type

@@ -70,9 +70,9 @@ class SampleSet:
         parts = ranks if self.shared else 1
         length = max(1, int(min(engine.budget.work // each, math.ceil(count / parts), most_rows)))
         pieces = [piece for batch in batches for _, piece in cutter.pieces(batch, length)]
-        self._arrange([replace(piece, data=map_leaves(_own_copy, piece.data)) for piece in pieces])
+        self._arrange([replace(piece, data=map_leaves(own_copy, piece.data)) for piece in pieces])
         self._groups: list[list[Batch]] | None = None
-        self._labels = None if groups is None else _group_labels(groups, count)
+        self._labels = None if groups is None else group_labels(groups, count)
         if self._labels is not None:
             self._groups = [self.take(np.flatnonzero(self._labels == label)) for label in np.unique(self._labels)]
             self.size = len(self._groups)
@@ -105,11 +105,7 @@ class SampleSet:
 
     def fingerprint(self) -> str:
         """A digest of the samples and their groups, which is the same however they were batched."""
-        columns: dict[str, list[Any]] = {"groups": [self._labels]}
-        for batch in self.batches:
-            for path, leaf in leaves(batch.data):
-                columns.setdefault(str(path), []).extend(batch.samples_first(leaf))
-        return fingerprint(columns)
+        return fingerprint(columns_of(self.batches) | {"groups": [self._labels]})
 
     def losses(self, at: ModelValues = PRESENT) -> Tensor:
         def of(batches: list[Batch]) -> Tensor:
@@ -152,14 +148,23 @@ def _mean(model: IsolatedModel, batches: Sequence[Batch]) -> tuple[float, Weight
     return loss, total
 
 
-def _own_copy(leaf: Any) -> Any:
+def columns_of(batches: Sequence[Batch]) -> dict[str, list[Any]]:
+    """The values of each leaf of `batches`, sample after sample, for a `fingerprint`."""
+    columns: dict[str, list[Any]] = {}
+    for batch in batches:
+        for path, leaf in leaves(batch.data):
+            columns.setdefault(str(path), []).extend(batch.samples_first(leaf))
+    return columns
+
+
+def own_copy(leaf: Any) -> Any:
     """A leaf of a batch, safe from the user's later edits."""
     if isinstance(leaf, Tensor):
         return leaf.detach().clone()
     return copy.copy(leaf) if isinstance(leaf, np.ndarray | list) else leaf
 
 
-def _group_labels(groups: Any, count: int) -> np.ndarray:
+def group_labels(groups: Any, count: int) -> np.ndarray:
     labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
     if labels.shape != (count,) or labels.dtype.kind not in "iub":
         raise LPKError(

@@ -21,6 +21,8 @@ from lpk._torch.devices import moved
 PathLike = str | os.PathLike[str]
 # So much of a name goes into that of its temporary file, which must be no longer than a name can be.
 _NAME_LENGTH = 50
+# The kinds of file whose tensors are few, and so can each have a key.
+_LISTED = ("run", "scores", "effects", "shard", "inverse")
 
 
 def write_atomically(path: Path, *content: bytes | memoryview) -> None:
@@ -70,7 +72,7 @@ def write(path: PathLike, kind: str, value: Any) -> None:
 
     plain = to_plain(value, Tensor.detach)
     metadata = {"format": f"lpk {kind}", "version": str(VERSION), "checksum": checksum(plain)}
-    if kind == "run":
+    if kind in _LISTED:
         tensors, metadata["content"] = _listed(plain)
         write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
     else:
@@ -100,6 +102,18 @@ def _packed(plain: Any, metadata: dict[str, str]) -> list[bytes | memoryview]:
     tensors = {key: {"dtype": "U8", "shape": [b - a], "data_offsets": [a, b]} for key, (a, b) in spans.items()}
     header = json.dumps({"__metadata__": metadata, **tensors}).encode()
     return [len(header).to_bytes(8, "little"), header, description, *(piece.data for piece in pieces)]
+
+
+def kind_of(path: PathLike) -> str | None:
+    """The kind that `write` was given for the file at `path`; None if it is no such file."""
+    import safetensors
+
+    with suppress(safetensors.SafetensorError, OSError):
+        if Path(path).is_file():
+            with safetensors.safe_open(os.fspath(path), "pt") as file:
+                name, _, kind = (file.metadata() or {}).get("format", "").partition(" ")
+            return kind if name == "lpk" else None
+    return None
 
 
 def read(path: PathLike, kind: str, device: torch.device | str = "cpu", *, as_plain: bool = False) -> Any:

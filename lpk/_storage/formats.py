@@ -64,6 +64,18 @@ RECORDS = {
     "Table": "values",
     "TokenTable": "packed",
     "WaitingStep": "preconditioner factors blocks",
+    # An index, scores and effects.
+    "IndexDescription": (
+        "token samples shard_size batch_size width seed widened parameters checkpoints found_in digests frozen "
+        "first_digest first_losses"
+    ),
+    "Shard": "digest vectors losses norms",
+    "Inverse": "root eigenvalues damping",
+    "Query": "by top samples checkpoints final",
+    "EffectsCheck": (
+        "passed correlation correlation_interval slope slope_interval chaotic cause predicted retrained drift "
+        "subset_size"
+    ),
     # Only sent between ranks, and so free to change.
     "Evaluation": "losses gradients",
     "Integral": "mean movement nodes mismatched",

@@ -158,6 +158,11 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def inside_compiled(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped in `module`, if it is such a wrapper."""
+    return module._modules.get("_orig_mod")
+
+
 # Optimizers.
 
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__

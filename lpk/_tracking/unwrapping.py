@@ -6,14 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lpk._errors import LPKError, require_module
+from lpk._errors import FROM_CHECKPOINTS, LPKError, require_module
 from lpk._isolation.model import refuse_compiled, sharded_by
 from lpk._optimizers.wrappers import followed_optimizers
 from lpk._ranks import Ranks
 
 
 def refuse_sharding(name: str) -> LPKError:
-    return LPKError(f"{name} splits the weights over ranks, and lpk needs them whole. Use DistributedDataParallel.")
+    return LPKError(
+        f"{name} splits the weights over ranks, and lpk needs them whole. Use DistributedDataParallel. "
+        f"{FROM_CHECKPOINTS}"
+    )
 
 
 def unwrap(model: Any, optimizer: Any, needs_rule: bool) -> tuple[nn.Module, list[Optimizer], Ranks]:

@@ -22,6 +22,7 @@ from lpk._progress import progress_bar
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.cutting import BATCH_SIZE, Cutter, guessed
 from lpk._samples.loading import batch_or_loader, needs_collating
+from lpk._samples.numbering import numbered_batches
 from lpk._samples.sample_set import SampleSet
 from lpk._weights import working_dtype
 
@@ -90,20 +91,7 @@ def _norms(gradients: Gradients, engine: Engine) -> Tensor:
 
 
 def _batches(cutter: Cutter, train: Any) -> Iterator[tuple[Tensor, Batch]]:
-    if not isinstance(train, DataLoader):
-        batch = cutter.sized(train)
-        yield torch.arange(batch.size, device="cpu"), batch
-        return
-    listener = LoaderListener(LoaderListener(train).in_order())
-    with listener.listening():
-        batches = iter(listener.loader)
-    for data in batches:
-        batch = cutter.sized(data)
-        if (fetched := listener.identify(data, lambda: batch.size)) is None:  # noqa: B023  (it is called at once)
-            continue
-        if fetched.mistake is not None or len(fetched.ids) != batch.size:
-            raise LPKError(
-                "collate_fn reorders, drops or adds samples, and lpk cannot tell which is which. Pass a DataLoader "
-                "whose batches have one row for each sample, in the order given."
-            )
-        yield fetched.ids, batch
+    if isinstance(train, DataLoader):
+        return numbered_batches(cutter, LoaderListener(train).in_order())
+    batch = cutter.sized(train)
+    return iter([(torch.arange(batch.size, device="cpu"), batch)])

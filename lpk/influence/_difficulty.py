@@ -6,23 +6,31 @@ from torch import Tensor
 
 from lpk._errors import LPKError, require_fraction
 from lpk._gradients.rows.layouts import places_within
+from lpk._index.index import Index, statistics_of
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import grouped
 
 
-def label_errors(run: Run) -> Tensor:
+def label_errors(run: Run | Index) -> Tensor:
     """A score for each sample, shape (n,), that is higher if its label is more likely wrong. It needs no probes.
 
     Only the order has meaning. The score is a sample's squared gradient at the model's output, summed along the path,
     so it remembers that a label was resisted even once it has been memorized. Where that was not recorded, as in a
     flow, it is `self_influence`. Wrong labels that agree with one another are resisted less; find those with `explain`.
+    For an `Index` it is the sample's mean loss at the checkpoints, with half of the weight on the last.
     """
+    if isinstance(run, Index):
+        return statistics_of(run).difficulty.clone()
+    if not isinstance(run, Run):
+        raise LPKError(
+            f"A result of the type {type(run).__name__} has no losses of training samples; pass a Run or an Index."
+        )
     scores = details_of(run).output_influence
     return (run.self_influence if scores is None else scores).clone()
 
 
-def core_set(run: Run, fraction: float, *, labels: Any = None, skip: float = 0.0) -> Tensor:
+def core_set(run: Run | Index, fraction: float, *, labels: Any = None, skip: float = 0.0) -> Tensor:
     """The ids, in increasing order, of the `fraction` of the training samples that the model had most to learn from.
 
     Those are the highest by `label_errors`, and so are wrong labels: `skip` is the fraction of all samples to pass
@@ -34,7 +42,7 @@ def core_set(run: Run, fraction: float, *, labels: Any = None, skip: float = 0.0
     if fraction + skip > 1:
         raise LPKError(f"fraction={fraction} and skip={skip} add up to more than all samples; lower one of them.")
     scores = label_errors(run)
-    if not run.times_seen.any():
+    if isinstance(run, Run) and not run.times_seen.any():
         raise LPKError("This run has trained on no sample, so it cannot rank them. Train first.")
     order = scores.argsort(descending=True, stable=True)
     size = max(1, round(fraction * len(order)))

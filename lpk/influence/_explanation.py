@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError
+from lpk._index.scores import Scores, query_of
 from lpk._run.figures import OUTPUT, details_of
 from lpk._run.run import Run
 from lpk._run.selection import causes, listed, of_probe, probe_row, rows_drawn, shortened
-from lpk.influence._rankings import figures_for, ranked
+from lpk.influence._figures import ProbeFigures, Result, figures_for
+from lpk.influence._rankings import ranked
 from lpk.influence._table import Table, row_column
+from lpk.removal._check import EffectsCheck
 from lpk.removal._effects import UNVERIFIED, Effects
 
 _SHOWN = 10
@@ -32,6 +35,20 @@ _SCORES = {
     _BY_OUTPUT: "what a sample did to the loss through the output layer. Negative lowered it",
     _BY_NORMALIZED: "a sample's contribution over the root of its self-influence. Negative lowered the loss",
 }
+# For each `by` of an index's query: the ranking's name, its score, and the step that leads to the other.
+_ESTIMATES = {
+    "alignment": (
+        _BY_ALIGNMENT,
+        "the cosine of a sample's gradients with the probe's, over the checkpoints. Positive is towards its label",
+        'To rank what dropping each sample would do, query with by="removal".',
+    ),
+    "removal": (
+        _BY_REMOVAL,
+        "proportional to the predicted change of the measure without the sample. Negative means that it would be lower",
+        'To find samples that share a feature with the probe, such as a planted trigger, query with by="alignment".',
+    ),
+}
+_WHAT_TAUGHT = "To learn what taught a wrong answer, give the probe that answer as its label, and look towards it."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,6 +66,7 @@ class Explanation:
     warnings: list[str]
     next_steps: list[str]
     _heading: str
+    _score: str
     _words: dict[str, list[Any]]
 
     def _tables(self) -> dict[str, Table]:
@@ -74,7 +92,7 @@ class Explanation:
         lines = [self._heading, *(f"  {amount:+11.4g}  {cause}" for cause, amount in self.causes.items())]
         if self.warnings:
             lines += ["Take care", *paragraphs(self.warnings)]
-        lines += [f"Ranked by {self.ranked_by}", *paragraphs([f"The score is {_SCORES[self.ranked_by]}."])]
+        lines += [f"Ranked by {self.ranked_by}", *paragraphs([f"The score is {self._score}."])]
         for direction, table in self._tables().items():
             lines.append(f"{direction.capitalize()} its label: {len(table)} samples")
             lines += _aligned_lines(self._columns(table, _SHOWN)) if len(table) else []
@@ -85,21 +103,25 @@ class Explanation:
 
 
 def explain(
-    run: Run | Effects, probe: int | None, *, alignment: Any = None, labels: Any = None, names: Any = None
+    run: Result, probe: int | None, *, alignment: Any = None, labels: Any = None, names: Any = None
 ) -> Explanation:
     """Explain a probe's loss by the samples that moved it. None means the probes' mean loss. Print the result.
 
     Samples are ranked by `alignment`, the result of the function of that name, where it is given. Otherwise they are
     ranked by the output part or, if the run has none, by normalized contributions. `labels` and `names` have an entry
-    for each training sample. Given the result of `removal.effects`, it ranks by those.
+    for each training sample. Given the result of `removal.effects` or of `index.query`, it ranks by that.
     """
-    contributions, subject, _, _ = figures_for(run, probe, None)
+    figures = figures_for(run, probe)
+    contributions, subject = figures.values, figures.subject
     given = {"label": labels, "name": names}
     words = {key: listed(values, len(contributions), f"{key}s") for key, values in given.items() if values is not None}
-    if isinstance(run, Effects):
+    if not isinstance(run, Run):
         if alignment is not None:
-            raise LPKError("The effects of removals are a ranking of their own; pass alignment with a Run.")
-        return _explain_removals(run, probe, words)
+            what = "The effects of removals" if isinstance(run, Effects) else "An index's scores"
+            raise LPKError(f"{what} are a ranking of their own; pass alignment with a Run.")
+        if isinstance(run, Effects):
+            return _explain_removals(run, probe, figures, words)
+        return _explain_scores(run, probe, figures, words)
     ranked_by, scores = _ranking_scores(run, probe, alignment, contributions)
     harm = -scores if ranked_by == _BY_ALIGNMENT else scores
     trained_on = (run.times_seen > 0) | (contributions != 0)
@@ -115,23 +137,45 @@ def explain(
     heading = f"The loss of {subject} went from {initial:.4g} to {final:.4g}"
     by_cause = causes(run, probe)
     warnings, next_steps = _warnings(run, contributions, by_cause), _next_steps(run, against, ranked_by, words)
-    return Explanation(against, towards, ranked_by, by_cause, warnings, next_steps, heading, words)
+    return Explanation(against, towards, ranked_by, by_cause, warnings, next_steps, heading, _SCORES[ranked_by], words)
 
 
-def _explain_removals(effects: Effects, probe: int | None, words: dict[str, list[Any]]) -> Explanation:
-    row, subject, _, wording = figures_for(effects, probe, None)
+def _both_sides(figures: ProbeFigures) -> list[Table]:
+    """The samples against the probe's label and those towards it, ranked by the figures as they are."""
+    row, subject, harm, wording = figures
+    sides = {"against": ranked(harm * row, row != 0), "towards": ranked(-harm * row, row != 0)}
+    return [
+        Table(ids.numpy(), row[ids], f"Samples {direction} the label of {subject}", "sample", **wording)
+        for direction, ids in sides.items()
+    ]
 
-    def table(direction: str, sign: int) -> Table:
-        ids, title = ranked(sign * row, row != 0), f"Samples {direction} the label of {subject}"
-        return Table(ids.numpy(), row[ids], title, "sample", **wording)
 
-    against, check = table("against", -1), effects.check
-    warnings = [UNVERIFIED] if check is None else [] if check else [f"The prediction does not verify: {check.cause}"]
+def _doubts(check: EffectsCheck | None) -> list[str]:
+    return [UNVERIFIED] if check is None else [] if check else [f"The prediction does not verify: {check.cause}"]
+
+
+def _explain_removals(
+    effects: Effects, probe: int | None, figures: ProbeFigures, words: dict[str, list[Any]]
+) -> Explanation:
+    against, towards = _both_sides(figures)
     first = against.keys[:_SHOWN].tolist()
-    change = f"Without the first {len(first)} against the label, it should change by {row[first].sum():+.4g}"
+    change = f"Without the first {len(first)} against the label, it should change by {figures.values[first].sum():+.4g}"
     steps = [f"{change}. Check that with lpk.removal.retrain(..., without={first})."] if first else [_NONE_AGAINST]
-    heading = f"The measure of {subject} ended at {float(of_probe(effects.final, probe)):.4g}"
-    return Explanation(against, table("towards", 1), _BY_REMOVAL, {}, warnings, steps, heading, words)
+    heading = f"The measure of {figures.subject} ended at {float(of_probe(effects.final, probe)):.4g}"
+    warnings = _doubts(effects.check)
+    return Explanation(against, towards, _BY_REMOVAL, {}, warnings, steps, heading, _SCORES[_BY_REMOVAL], words)
+
+
+def _explain_scores(
+    scores: Scores, probe: int | None, figures: ProbeFigures, words: dict[str, list[Any]]
+) -> Explanation:
+    (against, towards), query = _both_sides(figures), query_of(scores)
+    ranked_by, score, other_view = _ESTIMATES[query.by]
+    warnings = [query.caveat, *(_doubts(scores.check) if query.by == "removal" else [])]
+    warnings += [] if query.top is None else [f"Only the {query.top} highest and lowest scores were kept."]
+    steps = [_where_to_look(against, words), _WHAT_TAUGHT, other_view]
+    heading = f"At the last checkpoint, the measure of {figures.subject} is {float(of_probe(query.final, probe)):.4g}"
+    return Explanation(against, towards, ranked_by, {}, warnings, steps, heading, score, words)
 
 
 def _ranking_scores(run: Run, probe: int | None, alignment: Any, contributions: Tensor) -> tuple[str, Tensor]:
@@ -175,16 +219,20 @@ def _warnings(run: Run, contributions: Tensor, by_cause: dict[str, float]) -> li
     return found
 
 
+def _where_to_look(against: Table, words: dict[str, list[Any]]) -> str:
+    if not (first := against.keys[:_SHOWN].tolist()):
+        return _NONE_AGAINST
+    look = "Look at the first samples against the label. If they resemble the probe, check their labels."
+    if "label" in words:
+        [(label, count)] = Counter(shortened(words["label"][sample], 40) for sample in first).most_common(1)
+        look += f" {count} of the first {len(first)} have the label {label}." if count > 1 else ""
+    return look
+
+
 def _next_steps(run: Run, against: Table, ranked_by: str, words: dict[str, list[Any]]) -> list[str]:
-    first, steps = against.keys[:_SHOWN].tolist(), []
-    if first:
-        look = "Look at the first samples against the label. If they resemble the probe, check their labels."
-        if "label" in words:
-            [(label, count)] = Counter(shortened(words["label"][sample], 40) for sample in first).most_common(1)
-            look += f" {count} of the first {len(first)} have the label {label}." if count > 1 else ""
-        steps += [look, "Correct or drop those that are wrong, and train again: lpk.removal predicts the effect."]
-    else:
-        steps.append(_NONE_AGAINST)
+    steps = [_where_to_look(against, words)]
+    if len(against):
+        steps.append("Correct or drop those that are wrong, and train again: lpk.removal predicts the effect.")
     if ranked_by == _BY_NORMALIZED:
         steps.append("Without an output part, wrong labels can be missed. Check lpk.influence.label_errors as well.")
     if ranked_by != _BY_ALIGNMENT:

@@ -1,43 +1,46 @@
-"""Sorting and summing a probe's contributions, or the effects of removing its samples."""
+"""Sorting and summing a probe's contributions, its scores, or the effects of removing its samples."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lpk._errors import LPKError, require_count
-from lpk._run.run import Run
-from lpk._run.selection import chosen, grouped, of_probe, probe_row, rows_drawn, subject_of
+from lpk._errors import require_count
+from lpk._index.scores import Scores, require_all_samples
+from lpk._run.selection import chosen, grouped
+from lpk.influence._figures import Result, figures_for
 from lpk.influence._table import Table
 from lpk.removal._effects import SIGN, Effects
 
 
 def helpful(
-    run: Run | Effects, probe: int | None = None, *, count: int = 10, part: str | None = None, among: Any = None
+    run: Result, probe: int | None = None, *, count: int = 10, part: str | None = None, among: Any = None
 ) -> Table:
     """Up to `count` samples that lowered a probe's loss, the strongest first. None means the probes' mean loss.
 
     `part` names one of `run.parts` to rank by. `among` limits the samples to some ids, or to a mask of booleans.
-    For the result of `removal.effects`, these are the samples without which the measure would be highest.
+    For the result of `removal.effects`, these are the samples without which the measure would be highest. For
+    an index's `Scores`, they are those that score highest.
     """
     return _strongest(run, probe, count, part, among, -1)
 
 
 def harmful(
-    run: Run | Effects, probe: int | None = None, *, count: int = 10, part: str | None = None, among: Any = None
+    run: Result, probe: int | None = None, *, count: int = 10, part: str | None = None, among: Any = None
 ) -> Table:
     """Like `helpful`, but the samples that raised the loss. To find what caused a mistake, use `explain`."""
     return _strongest(run, probe, count, part, among, 1)
 
 
-def totals(
-    run: Run | Effects, groups: Any, probe: int | None = None, *, part: str | None = None, among: Any = None
-) -> Table:
+def totals(run: Result, groups: Any, probe: int | None = None, *, part: str | None = None, among: Any = None) -> Table:
     """Contributions summed by group, in the groups' sorted order. `groups` has a class or a name for each sample.
 
     `part` and `among` are as in `helpful`. A group with no sample `among` those chosen is left out.
     """
+    if isinstance(run, Scores):
+        require_all_samples(run, "totals")
     row, subject, _, wording = figures_for(run, probe, part)
+    wording["_rows"] = None  # the keys are groups
     (keys, members), mask = grouped(groups, len(row), "groups", "training samples"), chosen(among, len(row))
     present, sums = members[mask].unique(), row.new_zeros(len(keys)).index_add(0, members[mask], row[mask])
     largest = int(members[mask].bincount(minlength=1).max())
@@ -55,21 +58,9 @@ def ranked(strengths: Tensor, mask: Tensor) -> Tensor:
     return ids[(mask & (strengths > 0))[ids]]
 
 
-def figures_for(run: Run | Effects, probe: int | None, part: str | None) -> tuple[Tensor, str, int, dict[str, Any]]:
-    """Each sample's effect on a probe, shape (n,), the probe's name, the sign of harm, and keywords for `Table`."""
-    if not isinstance(run, Effects):
-        return *probe_row(run, probe, part), 1, {}
-    if part is not None:
-        raise LPKError("The effects of removals have no parts; leave part= out.")
-    status = "unverified" if run.check is None else "verified" if run.check else "FAILED its verification"
-    wording = {"_column": "if_removed", "_unit": f"{SIGN}; {status}"}
-    return of_probe(run.if_removed, probe), subject_of(run.if_removed, probe), -1, wording
-
-
-def _strongest(run: Run | Effects, probe: int | None, count: int, part: str | None, among: Any, sign: int) -> Table:
+def _strongest(run: Result, probe: int | None, count: int, part: str | None, among: Any, sign: int) -> Table:
     require_count("count", count)
     row, subject, harm, wording = figures_for(run, probe, part)
     ids = ranked(sign * harm * row, chosen(among, len(row)))[:count]
     title = f"Most {'harmful' if sign > 0 else 'helpful'} samples for {subject}"
-    rows = None if isinstance(run, Effects) else rows_drawn(run)
-    return Table(ids.numpy(), row[ids], title, "sample", _rows=rows, **wording)
+    return Table(ids.numpy(), row[ids], title, "sample", **wording)

@@ -15,8 +15,8 @@ _PRINTED_ROWS = 30
 class Table:
     """Sample ids or groups (`keys`) with what each did to the loss (`contributions`), both of shape (rows,).
 
-    In a table of removal effects the number is what removing each would do, so its sign means the opposite. If
-    `lpk verify` drew the samples from a larger set, each one's row there is shown too.
+    In a table of removal effects the number is what removing each would do, so its sign means the opposite, as does
+    that of an index's score. If `lpk verify` drew the samples from a larger set, each one's row there is shown too.
     """
 
     keys: np.ndarray
@@ -40,7 +40,7 @@ class Table:
         return {self._column: self.contributions} | ({} if self._scores is None else {"score": self._scores})
 
     def to_numpy(self) -> np.ndarray:
-        """A structured array of "sample" (or "group"), "contribution" (or "if_removed"), and any "score" or "row"."""
+        """A structured array of "sample" (or "group"), and any of "contribution", "if_removed", "score" and "row"."""
         columns = {self._key_name: self.keys} | {name: column.numpy() for name, column in self._numbers().items()}
         columns |= row_column(self)
         array = np.empty(len(self), [(name, column.dtype) for name, column in columns.items()])

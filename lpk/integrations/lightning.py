@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from lpk._class_names import class_names
 from lpk._data.batches import LossFn
 from lpk._errors import LPKError, MissingExtra
-from lpk._run.run import Run, load
+from lpk._run.run import Run, read_run
 from lpk._tracking.trainer_run import TrainerRun
 from lpk._tracking.unwrapping import refuse_sharding
 from lpk._tracking.waiting_files import WaitingFiles
@@ -103,7 +103,7 @@ class LPKCallback(_Callback):
     def result(self) -> Run:
         """The latest `fit` as a Run. While that is running on several ranks, all of them must call this."""
         if os.getpid() == self._owner and self._handover.exists():
-            self._handed_over = [load(self._handover)]
+            self._handed_over = [read_run(self._handover)]
             self._handover.unlink()
         return self._handed_over[0] if self._handed_over else self._fit.result()
 

@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lpk._errors import LPKError, require_count
+from lpk._index.scores import Scores, query_of
 from lpk._run.figures import details_of
 from lpk._run.run import Run
 from lpk._run.selection import UNIT, listed, of_probe, rows_drawn, shortened, subject_of
 from lpk.influence import explain
+from lpk.influence._figures import Result, figures_for
 from lpk.plot._canvas import LOWERED, RAISED, axes_or_new, with_fonts
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ _PADDING = "<padding>"
 
 
 def samples(
-    run: Run,
+    run: Result,
     probe: int,
     probe_image: Any,
     images: Any,
@@ -40,13 +42,13 @@ def samples(
     (height, width), with or without 1 or 3 channels first or last. `labels`, one for each sample, go in the captions.
     """
     require_count("count", count)
-    explanation, n = explain(run, probe, alignment=alignment), len(run.times_seen)
+    explanation, figures = explain(run, probe, alignment=alignment), figures_for(run, probe)
     tables = {"towards its label": (explanation.towards, LOWERED), "against its label": (explanation.against, RAISED)}
-    if len(images) != n:
+    if len(images) != (n := len(figures.values)):
         raise LPKError(f"images has {len(images)} entries; pass one for each of the {n} training samples.")
     labels = None if labels is None else listed(labels, n, "labels")
-    rows = rows_drawn(run)
-    cells = [(0.0, 0.8, _picture(probe_image), subject_of(run.contributions, probe), "black")]
+    rows = rows_drawn(run) if isinstance(run, Run) else None
+    cells = [(0.0, 0.8, _picture(probe_image), figures.subject, "black")]
     for row, (table, color) in enumerate(tables.values()):
         for column, (sample, score) in enumerate(zip(table.keys[:count].tolist(), table.scores, strict=False)):
             label = "" if labels is None else f": {shortened(labels[sample], 9)}"
@@ -63,7 +65,8 @@ def samples(
     for row, (name, (_, color)) in enumerate(tables.items()):
         ax.text(1.52, 1.6 * row + 0.5, name, color=color, rotation=90, ha="center", va="center", size="small")
     ax.set(xlim=(-0.1, 1.65 + 1.15 * count), ylim=(3.1, -0.1))
-    ax.set_title(f"Ranked by {explanation.ranked_by}", size="medium")
+    basis = f": estimates {query_of(run).basis}" if isinstance(run, Scores) else ""
+    ax.set_title(f"Ranked by {explanation.ranked_by}{basis}", size="medium")
     ax.set_axis_off()
     return ax
 

@@ -5,13 +5,16 @@ import textwrap
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lpk._errors import LPKError, require_count, require_fraction
 from lpk._progress import progress_bar
 from lpk._recording.rerunning.baseline import DRIFT_CAUSE, DROWNS
+from lpk._storage.plain import stored_as
 
 _RESAMPLES, _LEAST_CORRELATION = 1000, 0.5
 # Training is chaotic if so small a change of a subset's weights has this share of the effect of removing it.
@@ -19,6 +22,7 @@ _NUDGE, _CHAOTIC = 1e-3, 0.25
 _NOTICEABLE_DRIFT = 0.01
 
 
+@stored_as("EffectsCheck")
 @dataclass(frozen=True, repr=False, eq=False)
 class EffectsCheck:
     """`predicted` and `retrained`, shape (subsets, probes), are changes of the measure without each subset.
@@ -40,6 +44,10 @@ class EffectsCheck:
     retrained: Tensor
     drift: float = 0.0
     subset_size: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("correlation_interval", "slope_interval"):  # a file gives lists
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
     def __bool__(self) -> bool:
         return self.passed
@@ -75,6 +83,36 @@ def _figures(predicted: np.ndarray, retrained: np.ndarray) -> np.ndarray:
     return torch.stack(figures, -1).nan_to_num().numpy()
 
 
+class Agreement(NamedTuple):
+    """The figures of an `EffectsCheck`, in its order."""
+
+    correlation: float
+    correlation_interval: tuple[float, float]
+    slope: float
+    slope_interval: tuple[float, float]
+
+
+def agreement(predicted: Tensor, retrained: Tensor) -> Agreement:
+    """How well two tables of shape (subsets, probes) agree, with intervals from resampling the subsets."""
+    x, y = predicted.numpy(), retrained.nan_to_num(0.0, 0.0, 0.0).numpy()
+    draws = np.random.default_rng(0).integers(len(x), size=(_RESAMPLES, len(x)))
+    chunks = np.array_split(draws, min(_RESAMPLES, 1 + x.size // 500))
+    resampled = np.concatenate([_figures(x[rows], y[rows]) for rows in chunks])
+    (correlation, slope), intervals = _figures(x, y).tolist(), np.quantile(resampled, [0.025, 0.975], axis=0).T.tolist()
+    return Agreement(correlation, tuple(intervals[0]), slope, tuple(intervals[1]))
+
+
+def random_subsets(ids: Tensor, subsets: int, fraction: float) -> list[Tensor]:
+    """So many `subsets`, each a `fraction` of the `ids`, and the same in every call."""
+    require_count("subsets", subsets)
+    require_fraction("fraction", fraction)
+    if subsets < 4:
+        raise LPKError(f"subsets={subsets} is too few for a rank correlation; pass at least 4.")
+    generator = torch.Generator("cpu").manual_seed(0)
+    orders = (torch.randperm(len(ids), generator=generator, device="cpu") for _ in range(subsets))
+    return [ids[order[: max(1, round(fraction * len(ids)))]] for order in orders]
+
+
 def checked(
     if_removed: Tensor,
     subsets: list[Tensor],
@@ -89,12 +127,9 @@ def checked(
     """
     predicted = torch.stack([if_removed[:, ids].sum(1) for ids in subsets])
     retrained = torch.stack([without(ids) for ids in progress_bar(progress, "retraining", subsets, unit="subset")])
-    x, y = predicted.numpy(), retrained.nan_to_num(0.0, 0.0, 0.0).numpy()
-    draws = np.random.default_rng(0).integers(len(x), size=(_RESAMPLES, len(x)))
-    resampled = np.concatenate([_figures(x[rows], y[rows]) for rows in np.array_split(draws, 1 + x.size // 500)])
-    (correlation, slope), intervals = _figures(x, y).tolist(), np.quantile(resampled, [0.025, 0.975], axis=0).T.tolist()
-    diverged = not retrained.isfinite().all()
-    passed, chaotic, cause = correlation >= _LEAST_CORRELATION and intervals[0][0] > 0 and not diverged, False, None
+    found, diverged = agreement(predicted, retrained), not retrained.isfinite().all()
+    passed = found.correlation >= _LEAST_CORRELATION and found.correlation_interval[0] > 0 and not diverged
+    chaotic, cause = False, None
     later = f" Predict for the last steps alone, with a later start such as {later_start}." if later_start else ""
 
     def share_of_effect(changes: Tensor) -> float:
@@ -119,9 +154,8 @@ def checked(
                 f"Training is too chaotic for any prediction: lowering a subset's weight by {_NUDGE:.1%} already moves "
                 f"the measure by {noise:.0%} of what removing it does.{later}"
             )
-        elif correlation >= _LEAST_CORRELATION:
+        elif found.correlation >= _LEAST_CORRELATION:
             cause = "The subsets are too few to tell the correlation from chance; verify with more."
         else:
             cause = f"The effects of single samples do not add up to that of a subset. Try a smaller fraction.{later}"
-    figures = correlation, tuple(intervals[0]), slope, tuple(intervals[1])
-    return EffectsCheck(passed, *figures, chaotic, cause, predicted, retrained, drift, len(subsets[0]))
+    return EffectsCheck(passed, *found, chaotic, cause, predicted, retrained, drift, len(subsets[0]))

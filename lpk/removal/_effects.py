@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lpk._data.batches import LossFn
-from lpk._errors import LPKError, require_count, require_fraction
+from lpk._errors import LPKError
 from lpk._gradients.engine import Engine
 from lpk._gradients.forms.terms import spans
 from lpk._interrupts import interruptible
@@ -19,9 +19,10 @@ from lpk._progress import progress_bar
 from lpk._recording.rerunning.baseline import Baseline
 from lpk._recording.rerunning.batch_recording import BatchRecording
 from lpk._samples.sample_set import SampleSet
+from lpk._storage import files
 from lpk._storage.files import PathLike
 from lpk._weights import Weights
-from lpk.removal._check import EffectsCheck, checked
+from lpk.removal._check import EffectsCheck, checked, random_subsets
 from lpk.removal._statistics import normalized_by, running_statistics
 from lpk.removal._sweep import PROBE_COPIES, Sweep
 from lpk.removal._update_adjoint import require_differentiable
@@ -40,8 +41,8 @@ class Effects:
     if_removed: Tensor
     final: Tensor
     start: int
-    _baseline: Baseline
-    _probes: SampleSet
+    _steps: int
+    _rerunning: tuple[Baseline, SampleSet] | None  # what `verify` needs; a file does not keep it
     _checks: list[EffectsCheck] = field(default_factory=list)
 
     @property
@@ -55,33 +56,40 @@ class Effects:
 
         It passes if the rank correlation is at least 0.5, and its interval is above 0.
         """
-        require_count("subsets", subsets)
-        require_fraction("fraction", fraction)
-        if subsets < 4:
-            raise LPKError(f"subsets={subsets} is too few for a rank correlation; pass at least 4.")
-        recording, generator = self._baseline.recording, torch.Generator("cpu").manual_seed(0)
+        if self._rerunning is None:
+            raise LPKError("Effects from a file cannot be verified again, since it has no probes. Call effects again.")
+        (baseline, probes), recording = self._rerunning, self._rerunning[0].recording
         steps = recording.steps(self.start, len(recording))
         seen = {sample for _, step in steps for one in step.trained_passes for sample in one.ids.tolist()}
-        ids = torch.tensor(sorted(seen), device="cpu")
-        orders = (torch.randperm(len(ids), generator=generator, device="cpu") for _ in range(subsets))
-        drawn = [ids[order[: max(1, round(fraction * len(ids)))]] for order in orders]
-        recording.load_final(self._baseline.end)
-        unchanged = self._probes.losses()
+        drawn = random_subsets(torch.tensor(sorted(seen), device="cpu"), subsets, fraction)
+        recording.load_final(baseline.end)
+        unchanged = probes.losses()
 
         def without(ids: Tensor, share: float = 1.0) -> Tensor:
-            self._baseline.retrain(self.if_removed.new_ones(recording.samples).index_fill_(0, ids, 1 - share))
-            return self._probes.losses() - unchanged
+            baseline.retrain(self.if_removed.new_ones(recording.samples).index_fill_(0, ids, 1 - share))
+            return probes.losses() - unchanged
 
         later = self.start + 2 * (len(recording) - self.start) // 3
         drift, advised = unchanged - self.final, later if later > self.start else None
         self._checks.append(checked(self.if_removed, drawn, without, drift, advised, progress))
         return self._checks[-1]
 
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, atomically, for `lpk.load` and `lpk report`. It keeps the last check."""
+        stored = {"if_removed": self.if_removed, "final": self.final, "start": self.start, "steps": self._steps}
+        files.write(path, "effects", stored | {"check": self.check})
+
     def __repr__(self) -> str:
         probes, samples = self.if_removed.shape
-        steps = f"steps {self.start + 1} to {len(self._baseline.recording)}"
+        steps = f"steps {self.start + 1} to {self._steps}"
         heading = f"Effects of removing each of {samples} samples from {steps}, on {probes} probes"
         return f"{heading}\n  if_removed: {SIGN}\n{UNVERIFIED if self.check is None else self.check}"
+
+
+def read_effects(path: PathLike) -> Effects:
+    stored = files.read(path, "effects")
+    checks = [] if stored["check"] is None else [stored["check"]]
+    return Effects(stored["if_removed"], stored["final"], stored["start"], stored["steps"], None, checks)
 
 
 @torch.inference_mode(False)
@@ -139,7 +147,7 @@ def effects(
             "Training is too chaotic for any prediction: the derivatives overflow on their way back through it. "
             f"Predict for the last steps alone, with a later start such as {start + 2 * (len(recording) - start) // 3}."
         )
-    return Effects(if_removed, measured, start, baseline, samples)
+    return Effects(if_removed, measured, start, len(recording), (baseline, samples))
 
 
 def _gradients(model: IsolatedModel, probes: SampleSet, rows: slice) -> tuple[Weights, Weights]:

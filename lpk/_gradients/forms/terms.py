@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lpk._gradients.forms.folds import Fold
 from lpk._storage.plain import stored_as
 
 # Temporaries beyond this many elements fall out of the cache and cost page faults, so larger ones would be slower.
@@ -84,6 +85,10 @@ class Dense(_TermBase):
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         """Return the inner products with `vectors` of shape (count, elements): shape (samples, count)."""
         return self.values @ vectors.T
+
+    def folded(self, rows: Fold, columns: Fold, max_elements: int) -> Tensor:
+        """Return each gradient with both axes folded: shape (samples, rows.size, columns.size)."""
+        return rows(columns(self.values.reshape(len(self), rows.length, columns.length), -1), -2)
 
 
 @stored_as("Factors")
@@ -177,6 +182,14 @@ class Factors(_TermBase):
                 result[rows, chunk] = part._contract(matrices[chunk])
         return result
 
+    def folded(self, rows: Fold, columns: Fold, max_elements: int) -> Tensor:
+        right = columns(self.right, -1)
+        if not self.one_hot:
+            return torch.bmm(rows(self.left, -1).mT, right)
+        slots = self.left if rows.slots is None else rows.slots[self.left]
+        table = Factors(slots, right.mul_(rows.signs[self.left, None]), rows.size).dense()
+        return table.view(len(self), rows.size, columns.size)
+
     def _contract(self, matrices: Tensor) -> Tensor:
         if self.one_hot:
             return (matrices[:, self.left] * self.right).sum((2, 3)).T
@@ -222,11 +235,19 @@ class RowScaled(_TermBase):
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         return self.scales @ torch.einsum("rc,vrc->rv", self.matrix, vectors.unflatten(1, self.matrix.shape))
 
+    def folded(self, rows: Fold, columns: Fold, max_elements: int) -> Tensor:
+        narrow = columns(self.matrix.reshape(rows.length, columns.length), -1)
+        parts = spans(len(self), narrow.numel(), max_elements)
+        return torch.cat([rows(self.scales[part, :, None] * narrow, -2) for part in parts])
+
 
 @stored_as("Stack")
 @dataclass(frozen=True)
 class Stack(_TermBase):
-    """A term for a stack of matrices, such as fused experts. `slices` has each one's terms; at least one has some."""
+    """A term for a stack of matrices, such as fused experts. `slices` has each one's terms; at least one has some.
+
+    It has no `folded`: each slice is folded as a matrix of its own.
+    """
 
     slices: "list[list[Term]]"
 

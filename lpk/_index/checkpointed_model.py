@@ -1,0 +1,204 @@
+"""The user's model at each of its checkpoints in turn, with one of them in memory at a time."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from lpk import _torch
+from lpk._checkpoints.checkpoint import Checkpoint
+from lpk._checkpoints.keys import KeyMatcher, Match, plain_name
+from lpk._checkpoints.libraries import require_same_adapter
+from lpk._data.batches import LossFn
+from lpk._errors import LPKError, require_module, some_of
+from lpk._gradients.engine import Engine
+from lpk._interrupts import interruptible
+from lpk._isolation.model import TrackedModel
+from lpk._isolation.own_work import own_work
+from lpk._isolation.randomness import without_drawing
+from lpk._isolation.sandbox import Sandbox
+from lpk._isolation.values import ModelValues, is_half
+from lpk._memory import Budget
+from lpk._storage.fingerprint import fingerprint
+from lpk._storage.plain import checksum
+from lpk._weights import Weights
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The model inside any wrappers of `torch.compile` and of data parallelism."""
+    require_module(model)
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    return model if (inner := _torch.inside_compiled(model)) is None else unwrapped(inner)
+
+
+def indexed_names(model: nn.Module, patterns: Any) -> list[str]:
+    """The names in `unwrapped(model)` of the parameters that `patterns` match, or for None that require a gradient."""
+    named = dict(unwrapped(model).named_parameters())
+    if patterns is None:
+        if not (names := [name for name, parameter in named.items() if parameter.requires_grad]):
+            raise LPKError(
+                "The model has no parameter that requires a gradient. PEFT reloads an adapter frozen, unless it is "
+                'given is_trainable=True. Unfreeze what was trained, or name it, as in parameters=["*lora_*"].'
+            )
+        return names
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if not isinstance(patterns, list | tuple | set) or not patterns or not all(isinstance(p, str) for p in patterns):
+        raise LPKError('parameters must be a list of patterns for names, such as ["head.*"], or None.')
+    spelled = [pair for own in (model, unwrapped(model)) for pair in own.named_parameters(remove_duplicate=False)]
+    spelled += [(plain_name(name), parameter) for name, parameter in spelled]
+    chosen = set[int]()
+    for pattern in patterns:
+        if not (found := {id(parameter) for name, parameter in spelled if fnmatchcase(name, pattern)}):
+            raise LPKError(f"The pattern {pattern!r} matches no parameter. The model has {some_of(list(named))}.")
+        chosen |= found
+    return [name for name, parameter in named.items() if id(parameter) in chosen]
+
+
+class CheckpointedModel:
+    """A model, the names of its `indexed` parameters, and its `checkpoints`.
+
+    `values` is always the same object, and has the values of the checkpoint last gone to. `survey` sets `digests`, one
+    for each checkpoint, and `frozen`, a checksum of each tensor that the model itself must supply. If it `widens`,
+    passes run on float32 copies of what is in half precision.
+    """
+
+    def __init__(self, module: nn.Module, indexed: Sequence[str], checkpoints: Sequence[Checkpoint]) -> None:
+        self._module, self._indexed, self.checkpoints = module, indexed, checkpoints
+        self.tracked = self._tracked()
+        self._matcher = KeyMatcher(self.tracked)
+        self.values, self._held, self._widened = ModelValues(), -1, Weights()
+        self.digests, self.frozen = list[str](), dict[str, str]()
+        self.widens = self.would_round = False
+
+    def _tracked(self) -> TrackedModel:
+        named = dict(self._module.named_parameters())
+        if missing := [name for name in self._indexed if name not in named]:
+            raise LPKError(f"The model has lost {some_of(missing)} since it was indexed, as by merging an adapter.")
+        if any(parameter.is_meta for parameter in named.values()):
+            raise LPKError("The model is on the meta device; make it on the device that is to do the work.")
+        return TrackedModel.of(self._module, {name: named[name] for name in self._indexed})
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A block for lpk's work on the model as it is now. It draws nothing, and leaves no checkpoint held."""
+        self.tracked = self._tracked()
+        self._matcher = KeyMatcher(self.tracked)
+        with own_work(self.tracked.device), without_drawing(self.tracked.device):
+            try:
+                with interruptible():
+                    yield
+            finally:
+                self._release()
+                self._widened = {}
+
+    def engine(self, loss_fn: LossFn, budget: Budget) -> Engine:
+        """An engine for passes at `values`. Each has a twin of its own, since a lasting one would hold a checkpoint."""
+        return Engine(Sandbox(self.tracked, loss_fn, widens=self.widens), budget)
+
+    def bytes_to_widen(self) -> int:
+        return sum(4 * p.numel() for p in self._module.parameters() if type(p) is nn.Parameter and is_half(p))
+
+    def survey(self) -> None:
+        """Read every checkpoint once, so that a fault shows before the work starts.
+
+        It sets `would_round` if some checkpoint has more precise values than the model's half precision holds.
+        """
+        own, remarks, lacking = self._matcher.tensors, dict[str, str](), set[str]()
+        for checkpoint in self.checkpoints:
+            match = self._matched(checkpoint)
+            for name in self._indexed:
+                if not match.values[name].isfinite().all():
+                    raise LPKError(f"In {checkpoint.name}, {name} is NaN or infinite. Pass only earlier checkpoints.")
+            self.digests.append(_digest(match.values))
+            self.would_round |= any(
+                is_half(own[name]) and t.dtype != own[name].dtype for name, t in match.values.items()
+            )
+            lacking |= own.keys() - match.values.keys()
+            for remark in self._remarks(match):
+                remarks.setdefault(remark, checkpoint.name)
+            del match  # before the next is read
+        for remark, name in remarks.items():
+            warnings.warn(f"{name} {remark}", stacklevel=3)
+        if same := [
+            c.name for c, own in zip(self.checkpoints, self.digests, strict=True) if self.digests.count(own) > 1
+        ]:
+            warnings.warn(
+                f"Some checkpoints have the same weights: {some_of(same)}. model.state_dict() shares the model's "
+                "tensors, so keep a copy.deepcopy of it.",
+                stacklevel=3,
+            )
+        # PEFT keeps a head's first weights, which are random and not used, as its "original_module".
+        self.frozen = {plain_name(name): checksum(own[name]) for name in lacking if ".original_module." not in name}
+
+    def _remarks(self, match: Match) -> Iterator[str]:
+        """What the user should know of a checkpoint that can be used, as the ends of sentences."""
+        if match.unused:
+            yield f"has {some_of(match.unused)}, which the model lacks. Is this the model that was trained?"
+        layers = {name.rpartition(".")[0] for name in match.values}
+        changing = [
+            name
+            for name, tensor in self._matcher.tensors.items()
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter) and name.rpartition(".")[0] in layers
+        ]
+        if lacking := [name for name in changing if name not in match.values]:
+            yield f"lacks {some_of(lacking)}, which training may have changed. The model's own values are used."
+
+    def require_frozen_unchanged(self) -> None:
+        own = {plain_name(name): tensor for name, tensor in self._matcher.tensors.items()}
+        if changed := sorted(name for name, was in self.frozen.items() if checksum(own.get(name)) != was):
+            raise LPKError(
+                f"The model's {some_of(changed)} changed after it was indexed, and the checkpoints have no values of "
+                "their own there. Restore the model, or build a new index."
+            )
+
+    def start(self, widens: bool) -> None:
+        """Choose whether it `widens`, and go to the first checkpoint."""
+        self._release()
+        self.widens, self._widened = widens, {}
+        self.go_to(0)
+
+    def go_to(self, number: int) -> None:
+        """Give `values` those of a checkpoint. Refuses one that has changed since the survey."""
+        if self._held == number:
+            return
+        self._release()
+        checkpoint, own = self.checkpoints[number], self._matcher.tensors
+        found = self._matched(checkpoint).values
+        if _digest(found) != self.digests[number]:
+            raise changed_checkpoint(checkpoint.name)
+        if self.widens:  # once, and not in each pass
+            half = (name for name in own.keys() - found.keys() - self._widened.keys() if is_half(own[name]))
+            self._widened |= {name: own[name].detach().float() for name in half}
+        for name, tensor in (self._widened | found).items():
+            dtype = torch.float32 if self.widens and is_half(own[name]) else own[name].dtype
+            table = self.values.weights if isinstance(own[name], nn.Parameter) else self.values.buffers
+            table[name] = tensor.to(dtype).to(own[name].device)
+        self._held = number
+
+    def _matched(self, checkpoint: Checkpoint) -> Match:
+        with without_drawing(self.tracked.device), interruptible():
+            match = self._matcher.match(checkpoint.tensors(), checkpoint.name)
+        if checkpoint.path is not None:
+            require_same_adapter(self._module, checkpoint.path)
+        return match
+
+    def _release(self) -> None:
+        self._held = -1
+        self.values.weights.clear()
+        self.values.buffers.clear()
+
+
+def changed_checkpoint(name: str) -> LPKError:
+    return LPKError(
+        f"The weights of {name} are not those that were indexed: it was changed, or is another checkpoint. "
+        "Put it back, or build a new index in another folder."
+    )
+
+
+def _digest(values: Weights) -> str:
+    return fingerprint({plain_name(name): [tensor] for name, tensor in values.items()})
