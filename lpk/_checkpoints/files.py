@@ -49,6 +49,16 @@ def weights_file(folder: Path) -> Path | None:
     return found[0] if len(found) == 1 else None
 
 
+def is_distributed(file: Path) -> bool:
+    """Whether `file` is one of those that torch.distributed.checkpoint writes."""
+    return file.name == ".metadata" or file.suffix == ".distcp"
+
+
+def converted_path(folder: Path) -> Path:
+    """Where the user is advised to put one ordinary file for the distributed checkpoint in `folder`."""
+    return folder.with_name(f"{folder.name}.pt")
+
+
 def read_saved(path: Path) -> Any:
     """What was saved at `path`, on the CPU. Where the format allows, a tensor is read only once it is used."""
     if not path.exists():
@@ -58,8 +68,8 @@ def read_saved(path: Path) -> Any:
     try:
         if (file := weights_file(path) if path.is_dir() else path) is None:
             raise LPKError(f"{path} does not hold exactly one checkpoint; name the file of weights in it.")
-        if file.name == ".metadata" or file.suffix == ".distcp":
-            raise _refuse_distributed(file.parent)
+        if is_distributed(file):
+            raise _refuse_distributed(file.parent, converted_path(path if path.is_dir() else file.parent))
         if file.name.endswith(".index.json"):
             shards = sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
             return {key: tensor for shard in shards for key, tensor in _read_file(file.parent / shard).items()}
@@ -90,12 +100,12 @@ def _read_file(path: Path) -> Any:
         ) from error
 
 
-def _refuse_distributed(folder: Path) -> LPKError:
+def _refuse_distributed(folder: Path, converted: Path) -> LPKError:
     command = "python -m torch.distributed.checkpoint.format_utils dcp_to_torch"
     return LPKError(
         f"{folder} was written by torch.distributed.checkpoint. Its .metadata is a pickle, and lpk unpickles nothing. "
         f"If you trust it, convert each such folder, and pass the files: {command} "
-        f"{shlex.join([str(folder), f'{folder}.pt'])}"
+        f"{shlex.join([str(folder), str(converted)])}"
     )
 
 

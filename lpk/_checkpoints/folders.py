@@ -5,7 +5,15 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from lpk._checkpoints.files import library_file, may_hold_weights, read_saved, tensors_in, weights_file
+from lpk._checkpoints.files import (
+    converted_path,
+    is_distributed,
+    library_file,
+    may_hold_weights,
+    read_saved,
+    tensors_in,
+    weights_file,
+)
 from lpk._errors import LPKError, some_of
 from lpk._storage.plain import checksum
 
@@ -27,6 +35,9 @@ def checkpoints_in(folder: Path) -> list[Path]:
         raise LPKError(f"Could not read {error.filename}: {error.strerror}.") from error
     if len(found) == 1:
         return found
+    for path in found:
+        if path.is_dir() and is_distributed(library_file(path) or path):
+            read_saved(path)  # which refuses it, before a mix of converted files and such folders can mislead
     if (steps := _lightning_steps(found)) is None:
         steps = _steps_in_names(folder, found)
         if others := [path.name for path in found if path not in steps]:
@@ -48,6 +59,7 @@ def _candidates(folder: Path) -> list[Path]:
     inside = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     files = list(filter(may_hold_weights, inside))
     folders = [path for path in inside if path.is_dir() and weights_file(path) is not None]
+    folders = [path for path in folders if not _was_converted(path)]
     if library_file(folder) is not None:  # the Trainer saves its final model beside the checkpoints
         own = ("model-0", "pytorch_model-0")  # its shards
         numbered = [path for path in (*folders, *files) if _NUMBER.search(path.name) and not path.name.startswith(own)]
@@ -60,6 +72,11 @@ def _candidates(folder: Path) -> list[Path]:
             "with one. Pass the folder that they are in."
         )
     return [*folders, *files]
+
+
+def _was_converted(folder: Path) -> bool:
+    """Whether `folder` is one of torch.distributed.checkpoint's, and has a file beside it as its refusal advises."""
+    return is_distributed(library_file(folder) or folder) and converted_path(folder).is_file()
 
 
 def _lightning_steps(paths: list[Path]) -> dict[Path, Step] | None:

@@ -17,9 +17,8 @@ from lpk._samples.cutting import Cutter, blaming_loss_fn
 
 # What a piece of samples takes while it is sketched, for each number of a sketch: the ring, a table and their copies.
 _BYTES_PER_NUMBER = 16
-# A piece whose sketches have more numbers than this falls out of the cache.
-_CACHED_NUMBERS = 2**21
-_FEW = 8
+# The samples in a piece whose memory is not known, and the most in any: a larger one would fall out of the cache.
+_FEW, _MANY = 8, 256
 
 
 @dataclass(frozen=True)
@@ -82,13 +81,13 @@ class FeatureMaker:
     def _length(self, batch: Batch) -> int:
         """How many samples of `batch` make a piece. The engine measured the first batch, whose texts may be shorter."""
         try:
-            length = self.cutter.length(batch)
-        except NotFinite:
+            each = self.engine.bytes_per_sample(batch, self._model.values)
+        except NotFinite:  # from the self-check
             return _FEW
         own = max(1, data_bytes(batch))
         self._first_bytes = self._first_bytes or own
-        numbers = min(self.engine.budget.work // _BYTES_PER_NUMBER, _CACHED_NUMBERS)
-        return max(1, min(length * min(self._first_bytes, own) // own, numbers // self.width))
+        each = each * max(own, self._first_bytes) // self._first_bytes + _BYTES_PER_NUMBER * self.width
+        return max(1, min(self.engine.budget.work // each, _MANY))
 
     def _directions(self, batch: Batch, sketch: Sketch) -> tuple[Tensor, Tensor, Tensor]:
         """Each sample's loss, the length of its gradient's sketch, and that sketch scaled to length 1."""

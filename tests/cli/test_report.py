@@ -1,9 +1,14 @@
 import base64
+import csv
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+
 import lpk
 from lpk._cli.main import main
+from tests.index.problems import Problem
+from tests.models import cross_entropy
 
 
 class Page(HTMLParser):
@@ -63,6 +68,39 @@ def test_a_run_with_no_probes_and_no_steps_is_not_called_verified(tracked):
     tracked(probes=0, steps=0).save("run")
     assert main(["report", "run", "--out", "folder"]) == 0
     assert Page("folder/run.html").texts[0] == "Not verified"
+
+
+@pytest.mark.parametrize("top", [None, 2])
+def test_scores_are_reported_as_estimates(top, refusal, capfd):
+    problem = Problem.of(samples=12)
+    (scores := problem.index().query(problem.probes, top=top)).save("scores")
+    Path("names").write_text("\n".join(names := [f"=<b>{i}" for i in range(12)]))
+    assert main(["report", "scores", "--names=names", "--labels=names", "--csv=scores.csv"]) == 0
+    page, rows = Page("scores.html"), list(csv.DictReader(Path("scores.csv").read_text("utf-8-sig").splitlines()))
+    assert page.texts[0] == "Estimates from 2 checkpoints" and "do not add up" in page.texts[1]
+    worst = int(cross_entropy(problem.at(1), problem.probes).argmax())
+    shown = scores.values.mean(0) if top is None else scores.values[worst]
+    first = int(scores.samples[worst, shown.argmax()])
+    assert page.after("Towards the label", 8)[4:] == [str(first), names[first], names[first], f"{shown.max():+.4g}"]
+    assert "b" not in {tag for tag, _ in page.tags} and all(row["name"] == f"'=<b>{row['sample']}" for row in rows)
+    if top is None:
+        assert [float(row["mean_estimated_alignment"]) for row in rows] == shown.tolist()
+    else:
+        own = [(int(row["sample"]), float(row["estimated_alignment"])) for row in rows if row["probe"] == str(worst)]
+        assert own == list(zip(scores.samples[worst].tolist(), shown.tolist(), strict=True))
+    capfd.readouterr()
+    assert "no ledger to check" in refusal("verify", "scores")
+    assert "build_index" in refusal("report", ".")
+
+
+def test_effects_are_reported_with_their_check():
+    effects = lpk.load(path := Path(__file__).parents[1] / "data" / "format5" / "effects.safetensors")
+    assert main(["report", str(path), "--out=page.html", "--csv=effects.csv"]) == 0
+    page, mean = Page("page.html"), effects.if_removed.mean(0)
+    assert page.texts[0] == "Predicted effects of removal" and f"{effects.check.correlation:.2f}" in page.texts[1]
+    assert page.after("Against the label", 4)[2:] == [str(int(mean.argmin())), f"{mean.min():+.4g}"]
+    rows = csv.DictReader(Path("effects.csv").read_text("utf-8-sig").splitlines())
+    assert [float(row["mean_if_removed"]) for row in rows] == mean.tolist()
 
 
 def test_refusals(refusal, tracked):

@@ -239,6 +239,21 @@ def rankings(on):
     return [cosines, influence.core_set(run, 0.5, labels=labels)]
 
 
+def an_index(on):
+    found = []
+    for name in ("batch_norm", "tied", "weight_norm", "fused_experts"):
+        model, data, probes = on.problem(name)
+        torch.save(model.state_dict(), on.folder / "1.pt")
+        data[0][0] = torch.nan if data[0].is_floating_point() else 0
+        checkpoints = [on.folder / "1.pt", {key: 1.1 * value for key, value in model.state_dict().items()}]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The loss or gradient of training sample 0 is")
+            index = lpk.build_index(model, cross_entropy, data, checkpoints=checkpoints, width=1024, **QUIET)
+        scores = index.query(on.moved(probes), by="removal", probe_groups=on.moved(torch.tensor([0, 1, 0])))
+        found += [index.query(probes, top=2).values, scores.values, influence.label_errors(index)]
+    return [*found, scores.verify(lambda keep, seed: on.problem(name)[0], subsets=4, **QUIET).retrained]
+
+
 def kernels(on):
     model, data, probes = on.problem()
     (x, y), others = on.moved(data), on.moved(probes[0])
@@ -339,6 +354,7 @@ FEATURES = [
     recording_batches,
     bounds_of_a_model,
     rankings,
+    an_index,
     kernels,
     flow,
     search,

@@ -145,6 +145,13 @@ def test_verify_passes_a_stable_run_and_tables_say_what_they_show(tmp_path):
     assert check.slope_interval[0] < check.slope < check.slope_interval[1] and abs(check.slope - 1) < 0.2
     assert "passed" in str(found) and "unverified" not in str(found) + str(influence.explain(found, 0))
 
+    found.save(tmp_path / "effects")
+    loaded = lpk.load(tmp_path / "effects")
+    assert torch.equal(loaded.if_removed, found.if_removed) and torch.equal(loaded.check.retrained, check.retrained)
+    assert str(loaded) == str(found) and str(influence.explain(loaded, 1)) == str(influence.explain(found, 1))
+    with pytest.raises(lpk.LPKError, match="cannot be verified again"):
+        loaded.verify()
+
     harmful, row = influence.harmful(found, 2, count=3), found.if_removed[2]
     assert harmful.keys.tolist() == row.argsort()[:3].tolist() == influence.explain(found, 2).against.keys[:3].tolist()
     assert influence.helpful(found, 2).keys[0] == row.argmax() and "would be higher; verified" in str(harmful)

@@ -159,3 +159,32 @@ def test_waiting_steps_beside_a_checkpoint_open_in_every_format(folder):
     torch.testing.assert_close(
         tracker.result().contributions, lpk.load(folder / "beside" / "run.safetensors").contributions
     )
+
+
+def index_in(folder):
+    """Its model is large enough to be folded, and its checkpoints lie beside it."""
+    model, data = head(torch.nn.Linear(4, 40), torch.nn.Linear(40, 40), width=40), [torch.arange(40).view(10, 4) / 32]
+    data.append(torch.arange(10) % 3)
+    options = {"checkpoints": folder / "checkpoints", "folder": folder / "index", "memory_budget": 200_000}
+    return lpk.build_index(model, cross_entropy, data, width=1024, **options)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("folder", FORMATS[4:], ids=lambda folder: folder.name)
+def test_an_index_of_every_format_answers_as_it_did_also_when_it_is_finished_now(folder, tmp_path):
+    saved, own = lpk.load(folder / "scores.safetensors"), shutil.copytree(folder / "indexed", tmp_path / "own")
+    for lost in ("nothing", "lpk-shard-000001.safetensors", "lpk-inverse-000000.safetensors"):
+        (own / "index" / lost).unlink(missing_ok=True)
+        scores = index_in(own).query((PROBES[0].float(), PROBES[1]), by="removal", top=2)
+        assert torch.equal(scores.samples, saved.samples)
+        torch.testing.assert_close(scores.values, saved.values, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("folder", FORMATS[4:], ids=lambda folder: folder.name)
+def test_effects_of_every_format_open(folder):
+    saved = lpk.load(folder / "effects.safetensors")
+    effects = lpk.removal.effects(
+        folder / "batches", mlp().double(), without_ids(cross_entropy), PROBES, measure=cross_entropy
+    )
+    torch.testing.assert_close(saved.if_removed, effects.if_removed)
+    torch.testing.assert_close(saved.check.retrained, effects.verify(subsets=4, fraction=0.2).retrained)
