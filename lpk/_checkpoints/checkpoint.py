@@ -42,20 +42,29 @@ def present_weights(model: nn.Module, indexed: Collection[str]) -> Checkpoint:
     return Checkpoint("the model's own weights", {key: copies[id(t)] for key, t in state.items() if id(t) in copies})
 
 
-def listed_checkpoints(given: Any, found_earlier: Sequence[str]) -> list[Checkpoint]:
-    """The checkpoints that the user's argument stands for. In a folder, any paths `found_earlier` are taken again."""
+def listed_checkpoints(given: Any, found_earlier: Sequence[str], adapter: str | None) -> list[Checkpoint]:
+    """The checkpoints that the user's argument stands for. In a folder, any paths `found_earlier` are taken again.
+
+    PEFT saves an `adapter` of another name than "default" in a subfolder of that name.
+    """
     if isinstance(given, str | os.PathLike) and (folder := _absolute(given)).is_dir():
-        paths = [folder / name for name in found_earlier] or checkpoints_in(folder)
-        return [Checkpoint(str(path), path, str(folder)) for path in paths]
+        paths = [folder / name for name in found_earlier] or checkpoints_in(folder, adapter)
+        return [_at(path, adapter, str(folder)) for path in paths]
     is_one = isinstance(given, str | Mapping | Set | Tensor | nn.Module) or not isinstance(given, Iterable)
     if not (items := [given] if is_one else list(given)):
         raise LPKError("checkpoints is empty; pass at least one, or None for the model's present weights.")
-    return [_checkpoint(item, "checkpoints" if is_one else f"checkpoints[{place}]") for place, item in enumerate(items)]
+    names = ["checkpoints"] if is_one else [f"checkpoints[{place}]" for place in range(len(items))]
+    return [_checkpoint(item, name, adapter) for item, name in zip(items, names, strict=True)]
 
 
-def _checkpoint(item: Any, name: str) -> Checkpoint:
+def _at(path: Path, adapter: str | None, found_in: str | None = None) -> Checkpoint:
+    has_own = adapter is not None and (path / adapter / "adapter_config.json").is_file()
+    return Checkpoint(str(path), path / adapter if adapter and has_own else path, found_in)
+
+
+def _checkpoint(item: Any, name: str, adapter: str | None) -> Checkpoint:
     if isinstance(item, str | os.PathLike):
-        return Checkpoint(str(path := _absolute(item)), path)
+        return _at(_absolute(item), adapter)
     if isinstance(item, Mapping) or callable(item) and not isinstance(item, nn.Module):
         return Checkpoint(name, item)
     raise LPKError(

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from lpk._class_names import class_names
-from lpk._errors import LPKError, is_out_of_memory
+from lpk._errors import LPKError, is_out_of_memory, some_of
 from lpk._weights import Weights
 
-_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar")
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 # What transformers, PEFT and accelerate call a model's weights, in the order in which they look for them.
 _LIBRARY_NAMES = (
     "adapter_model.safetensors",
@@ -26,7 +26,7 @@ _LIBRARY_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_NO_WEIGHTS = re.compile(r"\.|lpk-|(optim|optimizer|scheduler|scaler|rng_state|training_args)(?![a-z])")
+_NO_WEIGHTS = re.compile(r"\.|lpk-|(optim|optimizer|scheduler|scaler|rng|training_args)(?![a-z])")
 _AS_FUNCTION = "If you trust the file, pass a function that loads it: lambda: torch.load({!r}, weights_only=False)"
 
 
@@ -35,23 +35,20 @@ def may_hold_weights(path: Path) -> bool:
     return path.name.lower().endswith(_SUFFIXES) and not _NO_WEIGHTS.match(path.name) and path.is_file()
 
 
+def weights_within(folder: Path) -> list[Path]:
+    """The files of weights in `folder` and in its own subfolders."""
+    return sorted(filter(may_hold_weights, (*folder.glob("*"), *folder.glob("[!.]*/*"))))
+
+
 def library_file(folder: Path) -> Path | None:
     """The file that a library's own loader would start from in `folder`, if there is one."""
-    metadata = [folder / ".metadata", *folder.glob("pytorch_model_fsdp*/.metadata")]  # torch.distributed.checkpoint's
-    return next((path for path in (*(folder / name for name in _LIBRARY_NAMES), *metadata) if path.is_file()), None)
+    return next((folder / name for name in _LIBRARY_NAMES if (folder / name).is_file()), None)
 
 
-def weights_file(folder: Path) -> Path | None:
-    """The file that stands for the one checkpoint in `folder`; None if it has none, or several."""
-    if (known := library_file(folder)) is not None:
-        return known
-    found = list(filter(may_hold_weights, folder.iterdir()))
-    return found[0] if len(found) == 1 else None
-
-
-def is_distributed(file: Path) -> bool:
-    """Whether `file` is one of those that torch.distributed.checkpoint writes."""
-    return file.name == ".metadata" or file.suffix == ".distcp"
+def distributed_part(folder: Path) -> Path | None:
+    """Where torch.distributed.checkpoint wrote the weights of the checkpoint in `folder`, if no other file has them."""
+    found = (*folder.glob(".metadata"), *folder.glob("pytorch_model_fsdp*/.metadata"))  # the second is the Trainer's
+    return found[0].parent if found and library_file(folder) is None else None
 
 
 def converted_path(folder: Path) -> Path:
@@ -59,17 +56,38 @@ def converted_path(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.pt")
 
 
+def refuse_distributed(folder: Path, part: Path) -> LPKError:
+    command = "python -m torch.distributed.checkpoint.format_utils dcp_to_torch"
+    return LPKError(
+        f"{part} was written by torch.distributed.checkpoint. Its .metadata is a pickle, and lpk unpickles nothing. "
+        f"If you trust it, convert each such folder, and pass the files: {command} "
+        f"{shlex.join([str(part), str(converted_path(folder))])}"
+    )
+
+
+def _file_in(folder: Path) -> Path:
+    """The file that stands for the one checkpoint in `folder`."""
+    if (part := distributed_part(folder)) is not None:
+        raise refuse_distributed(folder, part)
+    if (known := library_file(folder)) is not None:
+        return known
+    if len(found := weights_within(folder)) != 1:
+        names = some_of([path.relative_to(folder) for path in found]) or "no file of weights"
+        raise LPKError(
+            f"{folder} does not hold exactly one checkpoint: it has {names}. Pass a list of the files to use."
+        )
+    return found[0]
+
+
 def read_saved(path: Path) -> Any:
     """What was saved at `path`, on the CPU. Where the format allows, a tensor is read only once it is used."""
     if not path.exists():
         raise LPKError(
-            f"The checkpoint {path} does not exist. A trainer may have removed it, as under save_total_limit."
+            f"The checkpoint {path} does not exist. If it once did, a trainer's save_total_limit may have removed it."
         )
     try:
-        if (file := weights_file(path) if path.is_dir() else path) is None:
-            raise LPKError(f"{path} does not hold exactly one checkpoint; name the file of weights in it.")
-        if is_distributed(file):
-            raise _refuse_distributed(file.parent, converted_path(path if path.is_dir() else file.parent))
+        if (file := _file_in(path) if path.is_dir() else path).suffix == ".distcp":
+            raise refuse_distributed(file.parent, file.parent)
         if file.name.endswith(".index.json"):
             shards = sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
             return {key: tensor for shard in shards for key, tensor in _read_file(file.parent / shard).items()}
@@ -98,15 +116,6 @@ def _read_file(path: Path) -> Any:
             f"{path} holds a {needed[1]}, which torch.load does not read with weights_only=True, and lpk unpickles "
             f"nothing. {_AS_FUNCTION.format(str(path))}"
         ) from error
-
-
-def _refuse_distributed(folder: Path, converted: Path) -> LPKError:
-    command = "python -m torch.distributed.checkpoint.format_utils dcp_to_torch"
-    return LPKError(
-        f"{folder} was written by torch.distributed.checkpoint. Its .metadata is a pickle, and lpk unpickles nothing. "
-        f"If you trust it, convert each such folder, and pass the files: {command} "
-        f"{shlex.join([str(folder), str(converted)])}"
-    )
 
 
 def tensors_in(saved: Any, name: str) -> Weights:

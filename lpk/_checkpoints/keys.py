@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lpk._checkpoints.libraries import adapter_keys, converted_by_transformers
+from lpk._checkpoints.libraries import converted_by_transformers, indexed_adapter
 from lpk._errors import LPKError, some_of
 from lpk._isolation.model import TrackedModel
 from lpk._weights import Weights
@@ -51,7 +51,7 @@ class KeyMatcher:
         self.tensors: Weights = {name: buffer for name, buffer in model.buffers().items() if id(buffer) in saved}
         self.tensors |= self._parameters | model.parameters
         # A tied tensor has several keys, and PEFT has keys of its own.
-        keys = state | adapter_keys(model.module, model.parameters.values()) | self.tensors
+        keys = state | indexed_adapter(model.module, model.parameters)[1] | self.tensors
         # DistributedDataParallel adds "module", but so may the user's own model.
         is_distinct = len({plain_name(key, _WRAPPERS | {"module"}) for key in keys}) == len(set(map(plain_name, keys)))
         self._wrappers = _WRAPPERS | {"module"} if is_distinct else _WRAPPERS

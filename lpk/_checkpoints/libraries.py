@@ -3,13 +3,13 @@
 import copy
 import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lpk._class_names import class_names
 from lpk._errors import LPKError, is_out_of_memory
@@ -25,17 +25,21 @@ def _with_adapters(model: nn.Module) -> tuple[str, Any] | None:
     return next(found, None)
 
 
-def adapter_keys(model: nn.Module, indexed: Iterable[Tensor]) -> Weights:
-    """The tensors of the PEFT adapter that has `indexed` parameters, by the keys that its file has for them."""
+def indexed_adapter(model: nn.Module, indexed: Collection[str]) -> tuple[str | None, Weights]:
+    """The one PEFT adapter that has `indexed` parameters, if any: its name, and its tensors by its file's keys."""
     if (found := _with_adapters(model)) is None:
-        return {}
+        return None, {}
     from peft import get_peft_model_state_dict
 
-    (name, module), wanted = found, set(map(id, indexed))
-    state = module.state_dict(keep_vars=True)
-    files = [get_peft_model_state_dict(module, state, own, save_embedding_layers=False) for own in module.peft_config]
-    files = [file for file in files if not wanted.isdisjoint(map(id, file.values()))]
-    return {f"{name}.{key}".lstrip("."): tensor for key, tensor in files[0].items()} if len(files) == 1 else {}
+    (prefix, module), files = found, {}
+    state, wanted = module.state_dict(keep_vars=True), {id(p) for n, p in model.named_parameters() if n in indexed}
+    for name, config in module.peft_config.items():
+        file = get_peft_model_state_dict(module, state, name, save_embedding_layers=False)
+        if config.is_prompt_learning and len(tables := list(module.prompt_encoder[name].parameters())) == 1:
+            file["prompt_embeddings"] = tables[0]  # it saves the encoder's output, which is then this table
+        if not wanted.isdisjoint(map(id, file.values())):
+            files[name] = {f"{prefix}.{key}".lstrip("."): tensor for key, tensor in file.items()}
+    return files.popitem() if len(files) == 1 else (None, {})
 
 
 def require_same_adapter(model: nn.Module, path: Path) -> None:

@@ -196,6 +196,13 @@ class Batch:
         return None
 
 
+def taken_from(batches: Sequence[Batch], rows: np.ndarray) -> list[Batch]:
+    """Some `rows` of consecutive `batches`, in increasing order, as a batch from each that has any."""
+    starts = np.cumsum([0, *(batch.size for batch in batches)])
+    parts = zip(batches, np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False)
+    return [batch.take(part - start) for batch, part, start in parts if len(part)]
+
+
 def concatenate(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]

@@ -7,7 +7,7 @@ import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -184,25 +184,35 @@ class LoaderListener:
         """The size of the batches that `collating` makes by default."""
         return getattr(self.loader if self._collates else self.loader.sampler, "batch_size", None) or 64
 
-    def collating(
-        self, samples: Any, ids: range | None = None, batch_size: int | None = None, **options: Any
-    ) -> DataLoader[Any]:
-        """A loader of all `samples`, or of those with these `ids`, in order. It makes batches as this one does."""
-        loader, size = self.loader, batch_size or self.batch_size
-        if self._collates:
-            return DataLoader(samples, size, sampler=ids, collate_fn=loader.collate_fn, **options)
-        if samples is not loader.dataset:
-            return DataLoader(samples, 64, **options)
-        cuts_batches = hasattr(loader.sampler, "batch_size")  # the dataset is indexed with lists
-        sampler = BatchSampler(ids or range(len(samples)), size, False) if cuts_batches else ids
-        return DataLoader(samples, None, sampler=sampler, collate_fn=loader.collate_fn, **options)
+    @property
+    def has_samples(self) -> bool:
+        """Whether the loader makes batches of the dataset's items. Otherwise each item is a batch."""
+        return self._collates or hasattr(self.loader.sampler, "batch_size")  # the dataset may be indexed with lists
 
-    def in_order(self, ids: range | None = None, batch_size: int | None = None) -> DataLoader[Any]:
-        """A loader of the dataset, or of these `ids`, in their order. A stream's ids depend on its own loader."""
+    def collating(self, samples: Any) -> DataLoader[Any]:
+        """A loader of all `samples` in their order, which makes batches as this one does."""
+        if self._collates:
+            return DataLoader(samples, self.batch_size, collate_fn=self.loader.collate_fn)
+        return self._batching(samples, None, None) if samples is self.loader.dataset else DataLoader(samples, 64)
+
+    def in_order(
+        self, ids: Iterable[int] | None = None, batch_size: int | None = None, stand_in: Any = None
+    ) -> DataLoader[Any]:
+        """A loader of the dataset, or of a `stand_in` for it: of all samples in order, or of these `ids`.
+
+        A stream's ids depend on its own loader, so that is returned.
+        """
         if self.streamed:
             return self.loader
         workers = {name: getattr(self.loader, name) for name in ("num_workers", "worker_init_fn")}
-        return self.collating(self.loader.dataset, ids, batch_size, **workers)
+        return self._batching(self.loader.dataset if stand_in is None else stand_in, ids, batch_size, **workers)
+
+    def _batching(self, dataset: Any, ids: Iterable[int] | None, size: int | None, **options: Any) -> DataLoader[Any]:
+        size, options["collate_fn"] = size or self.batch_size, self.loader.collate_fn
+        if self._collates:
+            return DataLoader(dataset, size, sampler=ids, **options)
+        sampler = BatchSampler(ids or range(len(dataset)), size, False) if self.has_samples else ids
+        return DataLoader(dataset, None, sampler=sampler, **options)
 
 
 def _unwrapped(result: Any) -> Any:

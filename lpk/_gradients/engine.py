@@ -71,6 +71,19 @@ class Engine:
         dense = sum(2 * self.model.parameters[name].nbytes for name in choices.general | choices.rerun)
         return max(1, choices.bytes_per_sample + dense)
 
+    def saved_bytes(self, batch: Batch, at: ModelValues = PRESENT) -> int:
+        """What autograd keeps for one more sample of `batch`. That includes what no layer sees, such as attention."""
+
+        def saved_for(model: IsolatedModel, count: int) -> int:
+            kept: dict[int, Tensor] = {}
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(id(t), t).detach(), lambda t: t):
+                model.losses(batch.take(range(count)).to(model.device))
+            storages = [tensor.untyped_storage() for tensor in kept.values() if tensor.layout is torch.strided]
+            kept.clear()  # the graph holds the hook, and so would hold itself
+            return sum({id(storage): storage.nbytes() for storage in storages}.values())
+
+        return max(0, self.sandbox.run(lambda model: saved_for(model, 2) - saved_for(model, 1), at))
+
     def losses(self, batch: Batch, at: ModelValues = PRESENT) -> Tensor:
         return self.sandbox.run(lambda model: _measured(model.losses(batch)), at)
 

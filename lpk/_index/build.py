@@ -4,36 +4,38 @@ import math
 import os
 import uuid
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lpk._checkpoints.checkpoint import listed_checkpoints, present_weights
 from lpk._checkpoints.keys import plain_name
+from lpk._checkpoints.libraries import indexed_adapter
 from lpk._data.batches import LossFn
 from lpk._errors import LossFailed, LPKError
 from lpk._index.checkpointed_model import CheckpointedModel, indexed_names, unwrapped
 from lpk._index.comparing import require_same, require_same_settings
-from lpk._index.features import FeatureMaker, data_bytes
+from lpk._index.features import FeatureMaker
 from lpk._index.filling import fill, require_room
 from lpk._index.index import Index
 from lpk._index.sharing import locked, place_in_job
-from lpk._index.store import DESCRIPTION, Description, Store, stored_description
+from lpk._index.store import DESCRIPTION, FIRST_SAMPLES, Description, Store, stored_description
 from lpk._index.training_set import TrainingSet
 from lpk._memory import Budget
-from lpk._samples.cutting import BATCH_SIZE, blaming_loss_fn
+from lpk._samples.cutting import BATCH_SIZE
 from lpk._samples.loading import batch_or_loader
 from lpk._storage import files
+from lpk._storage.fingerprint import RunningFingerprint
 
 _LEAST_WIDTH, _MOST_WIDTH = 2**10, 2**20
 # A shard has up to so many samples, so that a kill loses little; or more, so that there are no more shards than that.
 _SHARD = 1024
-# The samples whose losses tell one model and `loss_fn` from another.
-_FIRST_SAMPLES = 16
+_T = TypeVar("_T")
 
 
 def build_index(
@@ -66,29 +68,25 @@ def build_index(
     if checkpoints is None:
         sources = [present_weights(module, names)]
     else:
-        sources = listed_checkpoints(checkpoints, [] if stored is None else stored.names_in_folder)
+        found_earlier = [] if stored is None else stored.names_in_folder
+        sources = listed_checkpoints(checkpoints, found_earlier, indexed_adapter(module, names)[0])
     at_checkpoints = CheckpointedModel(module, names, sources)
+
+    def begin(widens: bool) -> tuple[FeatureMaker, TrainingSet, Description]:
+        at_checkpoints.start(widens)
+        maker = FeatureMaker(at_checkpoints, loss_fn, "train", width, seed, budget)
+        source = batch_or_loader(maker.engine.sandbox, train, BATCH_SIZE)
+        samples = TrainingSet(source, maker.cutter, seed, stored.batch_size if stored else None, budget.work // 4)
+        return maker, samples, _described(at_checkpoints, maker, samples, 1 if place is None else place_in_job()[1])
+
     with at_checkpoints.in_use():
         at_checkpoints.survey()
-        for widens in _precisions(at_checkpoints, budget, stored):
-            try:
-                at_checkpoints.start(widens)
-                maker = FeatureMaker(at_checkpoints, loss_fn, "train", width, seed, budget)
-                source = batch_or_loader(maker.engine.sandbox, train, BATCH_SIZE)
-                samples = TrainingSet(source, maker.cutter, seed, stored.batch_size if stored else None)
-                own = _described(at_checkpoints, maker, samples, 1 if place is None else place_in_job()[1])
-                break
-            except LossFailed:  # it may insist on half precision
-                if not widens or stored is not None:
-                    raise
-        if at_checkpoints.would_round and not at_checkpoints.widens:
-            warnings.warn(
-                "loss_fn fails in float32, so the checkpoints are rounded to the model's dtype.", stacklevel=2
-            )
-        store = _unnamed_store(own, budget) if place is None else _store_in(place, own, module)
+        maker, samples, own = begin(stored.widened) if stored else _in_best_precision(begin, at_checkpoints, budget)
+        store = _unnamed_store(own, budget) if place is None else _store_in(place, own)
         statistics = fill(store, samples, maker, is_shared=place is not None, progress=progress)
-    loader = source if isinstance(source, DataLoader) else None
-    return Index(at_checkpoints, loss_fn, loader, store, statistics, budget, progress)
+    return Index(
+        at_checkpoints, loss_fn, train if isinstance(train, DataLoader) else None, store, statistics, budget, progress
+    )
 
 
 def _checked_settings(width: Any, seed: Any) -> tuple[int, int]:
@@ -109,20 +107,24 @@ def _checked_folder(folder: Any) -> Path:
     return path
 
 
-def _precisions(model: CheckpointedModel, budget: Budget, stored: Description | None) -> list[bool]:
-    """Whether to run a model in half precision on float32 copies: the choices to try, in order."""
-    if stored is not None:
-        return [stored.widened]
-    return [True, False] if model.would_round or 0 < model.bytes_to_widen() <= budget.total else [False]
+def _in_best_precision(begin: Callable[[bool], _T], model: CheckpointedModel, budget: Budget) -> _T:
+    """`begin(widens)`: on float32 copies of a model in half precision, if they fit or the checkpoints need them."""
+    if model.would_round or 0 < model.bytes_to_widen() <= budget.total:
+        with suppress(LossFailed):  # it may insist on half precision; any other fault comes up again
+            return begin(True)
+    begun = begin(False)
+    if model.would_round:
+        warnings.warn("loss_fn fails in float32, so the checkpoints are rounded to the model's dtype.", stacklevel=3)
+    return begun
 
 
 def _described(model: CheckpointedModel, maker: FeatureMaker, samples: TrainingSet, ranks: int) -> Description:
     """The description of a new index of these `samples`, which so many `ranks` are to build."""
-    [first], engine = samples.read([range(min(_FIRST_SAMPLES, samples.size))]), maker.engine
-    with blaming_loss_fn("train"):
-        losses = torch.cat([engine.losses(batch.to(engine.model.device), model.values) for batch in first.batches])
-    # A shard holds its samples twice, as loaded and joined, and its features in float32 and in two copies in float16.
-    fitting = engine.budget.work // (8 * maker.width + 2 * data_bytes(first.batches[0]))
+    first = RunningFingerprint()
+    for chunks in samples.read([range(min(FIRST_SAMPLES, samples.size))]):
+        for chunk in chunks:
+            first.add(chunk.columns())
+    fitting = maker.engine.budget.work // (8 * maker.width)  # features in float32, and two copies in float16
     return Description(
         token=uuid.uuid4().hex,
         samples=samples.size,
@@ -136,8 +138,7 @@ def _described(model: CheckpointedModel, maker: FeatureMaker, samples: TrainingS
         found_in=model.checkpoints[0].found_in,
         digests=model.digests,
         frozen=model.frozen,
-        first_digest=first.digest(),
-        first_losses=losses,
+        first_digest=str(first),
     )
 
 
@@ -147,7 +148,7 @@ def _unnamed_store(description: Description, budget: Budget) -> Store:
     return Store.temporary(description)
 
 
-def _store_in(folder: Path, own: Description, module: nn.Module) -> Store:
+def _store_in(folder: Path, own: Description) -> Store:
     """The store in `folder`: a new one of the description `own`, or the one that is there if it is of the same."""
     if not (folder / DESCRIPTION).exists():
         require_room(own, own.samples, next(parent for parent in (folder, *folder.parents) if parent.exists()))
@@ -158,5 +159,5 @@ def _store_in(folder: Path, own: Description, module: nn.Module) -> Store:
                     files.write(folder / DESCRIPTION, "index", own)
         except OSError as error:
             raise LPKError(f"Could not keep the index in {folder}: {error.strerror}.") from error
-    require_same(folder, stored := files.read(folder / DESCRIPTION, "index"), own, module)
+    require_same(folder, stored := files.read(folder / DESCRIPTION, "index"), own)
     return Store(stored, folder)

@@ -140,11 +140,11 @@ class CheckpointedModel:
         if match.unused:
             yield f"has {some_of(match.unused)}, which the model lacks. Is this the model that was trained?"
         layers = {name.rpartition(".")[0] for name in match.values}
-        changing = [
-            name
-            for name, tensor in self._matcher.tensors.items()
-            if tensor.requires_grad or not isinstance(tensor, nn.Parameter) and name.rpartition(".")[0] in layers
-        ]
+        parameters = {name: own for name, own in self._matcher.tensors.items() if isinstance(own, nn.Parameter)}
+        is_whole = parameters.keys() <= match.values.keys()  # and no adapter, which comes without the base's buffers
+        buffers = [name for name in self._matcher.tensors if name not in parameters]
+        changing = [name for name, parameter in parameters.items() if parameter.requires_grad]
+        changing += [name for name in buffers if is_whole or name.rpartition(".")[0] in layers]
         if lacking := [name for name in changing if name not in match.values]:
             yield f"lacks {some_of(lacking)}, which training may have changed. The model's own values are used."
 

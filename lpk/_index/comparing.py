@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 
+from lpk._data.batches import taken_from
 from lpk._errors import LPKError, some_of
 from lpk._index.checkpointed_model import changed_checkpoint
-from lpk._index.store import Description
-from lpk._weights import rounding_tolerance
+from lpk._index.features import FeatureMaker
+from lpk._index.store import FIRST_SAMPLES, Description, Store
+from lpk._index.training_set import Chunk
+
+# So many losses of each chunk are computed again. They may differ by this share, as they can on another device.
+_COMPARED, _TOLERANCE = 16, 2e-3
 
 
 def another_index(folder: Path | None, difference: str) -> LPKError:
@@ -30,7 +36,7 @@ def require_same_settings(folder: Path, stored: Description, width: int, seed: i
             raise another_index(folder, f"was built with {name}={was}, and not {now}")
 
 
-def require_same(folder: Path, stored: Description, own: Description, model: nn.Module) -> None:
+def require_same(folder: Path, stored: Description, own: Description) -> None:
     """Refuse unless the index that is `stored` is the one that `own` describes. Its shards may be of another size."""
     require_same_settings(folder, stored, own.width, own.seed)
     if names := _differing(stored.parameters, own.parameters):
@@ -47,16 +53,24 @@ def require_same(folder: Path, stored: Description, own: Description, model: nn.
     if stored.samples != own.samples:
         raise another_index(folder, f"is of a training set of {stored.samples} samples, and this one has {own.samples}")
     if stored.first_digest != own.first_digest:
-        raise other_samples(folder, range(len(stored.first_losses)))
-    dtypes = [] if own.widened else [p.dtype for p in model.parameters() if p.is_floating_point()]
-    tolerance = 10 * rounding_tolerance(max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes)))
-    first, again = (description.first_losses.nan_to_num(0, 0, 0) for description in (stored, own))
+        raise other_samples(folder, range(min(FIRST_SAMPLES, own.samples)))
+
+
+def losses_differ(store: Store, chunk: Chunk, stored: Tensor, maker: FeatureMaker) -> LPKError | None:
+    """A refusal, unless some samples from all over `chunk` have their `stored` losses at the last checkpoint."""
+    rows = np.unique(np.linspace(0, len(chunk.ids) - 1, _COMPARED).astype(int))
+    found = torch.cat([maker.last_losses(batch) for batch in taken_from(chunk.batches, rows)])
+    dtypes = [p.dtype for p in maker.engine.model.module.parameters() if p.is_floating_point()]
+    tolerance = max([_TOLERANCE, *(10 * torch.finfo(dtype).eps for dtype in dtypes if not store.description.widened)])
+    first, again = stored[rows].nan_to_num(0, 0, 0), found.nan_to_num(0, 0, 0)
     if (first - again).norm() > tolerance * (first.norm() + 1e-2):
-        raise another_index(
-            folder,
-            f"is of another model or loss_fn: at its first checkpoint, the first samples had a mean loss of "
-            f"{first.mean():.6g}, and now have {again.mean():.6g}",
+        worst = int((first - again).abs().argmax())
+        return another_index(
+            store.folder,
+            f"is of another model or loss_fn: at the last checkpoint, sample {int(chunk.ids[rows[worst]])} had a loss "
+            f"of {stored[rows[worst]]:.6g}, and now has {found[worst]:.6g}",
         )
+    return None
 
 
 def _differing(a: Mapping[str, object], b: Mapping[str, object]) -> list[str]:

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._data.batches import Batch, LossFn, tensors
+from lpk._data.batches import Batch, LossFn
 from lpk._errors import NotFinite
 from lpk._index.checkpointed_model import CheckpointedModel
 from lpk._index.sketch import Sketch
+from lpk._index.training_set import data_bytes
 from lpk._memory import Budget
 from lpk._samples.cutting import Cutter, blaming_loss_fn
 
@@ -38,11 +39,6 @@ def are_finite(losses: Tensor, norms: Tensor) -> Tensor:
     return (losses.isfinite() & norms.isfinite()).all(1)
 
 
-def data_bytes(batch: Batch) -> int:
-    """The size of one sample of `batch`, as it is loaded."""
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(batch.data)) // batch.size
-
-
 class FeatureMaker:
     """Gives the features of batches under `loss_fn`, within `model.in_use()`. `what` names them in a refusal.
 
@@ -55,7 +51,8 @@ class FeatureMaker:
         self._model, self._what, self.width, self.seed = model, what, width, seed
         self.engine = model.engine(loss_fn, budget)
         self.cutter = Cutter(self.engine, what, model.values)
-        self._first_bytes: int | None = None
+        # The size of a sample of the first batch; and of the largest so far, with what a pass over that one takes.
+        self._first_bytes, self._saved = 0, (0, 0)
 
     def __call__(self, batches: Sequence[Batch], advance: Callable[[int], object]) -> Features:
         """The features of the samples of `batches`, on the CPU. `advance` hears how many gradients were just taken."""
@@ -78,16 +75,26 @@ class FeatureMaker:
         _normalize(vectors)
         return Features(vectors, losses, norms)
 
+    def last_losses(self, batch: Batch) -> Tensor:
+        """The losses of a few samples at the last checkpoint."""
+        self._model.go_to(len(self._model.checkpoints) - 1)
+        with blaming_loss_fn(self._what):
+            return self.engine.losses(batch.to(self.engine.model.device), self._model.values)
+
     def _length(self, batch: Batch) -> int:
-        """How many samples of `batch` make a piece. The engine measured the first batch, whose texts may be shorter."""
+        """How many samples of `batch` make a piece. They are measured if they are larger than any before."""
+        own = max(1, data_bytes(batch) // batch.size)
         try:
-            each = self.engine.bytes_per_sample(batch, self._model.values)
+            each = self.engine.bytes_per_sample(batch, self._model.values)  # as the first batch showed
         except NotFinite:  # from the self-check
             return _FEW
-        own = max(1, data_bytes(batch))
         self._first_bytes = self._first_bytes or own
-        each = each * max(own, self._first_bytes) // self._first_bytes + _BYTES_PER_NUMBER * self.width
-        return max(1, min(self.engine.budget.work // each, _MANY))
+        if own > self._saved[0] and batch.size > 1 and batch.cuttable:
+            self._saved = own, 2 * self.engine.saved_bytes(batch, self._model.values)  # a gradient for each
+        each = max(
+            each * max(own, self._first_bytes) // self._first_bytes, self._saved[1] * own // max(own, self._saved[0])
+        )
+        return max(1, min(self.engine.budget.work // (each + _BYTES_PER_NUMBER * self.width), _MANY))
 
     def _directions(self, batch: Batch, sketch: Sketch) -> tuple[Tensor, Tensor, Tensor]:
         """Each sample's loss, the length of its gradient's sketch, and that sketch scaled to length 1."""

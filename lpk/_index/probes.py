@@ -1,36 +1,44 @@
 """The probes of one query: their features, a block at a time, and their measure under any model."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from lpk._data.batches import Batch, LossFn, map_leaves
-from lpk._errors import NotFinite, some_of
+from lpk._data.batches import Batch, LossFn, map_leaves, taken_from
+from lpk._data.loaders import LoaderListener
+from lpk._errors import LPKError, NotFinite, some_of
 from lpk._gradients.engine import Engine
 from lpk._index.checkpointed_model import unwrapped
 from lpk._index.features import FeatureMaker, are_finite
 from lpk._isolation.model import TrackedModel
+from lpk._isolation.randomness import without_drawing
 from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget
 from lpk._samples.cutting import BATCH_SIZE, blaming_loss_fn
-from lpk._samples.loading import each_batch
+from lpk._samples.loading import batch_or_loader, each_batch
+from lpk._samples.numbering import numbered_batches
 from lpk._samples.sample_set import group_labels, own_copy
 
 
 class Probes:
-    """`count` probes under a `measure`, which make `rows` rows of scores: one each, or one for each group."""
+    """`count` probes under a `measure`, which make `rows` rows of scores: one each, or one for each group.
+
+    Probes are numbered in the order of their data set, whatever a sampler or a collator makes of it.
+    """
 
     def __init__(self, data: Any, groups: Any, measure: LossFn, maker: FeatureMaker) -> None:
-        self._measure, self._budget = measure, maker.engine.budget
-        sandbox = maker.engine.sandbox
-        self._batches = each_batch(sandbox, lambda own: maker.cutter.sized(map_leaves(own_copy, own)), data, "probes")
-        self.count = sum(batch.size for batch in self._batches)
+        self._measure = measure
+        with without_drawing(maker.engine.model.device):
+            ids, self._batches = _read(batch_or_loader(maker.engine.sandbox, data), maker)
+        self.count, self._numbers = len(ids), ids.argsort(stable=True).argsort()  # of each row of the batches
         labels = np.arange(self.count) if groups is None else group_labels(groups, self.count)
-        self._row_of = torch.from_numpy(np.unique(labels, return_inverse=True)[1])
+        self._row_of = torch.from_numpy(np.unique(labels, return_inverse=True)[1])[self._numbers]
         self._sizes = self._row_of.bincount()
         self.rows = len(self._sizes)
 
@@ -42,10 +50,10 @@ class Probes:
         members = ((self._row_of >= rows.start) & (self._row_of < rows.stop)).nonzero()[:, 0]
         sums: list[Tensor] = []
         for ids in members.split(length):
-            found = maker(list(self._taken(ids.numpy())), advance)
-            if len(faulty := ids[~are_finite(found.losses, found.norms)]):
+            found = maker(taken_from(self._batches, ids.numpy()), advance)
+            if len(faulty := self._numbers[ids][~are_finite(found.losses, found.norms)]):
                 raise NotFinite(f"The loss or gradient of probe {some_of(faulty.tolist())} is NaN or infinite.")
-            if len(idle := ids[~found.norms.any(1)]):
+            if len(idle := self._numbers[ids][~found.norms.any(1)]):
                 warnings.warn(
                     f"The gradient of probe {some_of(idle.tolist())} is 0 at every checkpoint, so it scores every "
                     "sample 0. Pass a measure that does not level off, such as a negated margin.",
@@ -57,21 +65,29 @@ class Probes:
                 total.index_add_(0, self._row_of[ids] - rows.start, part)
         return [total.div_(self._sizes[rows, None]) for total in sums]
 
-    def _taken(self, ids: np.ndarray) -> Iterator[Batch]:
-        start = 0
-        for batch in self._batches:
-            own, start = ids[(ids >= start) & (ids < start + batch.size)] - start, start + batch.size
-            if len(own):
-                yield batch if len(own) == batch.size else batch.take(own)
-
     def measure_under(self, model: nn.Module) -> Tensor:
         """Each row's mean measure under another `model`, in eval mode: float64 on the CPU."""
         module = unwrapped(model)
         first = dict([pair for pair in module.named_parameters() if pair[1].is_floating_point()][:1])
         engine = Engine(Sandbox(TrackedModel.of(module, first), self._measure, fixed=True), Budget())
-        pieces = (
-            own for ids in torch.arange(self.count, device="cpu").split(BATCH_SIZE) for own in self._taken(ids.numpy())
+        cuts = (
+            (batch, range(batch.size)[start : start + BATCH_SIZE])
+            for batch in self._batches
+            for start in range(0, batch.size, BATCH_SIZE)
         )
+        pieces = (batch.take(rows) for batch, rows in cuts)
         with blaming_loss_fn("the probes, with the model that retrain returned,"):
             losses = torch.cat([engine.losses(piece.to(engine.model.device)) for piece in pieces])
         return losses.new_zeros(self.rows).index_add_(0, self._row_of, losses) / self._sizes
+
+
+def _read(data: Any, maker: FeatureMaker) -> tuple[Tensor, list[Batch]]:
+    """Copies of the batches of `data`, and the id of each of their rows."""
+    if isinstance(data, DataLoader) and LoaderListener(data).has_samples:
+        if not (found := list(numbered_batches(maker.cutter, data, "probes"))):
+            raise LPKError("probes is empty; it needs at least one sample.")
+        ids, batches = torch.cat([own for own, _ in found]), [batch for _, batch in found]
+    else:
+        batches = each_batch(maker.engine.sandbox, maker.cutter.sized, data, "probes")
+        ids = torch.arange(sum(batch.size for batch in batches), device="cpu")
+    return ids, [replace(batch, data=map_leaves(own_copy, batch.data)) for batch in batches]

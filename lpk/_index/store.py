@@ -15,6 +15,8 @@ from lpk._storage import files
 from lpk._storage.plain import stored_as
 
 DESCRIPTION = "lpk-index.safetensors"
+# A description has a digest of so many samples, so that ranks with different data are refused before they build.
+FIRST_SAMPLES = 16
 
 
 @stored_as("IndexDescription")
@@ -35,7 +37,6 @@ class Description:
     digests: list[str]
     frozen: dict[str, str]
     first_digest: str
-    first_losses: Tensor
 
     @property
     def names_in_folder(self) -> list[str]:

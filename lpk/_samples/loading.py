@@ -1,6 +1,6 @@
 """Reading samples that a user hands over whole: a batch, a DataLoader, a Dataset or a list of samples."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -50,7 +50,7 @@ def each_batch(sandbox: Sandbox, function: Callable[[Any], _T], data: Any, what:
     data = batch_or_loader(sandbox, data)
     if isinstance(data, Mapping) and data and all(_is_indexed(v) and hasattr(v, "column_names") for v in data.values()):
         raise LPKError(f"{what} has several data sets ({', '.join(map(str, data))}); pass one of them.")
-    items = _loaded(data, what) if isinstance(data, DataLoader) else [data]
+    items = loaded(data, what) if isinstance(data, DataLoader) else [data]
     with without_drawing(sandbox.model.device), interruptible():
         found = list(map(function, items))
     if not found:
@@ -58,13 +58,15 @@ def each_batch(sandbox: Sandbox, function: Callable[[Any], _T], data: Any, what:
     return found
 
 
-def _loaded(loader: DataLoader[Any], what: str) -> Iterator[Any]:
+def loaded(batches: Iterable[Any], what: str) -> Iterator[Any]:
+    """The `batches` of a loader of `what`, whose failure is reported as such."""
     try:
-        yield from loader
+        yield from batches
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise
         raise LPKError(
             f"The samples of {what} could not be made into batches ({type(error).__name__}: {error}). They must be "
-            "prepared as the collator expects them: tokenized, say."
+            "as the collator expects them: tokenized, say, and with no other columns. Or pass a DataLoader that has "
+            "the right collator, such as a Trainer's own."
         ) from error

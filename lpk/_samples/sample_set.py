@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._data.batches import Batch, leaves, map_leaves
+from lpk._data.batches import Batch, leaves, map_leaves, taken_from
 from lpk._errors import LPKError
 from lpk._gradients.engine import Engine
 from lpk._gradients.forms.gradients import Gradients
@@ -83,9 +83,7 @@ class SampleSet:
 
     def take(self, samples: np.ndarray) -> list[Batch]:
         """The given samples, in increasing order, as batches that fit the budget."""
-        parts = np.split(samples, np.searchsorted(samples, self._starts[1:-1]))
-        found = zip(self.batches, parts, self._starts, strict=False)
-        return [batch.take(part - start) for batch, part, start in found if len(part)]
+        return taken_from(self.batches, samples)
 
     def row(self, number: int) -> list[Batch]:
         """The samples whose mean loss a row stands for."""
@@ -99,9 +97,9 @@ class SampleSet:
 
     def _arrange(self, batches: list[Batch]) -> None:
         self.batches = batches
-        self._starts = np.cumsum([0, *(batch.size for batch in batches)])
-        self.size = int(self._starts[-1])
-        self.blocks = [slice(int(start), int(stop)) for start, stop in itertools.pairwise(self._starts)]
+        starts = np.cumsum([0, *(batch.size for batch in batches)])
+        self.size = int(starts[-1])
+        self.blocks = [slice(int(start), int(stop)) for start, stop in itertools.pairwise(starts)]
 
     def fingerprint(self) -> str:
         """A digest of the samples and their groups, which is the same however they were batched."""

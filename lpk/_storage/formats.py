@@ -67,7 +67,7 @@ RECORDS = {
     # An index, scores and effects.
     "IndexDescription": (
         "token samples shard_size batch_size width seed widened parameters checkpoints found_in digests frozen "
-        "first_digest first_losses"
+        "first_digest"
     ),
     "Shard": "digest vectors losses norms",
     "Inverse": "root eigenvalues damping",

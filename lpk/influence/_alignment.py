@@ -92,6 +92,6 @@ def _norms(gradients: Gradients, engine: Engine) -> Tensor:
 
 def _batches(cutter: Cutter, train: Any) -> Iterator[tuple[Tensor, Batch]]:
     if isinstance(train, DataLoader):
-        return numbered_batches(cutter, LoaderListener(train).in_order())
+        return numbered_batches(cutter, LoaderListener(train).in_order(), "train")
     batch = cutter.sized(train)
     return iter([(torch.arange(batch.size, device="cpu"), batch)])

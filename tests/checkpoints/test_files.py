@@ -56,7 +56,7 @@ def test_every_format_gives_what_its_state_dicts_do(name, tmp_path, monkeypatch)
 
 def found_among(folder, names):
     for name in names.split():
-        (folder / name).parent.mkdir(exist_ok=True), (folder / name).touch()
+        (folder / name).parent.mkdir(parents=True, exist_ok=True), (folder / name).touch()
     return " ".join(path.name for path in checkpoints_in(folder))
 
 
@@ -68,6 +68,8 @@ def found_among(folder, names):
         "gpt2-v3-999.bin gpt2-v3-1000.bin",
         "lr1e-3_ckpt_9.pt lr1e-3_ckpt_11.pt",
         "only.pt",
+        "ckpt_20261231_200.tar ckpt_20261231_1000.tar",
+        "weights.02-0.53.pt weights.10-0.21.pt",
     ],
 )
 def test_names_are_ordered_by_their_step(names, tmp_path):
@@ -78,9 +80,14 @@ def test_names_are_ordered_by_their_step(names, tmp_path):
     ("names", "message"),
     [
         ("best.pt last.pt", "one order of steps: best.pt, last.pt"),
-        ("model_1.pt model_2.pt ema_1.pt ema_2.pt", "one order of steps: ema_2.pt, model_2.pt"),
+        ("model_1.pt model_2.pt ema_1.pt ema_2.pt", "one order of steps: ema_1.pt, model_1.pt"),
         ("acc0.91.pt acc0.93.pt", "one order"),
         ("seed1_epoch1.pt seed2_epoch1.pt", "one order"),
+        ("run1_epoch10.pt run1_epoch20.pt run2_epoch5.pt", "one order"),
+        ("checkpoint_2.31.pt checkpoint_1.20.pt", "one order"),
+        ("seed0.pt seed1.pt", "one order"),
+        ("final.pt checkpoints/1.pt checkpoints/2.pt", "one order of steps: checkpoints, final.pt"),
+        ("version_0/a.ckpt version_1/a.ckpt", "one order"),
         ("1_5.pt 2_3.pt", "one order"),
         ("notes.txt", "holds no checkpoint"),
     ],
@@ -88,6 +95,26 @@ def test_names_are_ordered_by_their_step(names, tmp_path):
 def test_a_folder_without_one_order_is_refused(names, message, tmp_path):
     with pytest.raises(lpk.LPKError, match=message):
         found_among(tmp_path, names)
+
+
+@pytest.mark.parametrize(
+    ("names", "taken", "left_out"),
+    [
+        ("resnet18_1.pt resnet18_2.pt resnet18_best.pt", "resnet18_1.pt resnet18_2.pt", "resnet18_best.pt"),
+        ("model_9.pt model_10.pt best_epoch2.pt", "model_9.pt model_10.pt", "best_epoch2.pt"),
+        ("model.safetensors model_1.safetensors 2_Dense/model.safetensors", "run", "2_Dense"),
+        ("model.safetensors checkpoints/checkpoint_0/model.safetensors", "run", "checkpoints"),
+    ],
+)
+def test_weights_that_are_left_out_are_named(names, taken, left_out, tmp_path):
+    with pytest.warns(UserWarning, match=f"Left out {left_out}:"):
+        assert found_among(tmp_path / "run", names) == taken
+
+
+def test_a_step_with_two_files_of_weights_is_refused_and_not_passed_over(tmp_path):
+    assert found_among(tmp_path, "step-1/a.pt step-1/rng.pt step-2/a.pt step-3/a.pt step-3/ema.pt").endswith("step-3")
+    with pytest.raises(lpk.LPKError, match="step-3 does not hold exactly one checkpoint: it has a.pt, ema.pt"):
+        Problem.of().index(checkpoints=[tmp_path / "step-3"])
 
 
 def test_of_many_eight_are_taken_and_named_and_so_is_what_is_left_out(tmp_path):

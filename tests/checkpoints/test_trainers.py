@@ -100,6 +100,22 @@ def test_the_trainer_with_an_adapter_and_a_saved_head(options, tmp_path):
         problem.index(model=peft.get_peft_model(base, config), checkpoints=tmp_path)
 
 
+@pytest.mark.parametrize("kind", ["beside the default one", "alone", "a prompt"])
+def test_the_adapter_that_is_read_is_the_one_that_is_indexed(kind, tmp_path):
+    import peft
+
+    lora, prompt = peft.LoraConfig(r=2), peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)
+    name, data = "task" if kind == "alone" else "default", padded_text(4)
+    model = peft.get_peft_model(bert(), prompt if kind == "a prompt" else lora, name)
+    if kind == "beside the default one":
+        model.add_adapter("task", lora), model.set_adapter("task")
+    problem = Problem(model, text_class_loss, data, data, moved_states(model))
+    for number in (0, 1):
+        problem.at(number).save_pretrained(tmp_path / f"checkpoint-{number}")
+    assert torch.equal(problem.values(checkpoints=tmp_path), problem.values())
+    assert torch.equal(*(problem.values(checkpoints=own) for own in (tmp_path / "checkpoint-1", problem.states[1])))
+
+
 def test_mixtral_in_shards_with_a_key_for_each_expert(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.MixtralConfig(vocab_size=11, num_hidden_layers=1, num_local_experts=3, **sizes)

@@ -65,13 +65,17 @@ def relabelled(data, sample):
 def test_another_model_data_set_or_setting_is_refused_and_nothing_is_lost(tmp_path):
     problem = Problem.of()
     problem.index(folder=tmp_path, memory_budget=SMALL_BUDGET)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before, last = {path: path.read_bytes() for path in tmp_path.iterdir()}, problem.train[0][29, 0]
     for options, message in [
         ({"width": 4096}, "width=1024, and not 4096"),
         ({"seed": 1}, "seed=0, and not 1"),
         ({"parameters": ["0.*"]}, "differ in 2.bias, 2.weight"),
         ({"model": mlp(nn.ReLU).double()}, "another model or loss_fn"),
         ({"loss_fn": lambda model, batch: 1.01 * cross_entropy(model, batch)}, "another model or loss_fn"),
+        (
+            {"loss_fn": lambda model, batch: cross_entropy(model, batch) * (1 + (batch[0][:, 0] == last))},
+            "sample 29 had",
+        ),
         ({"checkpoints": problem.states[:1]}, "2 checkpoints, and not 1"),
         ({"checkpoints": problem.states[::-1]}, r"checkpoints\[0\] are not those"),
         ({"train": reference.take(problem.train, slice(29))}, "30 samples, and this one has 29"),

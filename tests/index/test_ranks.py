@@ -61,7 +61,7 @@ def on_a_rank(rank, folder):
     loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset))
     options = {"checkpoints": folder / "my run", "folder": folder / "index", "memory_budget": SMALL_BUDGET}
     index = own.index(model=wrapped, loss_fn=loss_fn, train=loader, **options)
-    assert (set(range(24, 33)) <= seen, set(range(33, 40)) <= seen) == (rank == 0, rank == 1)
+    assert (set(range(24, 36)) <= seen, set(range(36, 40)) <= seen) == (rank == 0, rank == 1)
     index.query(own.probes, by="removal").save(folder / f"scores-{rank}")
 
 
