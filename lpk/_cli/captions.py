@@ -30,9 +30,8 @@ class Captions:
             probes, samples = len(run.values), query_of(run).samples
         else:
             probes, samples = (run.contributions if isinstance(run, Run) else run.if_removed).shape
-        source = (
-            isinstance(run, Run) and details_of(run).source or Source(list(range(samples)), samples, [], None, None)
-        )
+        drawn = details_of(run).source if isinstance(run, Run) else None
+        source = drawn or Source(list(range(samples)), samples, [], None, None)
         members = "training samples" if source.total == samples else f"rows of its data, of which {samples} were drawn"
 
         def of_rows(path: Path | None, stored: list[str] | None) -> list[str] | None:

@@ -18,7 +18,7 @@ from lpk._checkpoints.keys import plain_name
 from lpk._checkpoints.libraries import indexed_adapter
 from lpk._data.batches import LossFn
 from lpk._errors import LossFailed, LPKError
-from lpk._index.checkpointed_model import CheckpointedModel, indexed_names, unwrapped
+from lpk._index.checkpointed_model import CheckpointedModel
 from lpk._index.comparing import require_same, require_same_settings
 from lpk._index.features import FeatureMaker
 from lpk._index.filling import fill, require_room
@@ -26,6 +26,7 @@ from lpk._index.index import Index
 from lpk._index.sharing import locked, place_in_job
 from lpk._index.store import DESCRIPTION, FIRST_SAMPLES, Description, Store, stored_description
 from lpk._index.training_set import TrainingSet
+from lpk._index.unwrapping import indexed_names, unwrapped
 from lpk._memory import Budget
 from lpk._samples.cutting import BATCH_SIZE
 from lpk._samples.loading import batch_or_loader

@@ -19,7 +19,7 @@ _COMPARED, _TOLERANCE = 16, 2e-3
 
 
 def another_index(folder: Path | None, difference: str) -> LPKError:
-    return LPKError(f"The index in {folder} {difference}. Pass another folder, or remove that one to build it anew.")
+    return LPKError(f"The index in {folder} {difference}. Pass another folder, or delete its lpk-* files first.")
 
 
 def other_samples(folder: Path | None, span: range) -> LPKError:

@@ -14,8 +14,8 @@ from lpk._data.batches import Batch, LossFn, map_leaves, taken_from
 from lpk._data.loaders import LoaderListener
 from lpk._errors import LPKError, NotFinite, some_of
 from lpk._gradients.engine import Engine
-from lpk._index.checkpointed_model import unwrapped
 from lpk._index.features import FeatureMaker, are_finite
+from lpk._index.unwrapping import unwrapped
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.sandbox import Sandbox

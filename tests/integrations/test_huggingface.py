@@ -119,7 +119,7 @@ def test_an_exception_detaches_and_sharding_is_refused(tmp_path):
         trainer.train()
     assert tracking.result().times_seen.sum() == 8 and not torch.overrides._get_current_function_mode_stack()
     trainer.is_deepspeed_enabled = True
-    with pytest.raises(lpk.LPKError, match="DeepSpeed splits"):
+    with pytest.raises(lpk.LPKError, match="DeepSpeed splits.*build_index"):
         huggingface.track(trainer, loss_fn)
 
 

@@ -109,6 +109,7 @@ def test_one_warning_gives_the_memory_and_the_disk_that_a_run_comes_to(monkeypat
         experiment.tracked(memory_budget=8 * MIB, spill_dir=tmp_path, quadrature="trapezoid")
     (message,) = [str(warning.message) for warning in caught]
     assert re.match(r"lpk expects to take up to \S+ MiB of memory and \S+ MiB of disk", message)
+    assert message.endswith("use lpk.build_index.")
     expected = float(re.search(r"(\S+) MiB is for the steps that wait.*probe_groups", message)[1])
     assert max(held) / MIB == pytest.approx(expected, rel=0.1)
 
