@@ -85,6 +85,7 @@ def read_saved(path: Path) -> Any:
         raise LPKError(
             f"The checkpoint {path} does not exist. If it once did, a trainer's save_total_limit may have removed it."
         )
+    file = path
     try:
         if (file := _file_in(path) if path.is_dir() else path).suffix == ".distcp":
             raise refuse_distributed(file.parent, file.parent)
@@ -95,7 +96,7 @@ def read_saved(path: Path) -> Any:
     except Exception as error:  # a damaged file fails in many ways
         if isinstance(error, LPKError) or is_out_of_memory(error):
             raise
-        raise LPKError(f"{path} cannot be read as a checkpoint ({type(error).__name__}: {error}).") from error
+        raise LPKError(f"{file} cannot be read as a checkpoint ({type(error).__name__}: {error}).") from error
 
 
 def _read_file(path: Path) -> Any:

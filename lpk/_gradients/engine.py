@@ -72,7 +72,10 @@ class Engine:
         return max(1, choices.bytes_per_sample + dense)
 
     def saved_bytes(self, batch: Batch, at: ModelValues = PRESENT) -> int:
-        """What autograd keeps for one more sample of `batch`. That includes what no layer sees, such as attention."""
+        """What autograd keeps for one more sample, also where no layer sees it, as in attention. `batch` has 3 or more.
+
+        No sample runs alone, since a `squeeze()` in `loss_fn` would fail on that.
+        """
 
         def saved_for(model: IsolatedModel, count: int) -> int:
             kept: dict[int, Tensor] = {}
@@ -82,7 +85,7 @@ class Engine:
             kept.clear()  # the graph holds the hook, and so would hold itself
             return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
-        return max(0, self.sandbox.run(lambda model: saved_for(model, 2) - saved_for(model, 1), at))
+        return max(0, self.sandbox.run(lambda model: saved_for(model, 3) - saved_for(model, 2), at))
 
     def losses(self, batch: Batch, at: ModelValues = PRESENT) -> Tensor:
         return self.sandbox.run(lambda model: _measured(model.losses(batch)), at)

@@ -59,7 +59,7 @@ def require_same(folder: Path, stored: Description, own: Description) -> None:
 def losses_differ(store: Store, chunk: Chunk, stored: Tensor, maker: FeatureMaker) -> LPKError | None:
     """A refusal, unless some samples from all over `chunk` have their `stored` losses at the last checkpoint."""
     rows = np.unique(np.linspace(0, len(chunk.ids) - 1, _COMPARED).astype(int))
-    found = torch.cat([maker.last_losses(batch) for batch in taken_from(chunk.batches, rows)])
+    found = maker.last_losses(taken_from(chunk.batches, rows))
     dtypes = [p.dtype for p in maker.engine.model.module.parameters() if p.is_floating_point()]
     tolerance = max([_TOLERANCE, *(10 * torch.finfo(dtype).eps for dtype in dtypes if not store.description.widened)])
     first, again = stored[rows].nan_to_num(0, 0, 0), found.nan_to_num(0, 0, 0)

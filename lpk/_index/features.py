@@ -75,11 +75,13 @@ class FeatureMaker:
         _normalize(vectors)
         return Features(vectors, losses, norms)
 
-    def last_losses(self, batch: Batch) -> Tensor:
+    def last_losses(self, batches: Sequence[Batch]) -> Tensor:
         """The losses of a few samples at the last checkpoint."""
-        self._model.go_to(len(self._model.checkpoints) - 1)
+        model, engine = self._model, self.engine
+        model.go_to(len(model.checkpoints) - 1)
         with blaming_loss_fn(self._what):
-            return self.engine.losses(batch.to(self.engine.model.device), self._model.values)
+            joined = self.cutter.joined(batches, in_pieces=False)
+            return torch.cat([engine.losses(batch.to(engine.model.device), model.values) for batch in joined])
 
     def _length(self, batch: Batch) -> int:
         """How many samples of `batch` make a piece. They are measured if they are larger than any before."""
@@ -89,7 +91,7 @@ class FeatureMaker:
         except NotFinite:  # from the self-check
             return _FEW
         self._first_bytes = self._first_bytes or own
-        if own > self._saved[0] and batch.size > 1 and batch.cuttable:
+        if own > self._saved[0] and batch.size > 2 and batch.cuttable:
             self._saved = own, 2 * self.engine.saved_bytes(batch, self._model.values)  # a gradient for each
         each = max(
             each * max(own, self._first_bytes) // self._first_bytes, self._saved[1] * own // max(own, self._saved[0])

@@ -152,5 +152,5 @@ def test_a_file_that_was_cut_short_is_named(name, kept, tmp_path):
     SAVERS[name](problem.states[0], path := tmp_path / name.format(1))
     file = next(path.glob("model-*")) if path.is_dir() else path
     os.truncate(file, int(kept * file.stat().st_size))
-    with pytest.raises(lpk.LPKError, match=f"{path.name} (cannot be read|is damaged)"):
+    with pytest.raises(lpk.LPKError, match=f"{path.name}.* (cannot be read|is damaged)"):
         problem.index(checkpoints=tmp_path)

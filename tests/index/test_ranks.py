@@ -3,6 +3,7 @@
 import runpy
 import shlex
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import lpk
+from lpk._index import filling
 from tests.index.problems import SMALL_BUDGET, Problem, assert_within_float16
 from tests.models import Case, cross_entropy, floats, head
 from tests.processes import on_two_ranks
@@ -51,17 +53,13 @@ def on_a_rank(rank, folder):
     assert convert(refusal.value).endswith(f"step-{rank}.pt")
     torch.save(own.states, folder / f"states-{rank}")
 
-    dataset, seen, wrapped = TensorDataset(*own.train), set(), DistributedDataParallel(own.model)
-
-    def loss_fn(model, batch):
-        seen.update(i for i in range(40) if own.train[0][i, 0] in batch[0][:, 0])
-        return cross_entropy(model, batch)
-
-    dist.barrier()
+    dataset, wrapped = TensorDataset(*own.train), DistributedDataParallel(own.model)
     loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset))
     options = {"checkpoints": folder / "my run", "folder": folder / "index", "memory_budget": SMALL_BUDGET}
-    index = own.index(model=wrapped, loss_fn=loss_fn, train=loader, **options)
-    assert (set(range(24, 36)) <= seen, set(range(36, 40)) <= seen) == (rank == 0, rank == 1)
+    dist.barrier()
+    with mock.patch.object(filling, "_shard", wraps=filling._shard) as building:
+        index = own.index(model=wrapped, train=loader, **options)
+    assert [call.args[0].start for call in building.call_args_list] == [[0, 24], [12, 36]][rank]
     index.query(own.probes, by="removal").save(folder / f"scores-{rank}")
 
 

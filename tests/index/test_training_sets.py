@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -21,8 +22,8 @@ import lpk
 from lpk._index.features import FeatureMaker
 from lpk._index.training_set import data_bytes
 from tests import reference
-from tests.index.problems import SMALL_BUDGET, Problem, assert_within_float16
-from tests.models import Net, cross_entropy
+from tests.index.problems import SMALL_BUDGET, Problem, assert_within_float16, moved_states
+from tests.models import Net, cross_entropy, floats
 
 
 class Stream(IterableDataset):
@@ -145,3 +146,13 @@ def test_a_stream_that_can_be_read_only_once_is_refused():
     problem = Problem.of()
     with pytest.raises(lpk.LPKError, match="had 30 samples, and fewer when it was read again"):
         problem.index(train=Stream(iter(TensorDataset(*problem.train))))
+
+
+def test_a_loss_fn_that_fails_on_a_single_sample_serves_to_build_and_to_open(tmp_path):
+    def squeezing(model, batch):
+        return F.binary_cross_entropy_with_logits(model(batch[0]).squeeze(), batch[1], reduction="none")
+
+    model, (x, y) = torch.nn.Linear(4, 1).double(), floats(4)(60)
+    data = x, y.clamp(max=1).double()
+    problem = Problem(model, squeezing, DataLoader(TensorDataset(*data), 3), data, moved_states(model))
+    assert torch.equal(problem.values(folder=tmp_path), problem.values(folder=tmp_path))
