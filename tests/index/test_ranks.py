@@ -63,6 +63,7 @@ def on_a_rank(rank, folder):
     index.query(own.probes, by="removal").save(folder / f"scores-{rank}")
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on the CPU")
 def test_each_rank_builds_its_own_shards_and_one_process_opens_them(tmp_path):
     on_two_ranks(on_a_rank, tmp_path)
     own = problem()
