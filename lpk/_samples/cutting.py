@@ -179,7 +179,5 @@ def _cut_agrees(model: IsolatedModel, batch: Batch, losses: Tensor) -> bool | No
 
 def _same(model: IsolatedModel, a: Tensor, b: Tensor) -> bool:
     """Whether two sets of losses agree within float32's rounding: many a float64 model does some work in that."""
-    frozen_too = {parameter.dtype for parameter in model.module.parameters() if parameter.is_floating_point()}
-    epsilons = (torch.finfo(dtype).eps for dtype in (a.dtype, torch.float32, *frozen_too))
-    tolerance = 10 * rounding_tolerance(max(model.epsilon(), *epsilons))
+    tolerance = 10 * rounding_tolerance(max(model.epsilon(), *(torch.finfo(d).eps for d in (a.dtype, torch.float32))))
     return a.shape == b.shape and not (a - b).norm() > tolerance * (b.norm() + 1e-2)
