@@ -11,10 +11,9 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from removal import Setting, by_kronfluence, deeper_mlp, margin, split, subsets
+from removal import DATTRI, by_kronfluence, margin, split, subsets
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
-from torch.optim import SGD
 from workloads import cosine_momentum, images, run_parts, workload
 
 import lpk
@@ -73,7 +72,7 @@ def by_trak(model, checkpoints, data, probes, dimensions):
 
 def retraining(path):
     """dattri's setting: each subset is half of the samples, and is trained on alone, from new weights."""
-    setting = Setting(partial(deeper_mlp, 0.1), partial(SGD, lr=0.01, momentum=0.9), 5000, 50)
+    setting = DATTRI
     data, probes = split(path, setting.samples, 100)
     model, checkpoints = train(setting.build, lambda _: setting.optimizer, data, setting.epochs, 0)
     methods = {"index": by_index, "index, width 4,096": partial(by_index, width=4096)}

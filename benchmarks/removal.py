@@ -75,6 +75,7 @@ class Setting:
         return (model.eval(), tracker.result()) if tracker else model.eval()
 
 
+DATTRI = Setting(partial(deeper_mlp, 0.1), partial(SGD, lr=0.01, momentum=0.9), 5000, 50)
 STABLE = {
     "MLP, momentum": Setting(mlp, partial(SGD, lr=0.02, momentum=0.9)),
     "MLP, Adam": Setting(mlp, partial(Adam, lr=1e-3)),
@@ -164,7 +165,7 @@ def unstable(path):
 
 def new_seeds(path):
     """dattri's setting: each subset is half of the samples, and is trained on alone, from new weights."""
-    setting = Setting(partial(deeper_mlp, 0.1), partial(SGD, lr=0.01, momentum=0.9), 5000, 50)
+    setting = DATTRI
     data, probes = split(path, setting.samples, 32)
     with tempfile.TemporaryDirectory() as folder:
         found, _ = predictions(setting, data, probes, folder)

@@ -58,8 +58,9 @@ def listed_checkpoints(given: Any, found_earlier: Sequence[str], adapter: str | 
 
 
 def _at(path: Path, adapter: str | None, found_in: str | None = None) -> Checkpoint:
-    has_own = adapter is not None and (path / adapter / "adapter_config.json").is_file()
-    return Checkpoint(str(path), path / adapter if adapter and has_own else path, found_in)
+    if adapter and (path / adapter / "adapter_config.json").is_file():
+        return Checkpoint(str(path), path / adapter, found_in)
+    return Checkpoint(str(path), path, found_in)
 
 
 def _checkpoint(item: Any, name: str, adapter: str | None) -> Checkpoint:

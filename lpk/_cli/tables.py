@@ -13,7 +13,7 @@ import numpy as np
 
 from lpk._cli.files import MOST_TEXT_BYTES, require_file
 from lpk._cli.network import MOST_FEATURES, Data
-from lpk._errors import LPKError
+from lpk._errors import LPKError, some_of
 from lpk._run.selection import shortened
 
 MOST_COLUMNS = 2000
@@ -170,5 +170,4 @@ def _numbers(cells: Any, name: str, decimal: str) -> np.ndarray | None:
 
 
 def _first_few(names: list[str]) -> str:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return ", ".join(shortened(name, 30) for name in names[:8]) + more
+    return some_of([shortened(name, 30) for name in names], 8)

@@ -191,9 +191,9 @@ class LoaderListener:
 
     def collating(self, samples: Any) -> DataLoader[Any]:
         """A loader of all `samples` in their order, which makes batches as this one does."""
-        if self._collates:
-            return DataLoader(samples, self.batch_size, collate_fn=self.loader.collate_fn)
-        return self._batching(samples, None, None) if samples is self.loader.dataset else DataLoader(samples, 64)
+        if self._collates or samples is self.loader.dataset:
+            return self._batching(samples, None, None)
+        return DataLoader(samples, 64)
 
     def in_order(
         self, ids: Iterable[int] | None = None, batch_size: int | None = None, stand_in: Any = None

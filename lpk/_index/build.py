@@ -27,6 +27,7 @@ from lpk._index.sharing import locked, place_in_job
 from lpk._index.store import DESCRIPTION, FIRST_SAMPLES, Description, Store, stored_description
 from lpk._index.training_set import TrainingSet
 from lpk._index.unwrapping import indexed_names, unwrapped
+from lpk._isolation.values import widened_bytes
 from lpk._memory import Budget
 from lpk._samples.cutting import BATCH_SIZE
 from lpk._samples.loading import batch_or_loader
@@ -110,7 +111,7 @@ def _checked_folder(folder: Any) -> Path:
 
 def _in_best_precision(begin: Callable[[bool], _T], model: CheckpointedModel, budget: Budget) -> _T:
     """`begin(widens)`: on float32 copies of a model in half precision, if they fit or the checkpoints need them."""
-    if model.would_round or 0 < model.bytes_to_widen() <= budget.total:
+    if model.would_round or 0 < widened_bytes(model.tracked.module) <= budget.total:
         with suppress(LossFailed):  # it may insist on half precision; any other fault comes up again
             return begin(True)
     begun = begin(False)

@@ -30,13 +30,14 @@ class CheckpointedModel:
 
     `values` is always the same object, and has the values of the checkpoint last gone to. `survey` sets `digests`, one
     for each checkpoint, and `frozen`, a checksum of each tensor that the model itself must supply. If it `widens`,
-    passes run on float32 copies of what is in half precision.
+    passes run on float32 copies of what is in half precision. Its other methods work only within `in_use`.
     """
+
+    tracked: TrackedModel
+    _matcher: KeyMatcher
 
     def __init__(self, module: nn.Module, indexed: Sequence[str], checkpoints: Sequence[Checkpoint]) -> None:
         self._module, self._indexed, self.checkpoints = module, indexed, checkpoints
-        self.tracked = self._tracked()
-        self._matcher = KeyMatcher(self.tracked)
         self.values, self._held, self._widened = ModelValues(), -1, Weights()
         self.digests, self.frozen = list[str](), dict[str, str]()
         self.widens = self.would_round = False
@@ -65,9 +66,6 @@ class CheckpointedModel:
     def engine(self, loss_fn: LossFn, budget: Budget) -> Engine:
         """An engine for passes at `values`. Each has a twin of its own, since a lasting one would hold a checkpoint."""
         return Engine(Sandbox(self.tracked, loss_fn, widens=self.widens), budget)
-
-    def bytes_to_widen(self) -> int:
-        return sum(4 * p.numel() for p in self._module.parameters() if type(p) is nn.Parameter and is_half(p))
 
     def survey(self) -> None:
         """Read every checkpoint once, so that a fault shows before the work starts.

@@ -17,10 +17,9 @@ from lpk._gradients.engine import Engine
 from lpk._index.features import FeatureMaker, are_finite
 from lpk._index.unwrapping import unwrapped
 from lpk._isolation.model import TrackedModel
-from lpk._isolation.randomness import without_drawing
 from lpk._isolation.sandbox import Sandbox
 from lpk._memory import Budget
-from lpk._samples.cutting import BATCH_SIZE, blaming_loss_fn
+from lpk._samples.cutting import BATCH_SIZE, Cutter, blaming_loss_fn
 from lpk._samples.loading import batch_or_loader, each_batch
 from lpk._samples.numbering import numbered_batches
 from lpk._samples.sample_set import group_labels, own_copy
@@ -34,8 +33,7 @@ class Probes:
 
     def __init__(self, data: Any, groups: Any, measure: LossFn, maker: FeatureMaker) -> None:
         self._measure = measure
-        with without_drawing(maker.engine.model.device):
-            ids, self._batches = _read(batch_or_loader(maker.engine.sandbox, data), maker)
+        ids, self._batches = _read(batch_or_loader(maker.engine.sandbox, data), maker)
         self.count, self._numbers = len(ids), ids.argsort(stable=True).argsort()  # of each row of the batches
         labels = np.arange(self.count) if groups is None else group_labels(groups, self.count)
         self._row_of = torch.from_numpy(np.unique(labels, return_inverse=True)[1])[self._numbers]
@@ -70,14 +68,10 @@ class Probes:
         module = unwrapped(model)
         first = dict([pair for pair in module.named_parameters() if pair[1].is_floating_point()][:1])
         engine = Engine(Sandbox(TrackedModel.of(module, first), self._measure, fixed=True), Budget())
-        cuts = (
-            (batch, range(batch.size)[start : start + BATCH_SIZE])
-            for batch in self._batches
-            for start in range(0, batch.size, BATCH_SIZE)
-        )
-        pieces = (batch.take(rows) for batch, rows in cuts)
+        cutter = Cutter(engine, "probes")
+        pieces = (piece for batch in self._batches for _, piece in cutter.pieces(batch, BATCH_SIZE))
         with blaming_loss_fn("the probes, with the model that retrain returned,"):
-            losses = torch.cat([engine.losses(piece.to(engine.model.device)) for piece in pieces])
+            losses = torch.cat([engine.losses(piece) for piece in pieces])
         return losses.new_zeros(self.rows).index_add_(0, self._row_of, losses) / self._sizes
 
 

@@ -34,6 +34,10 @@ class Chunk:
     ids: Tensor
     batches: list[Batch]
 
+    @staticmethod
+    def of(numbered: Sequence[NumberedBatch]) -> "Chunk":
+        return Chunk(torch.cat([ids for ids, _ in numbered]), [batch for _, batch in numbered])
+
     def columns(self) -> dict[str, list[Any]]:
         """Its data and ids, for a fingerprint."""
         return columns_of(self.batches) | {"ids": [self.ids]}
@@ -102,11 +106,11 @@ class TrainingSet:
         held, size = list[NumberedBatch](), 0
         for ids, batch in batches:
             if held and size + data_bytes(batch) > self._chunk_bytes:
-                yield Chunk(torch.cat([own for own, _ in held]), [own for _, own in held])
+                yield Chunk.of(held)
                 held, size = [], 0
             held.append((ids, batch))
             size += data_bytes(batch)
-        yield Chunk(torch.cat([own for own, _ in held]), [own for _, own in held])
+        yield Chunk.of(held)
 
 
 def _warn_if_some_are_never_drawn(loader: DataLoader[Any], size: int) -> None:

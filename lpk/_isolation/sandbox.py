@@ -21,7 +21,7 @@ from lpk._isolation.placement import Placement
 from lpk._isolation.randomness import without_drawing
 from lpk._isolation.tripwire import TouchedOriginalModel, tripwire
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin, drop_autocast_wrapper
-from lpk._isolation.values import PRESENT, TRAINING_TENSOR_BYTES, ModelValues, is_half, set_values
+from lpk._isolation.values import PRESENT, TRAINING_TENSOR_BYTES, ModelValues, is_half, set_values, widened_bytes
 from lpk._torch import patches
 from lpk._torch.lookups import unscaled_lookups
 from lpk._weights import Weights
@@ -56,8 +56,7 @@ class Sandbox:
 
         That is so if trained weights are in half precision too: each update is then rounded anyway.
         """
-        half = {id(p): 4 * p.numel() for p in self.model.module.parameters() if type(p) is nn.Parameter and is_half(p)}
-        return 0 if any(map(is_half, self.model.parameters.values())) else sum(half.values())
+        return 0 if any(map(is_half, self.model.parameters.values())) else widened_bytes(self.model.module)
 
     def placed(self, data: Any) -> Any:
         """`data` on the model's device, but for what `loss_fn` needs on the CPU. The first call finds that out."""

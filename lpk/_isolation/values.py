@@ -32,6 +32,11 @@ def is_half(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
+def widened_bytes(module: nn.Module) -> int:
+    """The size of float32 copies of the parameters that are in half precision."""
+    return sum(4 * p.numel() for p in module.parameters() if type(p) is nn.Parameter and is_half(p))
+
+
 def set_values(
     model: IsolatedModel,
     original_of: Callable[[Any], Any],

@@ -1,5 +1,6 @@
 """What can be noticed during a run, by the short keys under which it is stored."""
 
+from lpk._errors import some_of
 from lpk._run.figures import Audits
 
 # Why a ledger may not add up, each with its remedy.
@@ -94,9 +95,8 @@ NOTICES = {
 
 
 def unplaced_shares(parameters: list[str]) -> str:
-    more = f" and {len(parameters) - 3} more" if len(parameters) > 3 else ""
     return (
-        f"Shares of {', '.join(parameters[:3])}{more} have no positions, as after pooling or in a convolution, a "
+        f"Shares of {some_of(parameters, 3)} have no positions, as after pooling or in a convolution, a "
         "recurrent layer or a normed weight. tokens() spreads their credit evenly over the positions that have some "
         "of their own."
     )
