@@ -89,7 +89,7 @@ class Workload:
         order = RandomSampler(
             self.train, num_samples=steps * self.batch_size, generator=torch.Generator().manual_seed(1)
         )
-        return DataLoader(self.train, batch_size=None, sampler=BatchSampler(order, self.batch_size, False))
+        return DataLoader(self.train, batch_size=None, sampler=list(BatchSampler(order, self.batch_size, False)))
 
 
 def workload(name, data=None, device="cpu", probes=None):

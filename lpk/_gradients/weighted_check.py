@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
-from lpk._gradients.forms.products import squared_norms
+from lpk._gradients.forms.norms import squared_norms
 from lpk._isolation.model import IsolatedModel
 from lpk._weights import flat_gradients, rounding_tolerance
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lpk._gradients.forms.products import gram, paired, squared_norms
+from lpk._gradients.forms.norms import squared_norms
+from lpk._gradients.forms.products import gram, paired
 from lpk._gradients.forms.terms import Dense, Factors, Term, merge
 from lpk._storage.plain import stored_as
 from lpk._weights import Metric, Weights

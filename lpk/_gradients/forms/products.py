@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, dense_sum, spans
+from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, spans
 
 # Forming a gradient costs about as much as so many products with it.
 _COST_OF_FORMING = 64
@@ -53,7 +53,7 @@ def _suits_pairs(a: Factors, b: Factors) -> bool:
     return not a.one_hot and not b.one_hot and a.height == b.height and pairs < dense
 
 
-def _under_metric(lefts: Tensor, rights: Tensor, metric: Tensor) -> Tensor:
+def under_metric(lefts: Tensor, rights: Tensor, metric: Tensor) -> Tensor:
     """Return <d a^T, M * d' a'^T> = (d * d')^T M (a * a'). The rows of `lefts` and `rights` are those two products."""
     return (rights @ metric.view(lefts.shape[1], -1).T).mul_(lefts).sum(1)
 
@@ -66,7 +66,7 @@ def _pairwise_gram(a: Factors, b: Factors, metric: Tensor, max_elements: int) ->
     for part in spans(len(rows), a.width, min(max_elements, CACHE_ELEMENTS)):
         i, j = rows[part], columns[part]
         lefts, rights = left.index_select(0, i), right.index_select(0, i)
-        products[i, j] = _under_metric(lefts.mul_(other_left[j]), rights.mul_(other_right[j]), metric)
+        products[i, j] = under_metric(lefts.mul_(other_left[j]), rights.mul_(other_right[j]), metric)
     if a is b:
         products[columns, rows] = products[rows, columns]
     return products.view(len(a), a.positions, len(b), -1).sum((1, 3))
@@ -81,7 +81,7 @@ def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
     if isinstance(a, RowScaled):
         return gram(b, a, metric, max_elements).T
     if isinstance(a, Stack) and isinstance(b, Stack):
-        slices = zip(a.slices, b.slices, _by_slice(metric, a), strict=True)
+        slices = zip(a.slices, b.slices, by_slice(metric, a), strict=True)
         blocks = [gram(x, y, own, max_elements) for xs, ys, own in slices for x in xs for y in ys]
         return sum(blocks, a.like.new_zeros(len(a), len(b)))
     if metric is None and isinstance(a, Factors) and isinstance(b, Factors) and a.height == b.height:
@@ -104,7 +104,7 @@ def _times_metric(matrix: Tensor, metric: Tensor | None) -> Tensor:
     return matrix if metric is None else matrix * metric.view(matrix.shape)
 
 
-def _by_slice(metric: Tensor | None, stack: Stack) -> Sequence[Tensor | None]:
+def by_slice(metric: Tensor | None, stack: Stack) -> Sequence[Tensor | None]:
     return [None] * len(stack.slices) if metric is None else metric.view(len(stack.slices), -1).unbind()
 
 
@@ -131,13 +131,13 @@ def paired(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor
     if isinstance(a, RowScaled):
         return paired(b, a, metric, max_elements)
     if isinstance(a, Factors) and isinstance(b, Factors):
-        if metric is None and _few_positions([a, b]):
+        if metric is None and few_positions([a, b]):
             parts = spans(len(a), a.positions * b.positions, max_elements)
             return torch.cat([_position_products(a.take(rows), b.take(rows)).sum((1, 2)) for rows in parts])
         if metric is not None and _suits_pairs(a.take(slice(1)), b.take(slice(1))):
             positions = itertools.product(range(a.positions), range(b.positions))
             factors = ((a.left[:, p] * b.left[:, q], a.right[:, p] * b.right[:, q]) for p, q in positions)
-            return torch.stack([_under_metric(lefts, rights, metric) for lefts, rights in factors]).sum(0)
+            return torch.stack([under_metric(lefts, rights, metric) for lefts, rights in factors]).sum(0)
     found = []
     for rows in spans(len(a), a.elements, max_elements):
         products = a.take(rows).dense() * b.take(rows).dense()
@@ -145,59 +145,6 @@ def paired(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor
     return torch.cat(found)
 
 
-def _few_positions(terms: Sequence[Factors]) -> bool:
+def few_positions(terms: Sequence[Factors]) -> bool:
     """Whether products between the positions of `terms` cost less than forming the gradients."""
     return max(term.positions for term in terms) * max(term.width for term in terms) < terms[0].elements
-
-
-def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
-    """Return the squared norms of the sum of `terms`, plain and under `metric`, each of shape (samples,)."""
-    if (weighted := _squared_norms_unformed(terms, metric, max_elements)) is not None:
-        return weighted if metric is None else squared_norms(terms, None, max_elements)[0], weighted
-    plains, weighteds = [], []
-    for rows in spans(len(terms[0]), terms[0].elements, min(max_elements, CACHE_ELEMENTS)):
-        values = dense_sum([term.take(rows) for term in terms])
-        plains.append(torch.linalg.vector_norm(values, dim=1).square())
-        weighteds.append(plains[-1] if metric is None else values.square() @ metric)
-    return torch.cat(plains), torch.cat(weighteds)
-
-
-def _squared_norms_unformed(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> Tensor | None:
-    """Return the squared norms under `metric`, or None where it is cheaper to form the gradients."""
-    first, factors = terms[0], [term for term in terms if isinstance(term, Factors)]
-    if len(terms) == 1 and isinstance(first, Dense) and metric is None:
-        return torch.linalg.vector_norm(first.values, dim=1).square_()
-    if len(terms) == 1 and isinstance(first, Stack):
-        slices = zip(first.slices, _by_slice(metric, first), strict=True)
-        return torch.stack([squared_norms(own, part, max_elements)[1] for own, part in slices if own]).sum(0)
-    if len(terms) == 1 and isinstance(first, Factors):
-        if first.one_hot:
-            return _one_hot_norms(first, metric)
-        if first.positions == 1:
-            left, right = first.left[:, 0], first.right[:, 0]
-            if metric is None:
-                return (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square_()
-            return _under_metric(left.square(), right.square(), metric)
-    if len(factors) == len(terms):
-        is_cheap = _few_positions(factors) if metric is None else sum(term.positions for term in factors) <= 4
-        return _sum_of_pairs(terms, metric, max_elements) if is_cheap else None
-    if scaled := [term for term in terms if isinstance(term, RowScaled)]:
-        others = [term for term in terms if not isinstance(term, RowScaled)]
-        crossed = sum(2 * paired(other, term, metric, max_elements) for other in others for term in scaled)
-        rest = squared_norms(others, metric, max_elements)[1] if others else 0.0
-        return (_sum_of_pairs(scaled, metric, max_elements) + crossed + rest).clamp_(min=0)
-    return None
-
-
-def _sum_of_pairs(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> Tensor:
-    return torch.stack([paired(a, b, metric, max_elements) for a in terms for b in terms]).sum(0).clamp_(min=0)
-
-
-def _one_hot_norms(term: Factors, metric: Tensor | None) -> Tensor:
-    """Return the squared norms, after adding up those positions of a sample that name the same row."""
-    names, order = term.left.sort(1)
-    places = torch.empty_like(order).scatter_(1, order, torch.searchsorted(names, names))
-    summed = Factors(places, term.right, term.positions).dense().view(term.right.shape)
-    if metric is None:
-        return torch.linalg.vector_norm(summed, dim=(1, 2)).square_()
-    return summed.square_().mul_(metric.view(term.height, -1)[names]).sum((1, 2))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
-from lpk._gradients.forms.products import squared_norms
+from lpk._gradients.forms.norms import squared_norms
 from lpk._isolation.model import TrackedModel
 from lpk._path.step_record import Shares
 from lpk._ranks import Ranks
