@@ -15,6 +15,7 @@ LAYERS = [
     "_storage _ranks",
     "_data",
     "_isolation",
+    "_tapes",
     "_gradients _checkpoints",
     "_samples _optimizers",
     "_run",

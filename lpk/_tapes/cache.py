@@ -1,0 +1,114 @@
+"""Running a function of tensors the long way until it recurs, and from then on as a tape of its operations."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lpk import _torch
+from lpk._interrupts import uninterrupted
+from lpk._tapes.recorder import EscapeWatch, Recorder, Untapeable
+from lpk._tapes.tape import Tape, tape_of, tensors_in
+from lpk._weights import rounding_tolerance
+
+_T = TypeVar("_T")
+# Recording costs about as much as this many runs, so a function is run as often before it is thought to recur.
+RUNS_BEFORE_TAPING = 3
+_MOST_ENTRIES = 4096
+_MOST_MISSES = 3
+_FORM = operator.attrgetter("shape", "dtype", "device", "__class__")
+
+
+@dataclass
+class _Entry:
+    """What is known of one key and one form of inputs. `misses` counts replays that failed, less those that did not."""
+
+    runs: int = 0
+    tape: Tape | None = None
+    is_checked: bool = False
+    misses: int = 0
+
+
+class Tapes:
+    """The tapes of some functions on `device`. `replays` counts the results that have come from them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._entries, self.replays = device, dict[Hashable, _Entry](), 0
+
+    def clear(self) -> None:
+        self._entries = {}
+
+    def run(self, key: Hashable, function: Callable[[], _T], inputs: Sequence[Tensor]) -> _T:
+        """Return `function()`, perhaps without calling it. Call this without gradients.
+
+        `function` must change nothing, and depend only on `key` and on the tensors `inputs`, which it may reach by any
+        view. It may go by their values; a replay notices when those would take it another way, and then calls it. Its
+        result is tensors and plain values in tuples, lists, dicts and dataclasses, and is not None.
+        """
+        with _torch.NoFunctionModes():
+            try:
+                key = key, *map(_FORM, inputs), *map(Tensor.stride, inputs)
+            except RuntimeError:  # a sparse or nested tensor
+                key = None
+            entry = self._entries.get(key)
+            replayed = None if entry is None or entry.tape is None else _replayed(entry.tape, inputs)
+        if entry is not None and replayed is not None and entry.is_checked:
+            entry.misses -= entry.misses > 0
+            self.replays += 1
+            return replayed
+        if key is None:
+            return function()
+        if entry is None:
+            if len(self._entries) >= _MOST_ENTRIES:  # shapes that never recur
+                self._entries = {key: entry for key, entry in self._entries.items() if entry.tape is not None}
+                if len(self._entries) >= _MOST_ENTRIES // 2:
+                    self.clear()
+            entry = self._entries[key] = _Entry()
+        entry.runs += 1
+        if entry.runs == RUNS_BEFORE_TAPING + 1:
+            result, entry.tape = self._recorded(function, inputs)
+            return result
+        result = function()
+        if replayed is not None:  # the first replay: code that is not torch's may have had a part in the result
+            entry.is_checked = agree(tensors_in(replayed), tensors_in(result))
+            entry.tape = entry.tape if entry.is_checked else None
+        elif entry.tape is not None:
+            entry.misses += 1
+            entry.tape = entry.tape if entry.misses < _MOST_MISSES else None
+        return result
+
+    def _recorded(self, function: Callable[[], _T], inputs: Sequence[Tensor]) -> tuple[_T, Tape | None]:
+        """Call `function`, and return its result and its tape, if it can have one."""
+        try:
+            with _torch.NoFunctionModes():
+                recorder = Recorder(inputs, self._device)
+        except Untapeable:
+            return function(), None
+        with uninterrupted(), recorder, EscapeWatch(recorder):
+            result = function()
+        try:
+            with _torch.NoFunctionModes():
+                return result, None if recorder.refusal else tape_of(recorder.recording, result, recorder.view_of)
+        except Untapeable:
+            return result, None
+
+
+def _replayed(tape: Tape, inputs: Sequence[Tensor]) -> Any:
+    try:
+        return tape(*inputs)
+    except (RuntimeError, IndexError):  # if the inputs are at fault, the function itself will say so
+        return None
+
+
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Whether two runs of the same operations gave the same tensors. Some kernels add in another order each time."""
+
+    def is_close(a: Tensor, b: Tensor) -> bool:
+        if a.shape != b.shape or a.dtype != b.dtype or not a.is_floating_point():
+            return a.dtype == b.dtype and torch.equal(a, b)
+        return torch.equal(a, b) or bool(torch.dist(a, b) <= rounding_tolerance(torch.finfo(a.dtype).eps) * b.norm())
+
+    return len(found) == len(expected) and all(map(is_close, found, expected))
