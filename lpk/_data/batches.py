@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import functools
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,22 +24,34 @@ _SCALAR_REMEDY = (
     "logits, as lpk.losses.cross_entropy and lpk.losses.causal_lm do. The loop can go on training on .loss."
 )
 _OBJECT_DEPTH = 4
+_LEAF = operator.itemgetter(1)
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.utils.data.Dataset)
+
+
+is_tensor: Callable[[Any], bool] = Tensor.__instancecheck__  # for `map` and `filter`, which then stay in C
 
 
 def _is_column(tree: Any) -> bool:
     """Whether this is a list with one plain value per sample, as the default collation makes of strings."""
-    return isinstance(tree, list | tuple) and len(tree) > 0 and all(isinstance(v, str | int | float) for v in tree)
+    is_filled = _kind_of(type(tree)) == "sequence" and bool(tree) and _kind_of(type(tree[0])) == "plain"
+    return is_filled and all(_kind_of(type(value)) == "plain" for value in tree)
+
+
+def _kind(cls: Any) -> str:
+    kinds = {"tensor": Tensor, "plain": (str, int, float), "mapping": Mapping, "sequence": (list, tuple)}
+    found = [kind for kind, base in kinds.items() if issubclass(cls, base)]  # type: ignore[arg-type]
+    return found[0] if found else "dataclass" if dataclasses.is_dataclass(cls) else "object"
+
+
+_kind_of: Callable[[Any], str] = functools.lru_cache(256)(_kind)
 
 
 def _children(tree: Any) -> Mapping[Any, Any] | None:
-    if isinstance(tree, Tensor) or _is_column(tree):
-        return None
-    if isinstance(tree, Mapping):
+    if (kind := _kind_of(type(tree))) == "mapping":
         return tree
-    if isinstance(tree, list | tuple):
-        return dict(enumerate(tree))
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+    if kind == "sequence":
+        return None if _is_column(tree) else dict(enumerate(tree))
+    if kind == "dataclass":
         return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     return None
 
@@ -52,50 +66,53 @@ def _held_tensors(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator
             yield from _held_tensors(child, (*path, key), seen)
 
 
-def leaves(tree: Any, path: tuple[Any, ...] = (), objects: bool = True) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def leaves(tree: Any, path: tuple[Any, ...] = (), objects: bool = True) -> list[tuple[tuple[Any, ...], Any]]:
     """Every leaf with the keys that lead to it. With `objects`, the tensors in an object's attributes are leaves."""
-    children = _children(tree)
-    if children is None:
-        held = [] if isinstance(tree, Tensor) or not objects else list(_held_tensors(tree, (), set()))
-        yield from [((*path, *place), tensor) for place, tensor in held] or [(path, tree)]
-    else:
-        for key, child in children.items():
-            yield from leaves(child, (*path, key), objects)
+    if _kind_of(type(tree)) == "tensor":
+        return [(path, tree)]
+    if (children := _children(tree)) is None:
+        held = _held_tensors(tree, (), set()) if objects else ()
+        return [((*path, *place), tensor) for place, tensor in held] or [(path, tree)]
+    found: list[Any] = []
+    for key, child in children.items():
+        found += [((*path, key), child)] if type(child) is Tensor else leaves(child, (*path, key), objects)
+    return found
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)]
+    return [tree] if type(tree) is Tensor else [*filter(is_tensor, map(_LEAF, leaves(tree)))]
 
 
 def tensor_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors among a call's arguments. It runs for every torch function, so it looks only one list deep."""
-    found = []
+    found: list[Any] = []
     for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif type(value) in (list, tuple):
-            found += [item for item in value if isinstance(item, Tensor)]
-    return found
+        found += value if type(value) in (list, tuple) else (value,)
+    return [*filter(is_tensor, found)]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, objects: bool = True) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, objects: bool = True, only_tensors: bool = False) -> Any:
     """A tree of the same container types, with `function` applied to the leaves in the order of `leaves`."""
-    children = _children(tree)
-    if children is None:
-        if isinstance(tree, Tensor) or not objects or not (held := list(_held_tensors(tree, (), set()))):
-            return function(tree)
-        return copy.deepcopy(tree, {id(tensor): function(tensor) for _, tensor in held})  # these stand for the copies
-    mapped = {key: map_leaves(function, child, objects) for key, child in children.items()}
+    if (kind := _kind_of(type(tree))) == "tensor":
+        return function(tree)
+    if (children := _children(tree)) is None:
+        if objects and (held := list(_held_tensors(tree, (), set()))):
+            return copy.deepcopy(tree, {id(t): function(t) for _, t in held})  # these stand for the copies
+        return tree if only_tensors else function(tree)
+    mapped = {}
+    for key, child in children.items():
+        mapped[key] = function(child) if type(child) is Tensor else map_leaves(function, child, objects, only_tensors)
+    if type(tree) in (dict, list, tuple):
+        return mapped if type(tree) is dict else type(tree)(mapped.values())
     if isinstance(tree, PackedSequence) and isinstance(mapped[1], Tensor):
         mapped[1] = mapped[1].cpu()  # torch refuses its batch sizes anywhere else
-    if isinstance(tree, list | tuple):
-        kind: Any = type(tree)
-        return kind(*mapped.values()) if hasattr(tree, "_fields") else kind(mapped.values())
-    if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
+    if kind == "sequence":
+        return type(tree)(*mapped.values()) if hasattr(tree, "_fields") else type(tree)(mapped.values())
+    if kind == "mapping" and not isinstance(tree, MutableMapping):
         return mapped
     result = copy.copy(tree)
     for key, child in mapped.items():
-        if isinstance(result, MutableMapping):
+        if kind == "mapping":
             result[key] = child
         else:
             object.__setattr__(result, key, child)
@@ -103,11 +120,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, objects: bool = True) 
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any, objects: bool = True) -> Any:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree, objects)
+    return map_leaves(function, tree, objects, only_tensors=True)
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:
-    if isinstance(leaf, Tensor | np.ndarray):
+    if type(leaf) is Tensor or isinstance(leaf, Tensor | np.ndarray):
         return tuple(leaf.shape)
     return (len(leaf),) if _is_column(leaf) else ()
 
@@ -144,7 +161,9 @@ class Batch:
     picked: Tensor | None = None  # which losses are meant, of a batch that runs whole
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, data=map_tensors(lambda tensor: moved(tensor, device), self.data))
+        return Batch(
+            map_tensors(functools.partial(moved, device=device), self.data), self.size, self.cuttable, self.picked
+        )
 
     def few(self, count: int) -> "Batch":
         """At most `count` samples from all over the batch, where it is plain how to take them."""

@@ -89,7 +89,7 @@ class _CheckTracer(CallTracer):
     def __init__(self, model: TrackedModel, shared: Collection[OutputKey], batch: Batch) -> None:
         super().__init__(model, shared)
         self.returned: list[TracedOutput] = []
-        self.cuts, self._names, self._depth = False, model.module_names(), 0
+        self.cuts, self._names, self._depth = False, model.tree().names, 0
         self._data = set(map(id, tensors(batch.data)))
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,6 @@
 """A model together with the parameters that are tracked."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from lpk import _torch
 from lpk._class_names import class_names
 from lpk._data.batches import Batch, LossFn, require_losses
 from lpk._errors import FROM_CHECKPOINTS, LPKError, require_module
+from lpk._isolation.contents import Contents
 
 _SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP", "DeepSpeedEngine": "DeepSpeed"}
 _GATHER = (
@@ -19,12 +19,32 @@ _GATHER = (
 )
 
 
+class ModuleTree:
+    """What a walk through `module` finds: its `modules` and `parameters` by name, and its modules' `names` by `id`.
+
+    `buffer_slots` has each buffer's full name, and the dict and key under which its module holds it.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.modules, self.parameters = dict(module.named_modules()), dict(module.named_parameters())
+        self.names = {id(own): name for name, own in self.modules.items()}
+        self.buffer_slots = [
+            (f"{prefix}.{key}".lstrip("."), _torch.buffer_slots(own), key)
+            for prefix, own in self.modules.items()
+            for key, buffer in _torch.buffer_slots(own).items()
+            if buffer is not None
+        ]
+        tables = _torch.child_slots, _torch.parameter_slots, _torch.buffer_slots
+        self.contents = Contents(table(own) for own in self.modules.values() for table in tables)
+
+
 class TrackedModel:
     """A `module`, and by name the `parameters` whose gradients are wanted. Some of those may live outside it."""
 
     def __init__(self, module: nn.Module, parameters: Mapping[str, Tensor]) -> None:
         self.module, self.parameters = module, dict(parameters)
         self.device = next(iter(parameters.values())).device
+        self._tree: ModuleTree | None = None
 
     @staticmethod
     def of(module: nn.Module, parameters: Mapping[str, Tensor] | None = None) -> "TrackedModel":
@@ -38,27 +58,21 @@ class TrackedModel:
         _refuse_unsupported(model)
         return model
 
-    def module_names(self) -> dict[int, str]:
-        """Each module's name by its `id`, as the model is now: modules may be added at any time."""
-        return {id(module): name for name, module in self.module.named_modules()}
+    def tree(self) -> ModuleTree:
+        """The model as it is now: modules may be added at any time. It is the same object until that happens."""
+        if self._tree is None or not self._tree.contents.are_the_same():
+            self._tree = ModuleTree(self.module)
+        return self._tree
 
     def training_modules(self) -> list[nn.Module]:
-        return [module for module in self.module.modules() if module.training]
+        return [module for module in self.tree().modules.values() if module.training]
 
     def epsilon(self) -> float:
         """The rounding of the coarsest dtype among the parameters."""
         return max(torch.finfo(parameter.dtype).eps for parameter in self.parameters.values())
 
-    def buffer_slots(self) -> Iterator[tuple[str, dict[str, Any], str]]:
-        """Each buffer's full name, and the dict and key under which its module holds it."""
-        for prefix, module in self.module.named_modules():
-            slots = _torch.buffer_slots(module)
-            for key, buffer in slots.items():
-                if buffer is not None:
-                    yield f"{prefix}.{key}".lstrip("."), slots, key
-
     def buffers(self) -> dict[str, Tensor]:
-        return {name: slots[key] for name, slots, key in self.buffer_slots()}
+        return {name: slots[key] for name, slots, key in self.tree().buffer_slots}
 
 
 class IsolatedModel(TrackedModel):

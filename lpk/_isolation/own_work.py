@@ -1,8 +1,6 @@
 """The setting of all of lpk's own work: hidden from every tracker, without gradients and at full precision."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,21 +24,30 @@ class ListeningMode(TorchFunctionMode):
     attached = False
 
 
-def set_modes(modes: list[Any]) -> None:
-    """Replace the stack of function modes, without any of lpk's that was detached while torch had it off the stack."""
-    _torch.set_function_modes([mode for mode in modes if not isinstance(mode, ListeningMode) or mode.attached])
+def set_modes(modes: list[Any]) -> list[Any]:
+    """Replace the stack of function modes, and return the old one.
+
+    Any mode of lpk's that was detached while torch had it off the stack is left out.
+    """
+    kept = modes and [mode for mode in modes if not isinstance(mode, ListeningMode) or mode.attached]
+    if kept != (present := _torch.function_modes()):
+        _torch.replace_function_modes(present, kept)
+    return present
 
 
-@contextmanager
-def with_modes(modes: list[Any]) -> Iterator[None]:
+class with_modes(uninterrupted):
     """Make `modes` the stack of function modes for the block."""
-    with uninterrupted():
-        before = _torch.function_modes()
-        set_modes(modes)
-        try:
-            yield
-        finally:
-            set_modes(before)
+
+    def __init__(self, modes: list[Any]) -> None:
+        self._modes = modes
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._before = set_modes(self._modes)
+
+    def __exit__(self, *exception: Any) -> None:
+        set_modes(self._before)
+        super().__exit__(*exception)
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
@@ -48,26 +55,61 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
+class uncached_autocast:
+    """A block in which no autocast keeps its casts of the weights, which would outlast the pass's values."""
+
+    def __enter__(self) -> None:
+        self._was_cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+
+    def __exit__(self, *exception: object) -> None:
+        torch.set_autocast_cache_enabled(self._was_cached)
+
+
 def present_autocast(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
-@contextmanager
-def own_work(device: torch.device) -> Iterator[None]:
+class own_work(uninterrupted):
     """The block in which lpk computes anything. Ctrl-C waits for its end, except where it is `interruptible`."""
-    with (
-        with_modes([mode for mode in _torch.function_modes() if not isinstance(mode, ListeningMode)]),
-        # Tensors made in inference mode could not be changed or differentiated later.
-        torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
-        torch.no_grad(),
-        autocast(device, None) if torch.is_autocast_enabled(device.type) else nullcontext(),
-        Precision.of(device).set(full=True),
-    ):
-        was_inside, _thread.in_own_work = _thread.in_own_work, True
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._precision = device, Precision.of(device)
+        self._rare_blocks: list[Any] = []
+        self._modes: list[Any] = []
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._had_gradients, self._was_inside = torch.is_grad_enabled(), _thread.in_own_work
         try:
-            yield
+            self._modes = modes = _torch.function_modes()
+            self._precision.begin(self, full=True)
+            if modes:
+                _torch.replace_function_modes(modes, [mode for mode in modes if not isinstance(mode, ListeningMode)])
+            if torch.is_inference_mode_enabled():  # tensors made there could not be changed or differentiated later
+                self._enter_too(torch.inference_mode(False))
+            if torch.is_autocast_enabled(self._device.type):
+                self._enter_too(autocast(self._device, None))
+            _torch.set_grad_enabled(False)
+            _thread.in_own_work = True
+        except BaseException:
+            own_work.__exit__(self, None, None, None)
+            raise
+
+    def _enter_too(self, block: Any) -> None:
+        block.__enter__()
+        self._rare_blocks.insert(0, block)
+
+    def __exit__(self, *exception: Any) -> Any:
+        try:
+            _thread.in_own_work = self._was_inside
+            for block in self._rare_blocks:
+                block.__exit__(None, None, None)
+            _torch.set_grad_enabled(self._had_gradients)
+            set_modes(self._modes)
+            self._precision.end(self)
         finally:
-            _thread.in_own_work = was_inside
+            super().__exit__(*exception)
 
 
 def in_own_work() -> bool:

@@ -11,35 +11,41 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from lpk import _torch
 from lpk._data.batches import Batch, LossFn, map_tensors
 from lpk._errors import LPKError
 from lpk._interrupts import interruptible
 from lpk._isolation.borrowing import borrowed
 from lpk._isolation.model import IsolatedModel, TrackedModel
-from lpk._isolation.own_work import autocast, own_work
+from lpk._isolation.own_work import own_work, uncached_autocast
 from lpk._isolation.placement import Placement
 from lpk._isolation.randomness import without_drawing
+from lpk._isolation.reusing import ModelState, ReusedTwin
 from lpk._isolation.tripwire import TouchedOriginalModel, tripwire
 from lpk._isolation.twin import SMALL_TENSOR_BYTES, Twin, drop_autocast_wrapper
-from lpk._isolation.values import PRESENT, TRAINING_TENSOR_BYTES, ModelValues, is_half, set_values, widened_bytes
+from lpk._isolation.values import PRESENT, TRAINING_TENSOR_BYTES, ModelValues, ValueSetter, is_half, widened_bytes
 from lpk._torch import patches
 from lpk._torch.lookups import unscaled_lookups
 from lpk._weights import Weights
 
 _T = TypeVar("_T")
+_LARGEST_COPY = {False: SMALL_TENSOR_BYTES, True: TRAINING_TENSOR_BYTES}  # by whether the pass is in training mode
+_NOTHING = nullcontext()
 
 
 class Sandbox:
-    """Runs passes on an isolated copy of `model`. If it is `fixed`, and so never changes, one copy serves all.
+    """Runs passes on an isolated copy of `model`. One copy serves until the model or a pass changes its state.
 
-    If it `widens`, each pass gets float32 copies of the weights and buffers that are in half precision.
+    If the model is `fixed`, neither is looked for. If the sandbox `widens`, each pass gets float32 copies of the
+    weights and buffers that are in half precision.
     """
 
     def __init__(self, model: TrackedModel, loss_fn: LossFn, fixed: bool = False, widens: bool = False) -> None:
         if not callable(loss_fn):
             raise LPKError(f"loss_fn is a {type(loss_fn).__name__}; it must be a function of (model, batch).")
         self.model, self.loss_fn, self._fixed, self.widens = model, loss_fn, fixed, widens
-        self._twin: Twin | None = None
+        self._twins: dict[bool, ReusedTwin] = {}  # those not in use, for eval and for training mode
+        self._state: ModelState | None = None
         self._must_borrow, self._has_placed, self._placement = False, False, Placement()
         # For eval and for training mode, the functions that the model held when a twin was last shown to serve.
         self._proven: dict[bool, list[int]] = {}
@@ -57,6 +63,19 @@ class Sandbox:
         That is so if trained weights are in half precision too: each update is then rounded anyway.
         """
         return 0 if any(map(is_half, self.model.parameters.values())) else widened_bytes(self.model.module)
+
+    def state(self) -> ModelState:
+        """The model's Python state. It is the same object for as long as that stays the same."""
+        if self._state is None or not self._state.is_present():
+            self.release()
+            self._state = ModelState(self.model)
+        return self._state
+
+    def release(self) -> None:
+        """Let go of the twins, which hold the model's tensors."""
+        twins, self._twins, self._state = self._twins, {}, None
+        for reused in twins.values():
+            reused.twin.retire()
 
     def placed(self, data: Any) -> Any:
         """`data` on the model's device, but for what `loss_fn` needs on the CPU. The first call finds that out."""
@@ -94,50 +113,52 @@ class Sandbox:
     def _run(
         self, work: Callable[[IsolatedModel], _T], at: ModelValues, training: Collection[nn.Module], unscaled: bool
     ) -> _T:
-        model, largest = self.model, TRAINING_TENSOR_BYTES if training else SMALL_TENSOR_BYTES
-        uses_cudnn = model.device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in model.module.modules())
-        with (
-            own_work(model.device),
-            torch.enable_grad(),
-            autocast(model.device, None),
-            patches.direct_checkpoints,
-            patches.uncompiled(),
-            patches.unfused_recurrence if uses_cudnn else nullcontext(),
-            unscaled_lookups if unscaled else nullcontext(),
-        ):
-            if not self._must_borrow:
-                twin = self._twin or Twin(model.module, largest)
-                self._twin = twin if self._fixed else None
-                try:
-                    return self._run_on_twin(twin, work, at, training)
-                except TouchedOriginalModel:
-                    self._twin = None
-                finally:
-                    if self._twin is None:
-                        twin.retire()
-            with borrowed(model, largest):
-                for module in model.module.modules():
-                    drop_autocast_wrapper(vars(module))
-                isolated = IsolatedModel(model.module, model.parameters, self._placement.around(self.loss_fn))
-                set_values(isolated, lambda part: part, at, training, self.widens)
-                with interruptible():
-                    result = work(isolated)
-            self._must_borrow = True
-            return result
+        model, in_training = self.model, bool(training)
+        with own_work(model.device):
+            is_cuda = model.device.type == "cuda"
+            uses_cudnn = is_cuda and any(isinstance(module, nn.RNNBase) for module in model.tree().modules.values())
+            with (
+                uncached_autocast(),
+                patches.direct_checkpoints,
+                patches.uncompiled(),
+                patches.unfused_recurrence if uses_cudnn else _NOTHING,
+                unscaled_lookups if unscaled else _NOTHING,
+            ):
+                _torch.set_grad_enabled(True)  # until the end of `own_work`
+                if not self._must_borrow:
+                    with suppress(TouchedOriginalModel):
+                        return self._run_on_twin(work, at, training)
+                with borrowed(model, _LARGEST_COPY[in_training]):
+                    for module in model.module.modules():
+                        drop_autocast_wrapper(vars(module))
+                    isolated = IsolatedModel(model.module, model.parameters, self._placement.around(self.loss_fn))
+                    ValueSetter(isolated, lambda part: part, training, self.widens).set(at)
+                    with interruptible():
+                        result = work(isolated)
+                self._must_borrow = True
+                return result
 
-    def _run_on_twin(
-        self, twin: Twin, work: Callable[[IsolatedModel], _T], at: ModelValues, training: Collection[nn.Module]
-    ) -> _T:
+    def _run_on_twin(self, work: Callable[[IsolatedModel], _T], at: ModelValues, training: Collection[nn.Module]) -> _T:
         """Raises TouchedOriginalModel. That is looked for in the first pass, and when the model holds new functions."""
-        if not all(id(parameter) in twin.copies for parameter in self.model.parameters.values()):
-            raise TouchedOriginalModel  # `loss_fn` can reach a parameter outside the model only by a closure
-        parameters = {name: twin.copies[id(parameter)] for name, parameter in self.model.parameters.items()}
-        isolated = IsolatedModel(twin.model, parameters, self._placement.around(twin.redirected(self.loss_fn)))
-        set_values(isolated, twin.original_of, at, training, self.widens)
-        functions = list(map(id, twin.functions))
-        is_proven = self._proven.get(bool(training)) == functions
-        watching = nullcontext() if is_proven else tripwire(self.model, twin, self.loss_fn)
-        with without_drawing(self.model.device), watching, interruptible():
-            result = work(isolated)
-        self._proven[bool(training)] = functions
-        return result
+        state, in_training, is_fit = None if self._fixed else self.state(), bool(training), False
+        if (reused := self._twins.pop(in_training, None)) is None:  # while it is out, a pass inside gets another
+            reused = self._new_twin(in_training)
+        try:
+            reused.prepare(at, training)
+            functions = [*map(id, reused.twin.functions)]
+            is_proven = self._proven.get(in_training) == functions
+            watching = _NOTHING if is_proven else tripwire(self.model, reused.twin, self.loss_fn)
+            with without_drawing(self.model.device), watching, interruptible():
+                result = work(reused.isolated)
+            self._proven[in_training] = functions
+            is_fit = self._fixed or reused.finish() and state is self._state
+            return result
+        finally:
+            if is_fit:
+                self._twins[in_training] = reused
+            else:
+                reused.twin.retire()
+
+    def _new_twin(self, in_training: bool) -> ReusedTwin:
+        twin = Twin(self.model.module, _LARGEST_COPY[in_training])
+        return ReusedTwin(self.model, twin, self.loss_fn, self._placement, self.widens)

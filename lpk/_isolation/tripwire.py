@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from lpk import _torch
 from lpk._data.batches import tensor_arguments
 from lpk._errors import LPKError, is_out_of_memory
+from lpk._isolation.contents import CONTAINERS
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.own_work import ListeningMode, with_modes
-from lpk._isolation.twin import CONTAINERS, FOREIGN, MOST_ITEMS, Twin
+from lpk._isolation.twin import FOREIGN, MOST_ITEMS, Twin
 from lpk._torch.patches import set_module_hooks
 
 _SEARCH_DEPTH = 4

@@ -9,7 +9,7 @@ import functools
 import operator
 import random
 import types
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -21,11 +21,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from lpk import _torch
+from lpk._isolation.contents import CONTAINERS, DICTS
 
 _IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
-_DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
-CONTAINERS = _DICTS | {list, deque, set}
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# Parts of a model that change in place, so that no look at its containers would show it.
+OPAQUE = (Tensor, np.ndarray, *GENERATORS)
 # Objects that a model may point to, and that are no state of its own.
 FOREIGN = (type, Enum, types.ModuleType, Optimizer, DataLoader, Dataset)
 # A longer container, such as a vocabulary or a log, is copied without a look at its items.
@@ -97,7 +98,7 @@ class Twin:
 
     def _filled(self, container: Any, in_object: bool) -> Any:
         if type(container) is not set:
-            for key, item in list(container.items() if type(container) in _DICTS else enumerate(container)):
+            for key, item in list(container.items() if type(container) in DICTS else enumerate(container)):
                 if type(item) not in _IMMUTABLE:
                     container[key] = self._copy(item, in_object)
         return container
@@ -171,6 +172,16 @@ class Twin:
             keywords = {name: twin_of(value) for name, value in function.keywords.items()}
             return functools.partial(self.redirected(function.func), *map(twin_of, function.args), **keywords)
         return twin_of(function)
+
+
+def containers_of(parts: Iterable[Any]) -> Iterator[Any]:
+    """The dicts, lists and sets among a twin's `parts` or their originals, with those that hold their attributes."""
+    for part in parts:
+        if type(part) in CONTAINERS:
+            yield part
+        elif not isinstance(part, OPAQUE):
+            yield vars(part)
+            yield from (vars(part)[name] for name in _torch.REGISTRIES & vars(part).keys())
 
 
 def drop_autocast_wrapper(attributes: dict[str, Any]) -> None:

@@ -39,7 +39,7 @@ class _LastCall(CallListener):
     """Finds the last module call that can be stored, which is the outermost where there is one."""
 
     def __init__(self, model: IsolatedModel) -> None:
-        self._names = model.module_names()
+        self._names = model.tree().names
         self.found: tuple[str, Any, Any] | None = None
 
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:

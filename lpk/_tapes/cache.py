@@ -51,9 +51,9 @@ class Tapes:
         with _torch.NoFunctionModes():
             try:
                 key = key, *map(_FORM, inputs), *map(Tensor.stride, inputs)
-            except RuntimeError:  # a sparse or nested tensor
-                key = None
-            entry = self._entries.get(key)
+                entry = self._entries.get(key)
+            except (RuntimeError, TypeError):  # a sparse or nested tensor, or a key with a slice in it
+                key = entry = None
             replayed = None if entry is None or entry.tape is None else _replayed(entry.tape, inputs)
         if entry is not None and replayed is not None and entry.is_checked:
             entry.misses -= entry.misses > 0

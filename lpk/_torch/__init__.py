@@ -39,15 +39,25 @@ def private(path: str, needed_for: str) -> Any:
 # Function modes. The public `with mode:` needs a block, and a tracker listens between blocks of the user's code.
 
 _TO_FOLLOW = "to follow a model's passes"
-function_modes: Callable[[], list[Any]] = private("overrides._get_current_function_mode_stack", _TO_FOLLOW)
-_pop_mode, _push_mode = private("overrides._pop_mode", _TO_FOLLOW), private("overrides._push_mode", _TO_FOLLOW)
+_mode_count = private("_C._len_torch_function_stack", _TO_FOLLOW)
+_mode_at = private("_C._get_function_stack_at", _TO_FOLLOW)
+_pop_mode = private("_C._pop_torch_function_stack", _TO_FOLLOW)
+_push_mode = private("_C._push_on_torch_function_stack", _TO_FOLLOW)
 # Inside it, looking at a tensor is not itself a torch function for the modes further down.
 NoFunctionModes = private("_C.DisableTorchFunction", _TO_FOLLOW)
+# These run for every torch function or block of lpk's, and their public wrappers cost several times as much.
+is_jit_tracing: Callable[[], bool] = private("_C._is_tracing", _TO_FOLLOW)
+set_grad_enabled: Callable[[bool], None] = private("_C._set_grad_enabled", _TO_FOLLOW)
 
 
-def set_function_modes(modes: Sequence[Any]) -> None:
-    """Replace this thread's stack of function modes. The first is at the bottom, and is the last to see a call."""
-    if (present := function_modes()) != modes:
+def function_modes() -> list[Any]:
+    """This thread's stack of function modes. The first is at the bottom, and is the last to see a call."""
+    return [*map(_mode_at, range(_mode_count()))]
+
+
+def replace_function_modes(present: Sequence[Any], modes: Sequence[Any]) -> None:
+    """Put `modes` in place of this thread's stack of function modes, which is now `present`."""
+    if present != modes:
         for _ in present:
             _pop_mode()
         for mode in modes:
@@ -73,6 +83,7 @@ def without_dispatch(function: Any) -> Callable[..., Any]:
 # Functions that torch's own modules and transformers call, and that have no public name for a mode to see.
 GROUPED_PRODUCTS = [private("_grouped_mm", "for grouped products")]
 weight_norm = private("_weight_norm", "for weight norm")
+_run_backward = private("autograd.graph._engine_run_backward", "to take gradients")
 _foreach_norm = private("_foreach_norm", "to compare weights and gradients between steps")
 
 
@@ -89,6 +100,10 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def gradient_hooks(parameter: Tensor) -> dict[int, Any] | None:
     """The hooks from `register_hook`, which also fire in `autograd.grad`."""
     return parameter._backward_hooks
+
+
+def have_hooks(parameters: Sequence[Tensor]) -> bool:
+    return any(map(operator.attrgetter("_backward_hooks"), parameters))
 
 
 def alias_of(parameter: Tensor) -> Tensor:
@@ -112,16 +127,33 @@ def output_dtypes(node: Any) -> list[torch.dtype]:
     return [output.dtype for output in node._input_metadata]
 
 
+# For a node, what it knows of each of its outputs: their `shape` and `dtype`.
+outputs_of: Callable[[Any], Sequence[Any]] = operator.attrgetter("_input_metadata")
+
+
 def saved(node: Any, argument: str) -> Any:
     """An argument of the node's function, or None. To ask for a tensor would run a checkpoint again."""
     return getattr(node, f"_saved_{argument}", None)
 
 
-def saved_axes(node: Any, argument: str, axes: int) -> list[int]:
-    """The axes that such an argument names, counted from 0. torch hands back a negative number as an unsigned one."""
-    value = saved(node, argument)
+def saved_arguments(node_type: type, arguments: Sequence[str]) -> tuple[list[str], Callable[[Any], Any]]:
+    """Those of these `arguments` that such nodes keep of their function, and what reads them all at once.
+
+    That gives a tuple which begins with the node's class twice, since `attrgetter` makes no tuple of one.
+    """
+    kept = [argument for argument in arguments if hasattr(node_type, f"_saved_{argument}")]
+    return kept, operator.attrgetter("__class__", "__class__", *(f"_saved_{argument}" for argument in kept))
+
+
+def axes_named(value: int | Sequence[int] | None, axes: int) -> list[int]:
+    """The axes that a saved argument names, counted from 0. torch hands back a negative number as an unsigned one."""
     numbers = [value] if isinstance(value, int) else value or ()
     return [(number - 2**64 if number >= 2**63 else number) % axes for number in numbers]
+
+
+def gradients_at(edges: Sequence[GradientEdge], output: Tensor, weights: Tensor) -> Sequence[Tensor | None]:
+    """`autograd.grad` of one `output`, keeping the graph. That function takes longer to check its arguments."""
+    return _run_backward((output,), (weights,), True, False, tuple(edges), True, accumulate_grad=False)
 
 
 def edge_order(edge: GradientEdge) -> int:
@@ -149,7 +181,11 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
+def child_slots(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
     """The dict of a module's own buffers. Writing there replaces one without the registration hooks of `setattr`."""
     return module._buffers
 
@@ -235,7 +271,8 @@ def is_running(frame: types.FrameType) -> bool:
 
 
 def _stack() -> list[types.FrameType]:
-    frames = [sys._getframe(2)]
-    while (frame := frames[-1].f_back) is not None:
-        frames.append(frame)
+    frame: Any = sys._getframe(2)
+    frames = [frame]
+    while (frame := frame.f_back) is not None:
+        frames += [frame]
     return frames

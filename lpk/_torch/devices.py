@@ -17,6 +17,8 @@ def has_float64(device: torch.device | str) -> bool:
 
 def moved(tensor: Tensor, device: torch.device | str, copy: bool = False) -> Tensor:
     """`tensor` on `device`. One in float64 stays on the CPU if the device has none."""
+    if tensor.device == device and not copy:
+        return tensor
     stays = tensor.dtype == torch.float64 and not has_float64(device)
     return tensor.to("cpu" if stays else device, copy=copy)
 

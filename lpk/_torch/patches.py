@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,37 +26,40 @@ class SharedPatch:
     """Decorates a generator that makes a patch, yields, and undoes it. Any number of threads may be inside at once."""
 
     def __init__(self, patch: Callable[[], Iterator[None]]) -> None:
-        self._patch, self._undo, self._lock = contextmanager(patch), ExitStack(), threading.Lock()
-        self._threads: list[int] = []
+        self._patch, self._lock, self._threads = patch, threading.Lock(), list[int]()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._threads:
-                self._undo.enter_context(self._patch())
-            self._threads.append(threading.get_ident())
+                next(made := self._patch())
+                self._made = made
+            self._threads += [threading.get_ident()]
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._threads.remove(threading.get_ident())
             if not self._threads:
-                self._undo.close()
+                next(self._made, None)
 
     def is_for_this_thread(self) -> bool:
         return threading.get_ident() in self._threads
 
 
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+class replaced:
     """Give an object, class or module another attribute for the block."""
-    own = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if own is None:
-            delattr(owner, name)
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self._owner, self._name, self._value = owner, name, value
+
+    def __enter__(self) -> None:
+        self._own = self._owner.__dict__.get(self._name)
+        setattr(self._owner, self._name, self._value)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._own is None:
+            delattr(self._owner, self._name)
         else:
-            setattr(owner, name, own)
+            setattr(self._owner, self._name, self._own)
 
 
 @contextmanager
@@ -95,17 +98,20 @@ autograd_backward = torch.autograd.backward
 
 
 @SharedPatch
-def backward_seen_by_modes() -> Iterator[None]:
-    """Only for torch 2.6, where no function mode sees `autograd.backward`. Reentrant checkpoints call it."""
-
+def _dispatching_backward() -> Iterator[None]:
     def dispatching(*args: Any, **kwargs: Any) -> Any:
         if not _torch.function_modes():
             return autograd_backward(*args, **kwargs)
         return torch.overrides.handle_torch_function(autograd_backward, (), *args, **kwargs)
 
-    is_seen = "handle_torch_function" in autograd_backward.__code__.co_names
-    with nullcontext() if is_seen else replaced(torch.autograd, "backward", dispatching):
+    with replaced(torch.autograd, "backward", dispatching):
         yield
+
+
+# Only for torch 2.6, where no function mode sees `autograd.backward`. Reentrant checkpoints call it.
+backward_seen_by_modes: AbstractContextManager[None] = (
+    nullcontext() if "handle_torch_function" in autograd_backward.__code__.co_names else _dispatching_backward
+)
 
 
 @SharedPatch

@@ -64,7 +64,7 @@ def switches(device_type: str) -> list[Switch]:
 def present_roundings(device_type: str) -> dict[str, float]:
     """The rounding of each operation that uses fewer bits now."""
     found = {switch.operation: switch.read() for switch in switches(device_type) if switch.operation}
-    return {operation: _ROUNDINGS[value] for operation, value in found.items() if value in _ROUNDINGS}
+    return {operation: _ROUNDINGS[found[operation]] for operation in found if found[operation] in _ROUNDINGS}
 
 
 class Precision:
@@ -79,21 +79,30 @@ class Precision:
 
     @staticmethod
     def of(device: torch.device) -> "Precision":
-        return _BY_DEVICE.get(device.type) or _BY_DEVICE.setdefault(device.type, Precision(device.type))
+        kind = device.type
+        return _BY_DEVICE[kind] if kind in _BY_DEVICE else _BY_DEVICE.setdefault(kind, Precision(kind))
 
     @contextmanager
     def set(self, full: bool) -> Iterator[None]:
         """Multiply in `full`, or else as training does, for the block. Enter it inside `uninterrupted`."""
-        with self._lock:
-            if not self._wants_full:
-                self._read_users()
-            self._wants_full[block := object()] = full
-            self._write()
+        self.begin(block := object(), full)
         try:
             yield
         finally:
-            with self._lock:
-                del self._wants_full[block]
+            self.end(block)
+
+    def begin(self, block: object, full: bool) -> None:
+        with self._lock:
+            if not self._wants_full:
+                self._read_users()
+            self._wants_full[block] = full
+            if self._users:
+                self._write()
+
+    def end(self, block: object) -> None:
+        with self._lock:
+            self._wants_full.pop(block, None)
+            if self._users:
                 self._write()
 
     def _read_users(self) -> None:

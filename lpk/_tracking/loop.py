@@ -8,10 +8,12 @@ fault stops tracking, and training goes on.
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
+from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -292,16 +294,9 @@ class TrackedLoop:
 
     # Faults.
 
-    @contextmanager
-    def guarded(self, raises_mistakes: bool = True) -> Iterator[None]:
+    def guarded(self, raises_mistakes: bool = True) -> "_Guarded":
         """A block of lpk's own work. A fault in it stops tracking, and the code after the block goes on."""
-        with own_work(self._model.device):
-            try:
-                yield
-            except Exception as error:
-                if raises_mistakes and faults.is_mistake(error):
-                    raise
-                self.fail(error)
+        return _Guarded(self._model.device, self.fail, raises_mistakes)
 
     def _refuse(self, mistake: LPKError) -> None:
         """Raise `mistake`. To a tracker that was left open, though, the work of a newer one only looks like one."""
@@ -376,9 +371,28 @@ class TrackedLoop:
         """Give back the memory and disk that only further steps would need."""
         self._end_step()
         self._builder.delta = {}
+        self.engine.sandbox.release()
         with suppress(OSError):
             self._batches.trim()
             self.accountant.trim()
+
+
+class _Guarded(own_work):
+    """A block of `own_work` whose faults go to `fail`, but for mistakes in use if it `raises_mistakes`."""
+
+    def __init__(self, device: torch.device, fail: Callable[[Exception], None], raises_mistakes: bool) -> None:
+        super().__init__(device)
+        self._fail, self._raises_mistakes = fail, raises_mistakes
+
+    def __exit__(self, *exception: Any) -> bool:
+        error = exception[1]
+        is_fault = isinstance(error, Exception) and not (self._raises_mistakes and faults.is_mistake(error))
+        try:
+            if is_fault:
+                self._fail(error)
+        finally:
+            super().__exit__(*exception)
+        return is_fault
 
 
 def _let_go(interceptor: Interceptor, hooks: list[StepHooks]) -> None:

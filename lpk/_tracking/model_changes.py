@@ -45,13 +45,11 @@ class ModelWatcher:
         return ModelSnapshot(copies(self._model.parameters), self._new_buffers({}), {})
 
     def _untracked(self) -> Weights:
-        tracked = set(map(id, self._model.parameters.values()))
+        tracked, parameters = set(map(id, self._model.parameters.values())), self._model.tree().parameters
         return {
             name: parameter
-            for name, parameter in self._model.module.named_parameters()
-            if id(parameter) not in tracked
-            and parameter.is_floating_point()
-            and (self._whole or parameter.requires_grad)
+            for (name, parameter), key in zip(parameters.items(), map(id, parameters.values()), strict=True)
+            if key not in tracked and parameter.dtype.is_floating_point and (self._whole or parameter.requires_grad)
         }
 
     def _signatures(self) -> Signatures:

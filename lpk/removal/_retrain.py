@@ -73,7 +73,7 @@ def _copy_with_state_of(rerun: Rerun, model: nn.Module) -> nn.Module:
                 last = getattr(twins.get(name), key, None)
                 copies[id(value)] = (last if isinstance(last, Tensor) else value).detach().clone()
     result, buffers = copy.deepcopy(model, copies), rerun.buffers()
-    for name, slots, key in TrackedModel(result, dict(result.named_parameters())).buffer_slots():
+    for name, slots, key in TrackedModel(result, dict(result.named_parameters())).tree().buffer_slots:
         slots[key] = buffers.get(name, slots[key])
     set_floats(result, floats_of(rerun.module))
     return result

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lpk import _torch
@@ -37,7 +38,22 @@ class TracedOutput:
                 return TracedOutput(key, tensor.shape, GradientEdge(original, position))
         # An in-place change to a view takes the view's node out of the graph, so its base's is used instead.
         base = _torch.view_base(tensor)
-        if base is None or base.grad_fn is None or id(base) in sources:
+        if base is None or base.grad_fn is None or id(base) in sources or not _is_all_of(tensor, base):
             base = tensor
-        whole = base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
-        return TracedOutput(key, tensor.shape, get_gradient_edge(base if whole else tensor))
+        return TracedOutput(key, tensor.shape, edge_of(base))
+
+    def shaped(self, grad: Tensor) -> Tensor:
+        """The gradient that arrived at the `edge`, dense and in this output's shape."""
+        is_ready = grad.layout is torch.strided and grad.shape == self.shape
+        return grad if is_ready else grad.to_dense().reshape(self.shape)
+
+
+def edge_of(tensor: Tensor) -> GradientEdge:
+    """Where the gradient of `tensor` arrives. Only a leaf and a function written in Python need torch's help."""
+    if (node := tensor.grad_fn) is None or isinstance(node, BackwardCFunction):
+        return get_gradient_edge(tensor)
+    return GradientEdge(node, tensor.output_nr)
+
+
+def _is_all_of(view: Tensor, base: Tensor) -> bool:
+    return base.numel() == view.numel() and base.is_contiguous() and view.is_contiguous()

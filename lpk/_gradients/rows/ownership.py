@@ -5,12 +5,12 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
-from lpk._gradients.rows.graph import GATES, Graph
+from lpk import _torch
+from lpk._gradients.rows.graph import GATES, Graph, blocks_at
 from lpk._gradients.rows.labelling import labelled_rows
 from lpk._gradients.rows.layouts import Blocks, Rows
-from lpk._gradients.rows.outputs import TracedOutput
+from lpk._gradients.rows.outputs import TracedOutput, edge_of
 
 
 class RowOwners:
@@ -22,7 +22,7 @@ class RowOwners:
 
     def __init__(self, losses: Tensor, outputs: Sequence[TracedOutput], for_other_losses: bool = False) -> None:
         self._for_other_losses = for_other_losses
-        self.losses, self._root = losses, get_gradient_edge(losses)
+        self.losses, self._root = losses, edge_of(losses)
         self.graph = Graph([self._root.node])
         self.outputs = [output for output in outputs if output.edge.node in self.graph.inputs and output.shape.numel()]
 
@@ -34,8 +34,8 @@ class RowOwners:
     def _gradients(self, outputs: list[TracedOutput], weights: Tensor) -> dict[TracedOutput, Tensor]:
         """Return the weighted losses' gradients at `outputs` alone. That spares autograd a third of its work."""
         edges, weights = [output.edge for output in outputs], weights.to(self.losses)
-        grads = torch.autograd.grad(self.losses, edges, weights, retain_graph=True, allow_unused=True) if edges else ()
-        return {o: grad.to_dense().reshape(o.shape) for o, grad in zip(outputs, grads, strict=True) if grad is not None}
+        grads = _torch.gradients_at(edges, self.losses, weights) if edges else ()
+        return {o: o.shaped(grad) for o, grad in zip(outputs, grads, strict=True) if grad is not None}
 
     @cached_property
     def gradients(self) -> dict[TracedOutput, Tensor]:
@@ -48,7 +48,7 @@ class RowOwners:
         if (size := len(self.losses)) == 1:
             return dict.fromkeys(self.outputs, Blocks(1))
         strides = self.graph.strides({self._root[:2]: 1}, size)
-        found = {o: Blocks.at(o.shape, stride, size) for o in self.outputs if (stride := strides.get(o.edge[:2]))}
+        found = {o: blocks_at(o.shape, stride, size) for o in self.outputs if (stride := strides.get(o.edge[:2]))}
         return {output: blocks for output, blocks in found.items() if blocks is not None}
 
     @cached_property

@@ -19,6 +19,11 @@ from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.own_work import ListeningMode, in_own_work, set_modes, with_modes
 from lpk._torch import patches
 
+# Calls that only look at a tensor, or at its gradient. They are most of all calls, and nothing to a listener.
+_PROPERTIES = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "is_cuda", "is_nested", "is_sparse"
+_LOOKS = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {Tensor.grad.__set__}  # type: ignore[union-attr]
+_LOOKS |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_contiguous, Tensor.is_floating_point}
+
 
 class CallListener:
     """What an `Interceptor` tells of the code that it sees. By default it changes nothing."""
@@ -98,7 +103,7 @@ class Interceptor(ListeningMode):
     def _before_module(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling() or (listener := self._listener()) is None:
             return
-        may_train = torch.is_grad_enabled() and not torch.jit.is_tracing()
+        may_train = torch.is_grad_enabled() and not _torch.is_jit_tracing()
         if self._waiting and may_train and not in_own_work() and listener.wakes_for(module, args):
             self.attach()
         if self._paused_in is not None:
@@ -108,11 +113,11 @@ class Interceptor(ListeningMode):
         if self not in (modes := _torch.function_modes()):
             return
         if may_train:
-            self._forward_modes = modes[modes.index(self) + 1 :]
+            self._forward_modes = [] if modes[-1] is self else modes[modes.index(self) + 1 :]
             listener.enter_module(module, _torch.caller_frame())
         else:  # Any mode turns off the fused inference paths of attention, and gets into what `jit.trace` records.
             self.pause(_torch.caller_frame())
-            if not torch.jit.is_tracing():
+            if not _torch.is_jit_tracing():
                 listener.skip_module(module)
 
     def _after_module(self, module: nn.Module, args: Any, *kwargs_and_output: Any) -> None:
@@ -127,8 +132,9 @@ class Interceptor(ListeningMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_traced or not self.attached or (listener := self._listener()) is None:
+        if torch.compiler.is_dynamo_compiling() or function in _LOOKS:
+            return function(*args, **kwargs)
+        if _torch.is_jit_tracing() or not self.attached or (listener := self._listener()) is None:
             return function(*args, **kwargs)
         if function is F.multi_head_attention_forward:
             return self._looking_into(function, args, kwargs, _torch.function_modes())

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lpk import _torch
-from lpk._data.batches import leaves, map_tensors, tensor_arguments, tensors
+from lpk._data.batches import leaves, tensor_arguments, tensors
 from lpk._gradients.layers.registry import KINDS, RULES
 from lpk._gradients.layers.scaling import Scaling
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
@@ -23,6 +23,7 @@ from lpk._isolation.randomness import random_state
 _COPIES = frozenset(
     getattr(Tensor, name) for name in ("to", "type_as", "float", "double", "half", "bfloat16", "clone", "contiguous")
 )
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
 class CallTracer(CallListener):
@@ -35,11 +36,15 @@ class CallTracer(CallListener):
     def __init__(self, model: TrackedModel, shared: Collection[OutputKey]) -> None:
         self.model, self.shared = model, shared
         self.calls: list[tuple[LayerCall, list[TracedOutput]]] = []
+        self._own_sources: tuple[list[Any], dict[int, ParameterSource]] = [], {}
         self.forget_derived()
 
     def forget_derived(self) -> None:
         """Let go of all sources but the parameters themselves."""
-        self.sources = {id(p): ParameterSource(p, (n,), is_parameter=True) for n, p in self.model.parameters.items()}
+        if self._own_sources[0] != (parameters := [*self.model.parameters, *map(id, self.model.parameters.values())]):
+            own = {id(p): ParameterSource(p, (n,), is_parameter=True) for n, p in self.model.parameters.items()}
+            self._own_sources = parameters, own
+        self.sources = self._own_sources[1].copy()
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = tensor_arguments(args, kwargs)
@@ -52,7 +57,7 @@ class CallTracer(CallListener):
 
     def concerns(self, function: Any, arguments: list[Tensor]) -> bool:
         """Whether a call is to be traced: it takes a source, and builds the autograd graph."""
-        has_source = not self.sources.keys().isdisjoint(map(id, arguments))
+        has_source = True in map(self.sources.__contains__, map(id, arguments))
         return has_source and torch.is_grad_enabled() and function is not torch.autograd.grad
 
     def state_before(self, function: Any, arguments: list[Tensor]) -> list[Tensor] | None:
@@ -61,38 +66,37 @@ class CallTracer(CallListener):
         return random_state(self.model.device) if needed else None
 
     def _takes_data(self, function: Any, arguments: list[Tensor]) -> bool:
-        others = [tensor for tensor in arguments if id(tensor) not in self.sources]
         if function is Tensor.__getitem__:  # one index, such as an expert's number, picks a part of the parameter
             with _torch.NoFunctionModes():
-                return any(tensor.ndim for tensor in others)
-        return function not in _COPIES and bool(others)
+                return any(tensor.ndim for tensor in arguments if id(tensor) not in self.sources)
+        return function not in _COPIES and False in map(self.sources.__contains__, map(id, arguments))
 
     def trace(
         self, function: Any, args: Any, kwargs: Any, arguments: list[Tensor], result: Any, state: list[Tensor] | None
     ) -> None:
         """Note a call that `concerns` the tracer and has returned `result`."""
-        if not isinstance(result, Tensor | tuple | list):
+        if type(result) is not Tensor and not isinstance(result, Tensor | tuple | list):
             return
         with _torch.NoFunctionModes():
-            sources = [self.sources[id(t)] for t in arguments if id(t) in self.sources and t.requires_grad]
+            sources = [own for own in map(self.sources.get, map(id, arguments)) if own and own.tensor.requires_grad]
             with_data = self._takes_data(function, arguments)
             if sources and (outputs := self._sort_results(function, args, kwargs, result, sources, with_data)):
                 self.calls.append((self._detached_call(function, args, kwargs, state), outputs))
-                if isinstance(result, Tensor):  # a source that took in data in place is one no longer
-                    self.sources.pop(id(result), None)
+                if (key := id(result)) in self.sources:  # a source that took in data in place is one no longer
+                    del self.sources[key]
 
     def _sort_results(
         self, function: Any, args: Any, kwargs: Any, result: Any, sources: list[ParameterSource], with_data: bool
     ) -> list[TracedOutput]:
         """Note the results that are sources, and return the others."""
-        names = tuple(dict.fromkeys(name for source in sources for name in source.names))
+        names = (*{name: None for source in sources for name in source.names},)
         outputs = []
         for place, tensor in enumerate(tensors(result)):
             if tensor.grad_fn is None:
                 continue
             key = OutputKey(function, names, place, tensor.ndim)
             if tensor.ndim and (with_data or KINDS.get(function) == "broadcast") and key not in self.shared:
-                outputs.append(TracedOutput.of(tensor, key, self.sources))
+                outputs += [TracedOutput.of(tensor, key, self.sources)]
             elif function in _COPIES:
                 if (copied := self.sources.get(id(args[0]))) is not None:
                     self.sources[id(tensor)] = replace(copied, tensor=tensor)
@@ -106,24 +110,33 @@ class CallTracer(CallListener):
         return outputs
 
     def _detached_call(self, function: Any, args: Any, kwargs: Any, state: list[Tensor] | None) -> LayerCall:
-        sources: dict[int, ParameterSource] = {}
-        borrowed: list[Tensor] = []
+        call = LayerCall(function, [], {}, {}, [], [], [*kwargs], present_autocast(self.model.device), state)
+        call.args.extend(self._detached(args, call))
+        if kwargs:
+            call.kwargs.update(zip(kwargs, self._detached(kwargs.values(), call), strict=True))
+        return call
 
-        def detach(tensor: Tensor) -> Tensor:
-            detached, source = tensor.detach(), self.sources.get(id(tensor))
-            if source is None and tensor.grad_fn is None:
-                return detached.clone()  # data belongs to the user, who may refill it before the backward pass
-            if source is not None and tensor.requires_grad:
-                sources[id(detached)] = source
-            borrowed.append(detached)
-            return detached
-
-        def detach_argument(value: Any) -> Any:
-            return map_tensors(detach, value) if isinstance(value, Tensor) or type(value) in (list, tuple) else value
-
-        autocast = present_autocast(self.model.device)
-        kwargs = {name: detach_argument(value) for name, value in kwargs.items()}
-        return LayerCall(function, tuple(map(detach_argument, args)), kwargs, sources, borrowed, autocast, state)
+    def _detached(self, values: Collection[Any], call: LayerCall) -> list[Any]:
+        """`values` cut off from the graph. What they hold is added to `call`."""
+        found, tensors, borrowed, settings = list[Any](), call.tensors, call.borrowed, call.settings
+        for value, source in zip(values, map(self.sources.get, map(id, values)), strict=True):
+            if type(value) in _PLAIN or type(value) is tuple and _PLAIN.issuperset(map(type, value)):
+                settings += [value]
+            elif type(value) in (list, tuple):
+                settings += [(Ellipsis, len(value))]
+                value = type(value)(self._detached(value, call))
+            elif type(value) is not Tensor and source is None and not isinstance(value, Tensor):
+                settings += [value]
+            else:
+                is_data, is_trained = source is None and value.grad_fn is None, source and value.requires_grad
+                value = value.data.clone() if is_data else value.detach()  # the user may refill their data
+                settings += [Tensor]
+                tensors += [value]
+                borrowed += [] if is_data else [value]
+                if source and is_trained:
+                    call.sources[id(value)] = source
+            found += [value]
+        return found
 
     def module_outputs(self, name: str, result: Any) -> list[tuple[Tensor, OutputKey]]:
         """The differentiable tensors that the module `name` returned, without those in an object such as a cache."""

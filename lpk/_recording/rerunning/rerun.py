@@ -106,7 +106,7 @@ class Rerun:
         return buffer_digests({name: buffer for name, buffer in self._model.buffers().items() if name in names})
 
     def set_buffers(self, buffers: Weights) -> None:
-        for name, slots, key in self._model.buffer_slots():
+        for name, slots, key in self._model.tree().buffer_slots:
             slots[key] = buffers.get(name, slots[key]).detach().to(slots[key].device, copy=True)
 
     def load(self, checkpoint: Checkpoint) -> None:

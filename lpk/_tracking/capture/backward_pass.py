@@ -1,6 +1,6 @@
 """Hooking one of the user's backward passes, and what it brings for each batch: shares and output gradients."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,11 +17,12 @@ from lpk._gradients.rows.graph import Graph
 from lpk._gradients.rows.layouts import Rows
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
 from lpk._gradients.self_check import CallGradient
-from lpk._gradients.tracing.calls import LayerCall
+from lpk._gradients.tracing.calls import LayerCall, copying
 from lpk._interrupts import interruptible
 from lpk._isolation.borrowing import borrowed
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.sandbox import Sandbox
+from lpk._tapes.cache import Tapes
 from lpk._torch.precision import Precision
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.fused_head import head_calls, parameters_after
@@ -62,6 +63,7 @@ class BatchGradients:
     batch: TrainingBatch
     model: TrackedModel
     finder: RowFinder
+    tapes: Tapes
     inputs: set[int] | None
     general: set[str]
     used: list[UsedCall] | None
@@ -74,11 +76,13 @@ class BatchGradients:
     epsilon: float = 0.0
     lost_rows: bool = False
     sum_errors: list[tuple[str, Tensor]] = field(default_factory=list)  # from `running_sum_errors`
+    _kinds_of_call: set[Any] = field(default_factory=set)  # those whose rounding is in `epsilon`
 
     def hooks(self, origins: Origins) -> Iterator[Hook]:
         """Find the rows of each output in `origins`, and yield what is to be done with the gradient there."""
         calls = {o: call for o, call in origins.items() if isinstance(call, LayerCall) and o.shape.numel()}
-        self.seen.update(output.key for output in calls if self.in_head)
+        if self.in_head:
+            self.seen.update(output.key for output in calls)
         for output, rows in self.finder.rows(calls).items():
             if rows is not None and calls[output].can_run_again:
                 yield output, partial(self._add_call, output, calls[output], rows)
@@ -109,8 +113,9 @@ class BatchGradients:
     def _add(self, name: str, term: Term, by_rule: bool) -> None:
         if self.tokens is not None and not by_rule:
             self.tokens.add_unplaced(name, term)
-        self.terms[name] = with_term(self.terms.get(name, ()), term)
-        self.paths[name] = "fast" if by_rule and self.paths.get(name, "fast") == "fast" else "general"
+        is_first = name not in self.terms
+        self.terms[name] = [term] if is_first else with_term(self.terms[name], term)
+        self.paths[name] = "fast" if by_rule and (is_first or self.paths[name] == "fast") else "general"
 
     def _add_call(self, output: TracedOutput, call: LayerCall, rows: Rows, grad: Tensor) -> None:
         """Add the shares of a call's parameters, from the `grad` at its `output`. This is where layer rules run."""
@@ -127,19 +132,23 @@ class BatchGradients:
 
     def _add_shares(self, arrived: CallGradient, model: TrackedModel, skip: set[str]) -> None:
         call, place, grad, rows = arrived
-        self.epsilon = max(self.epsilon, Precision.of(grad.device).rounding_in_training(grad.dtype, call.operation))
-        if call.autocast is not None:  # its gradient has been through later calls, also if it is in float32 itself
-            self.epsilon = max(self.epsilon, torch.finfo(call.autocast).eps)
+        if (kind := (call.function, call.autocast, grad.dtype)) not in self._kinds_of_call:
+            self._kinds_of_call.add(kind)
+            rounding = Precision.of(grad.device).rounding_in_training(grad.dtype, call.operation)
+            # Under autocast, its gradient has been through later calls, also if it is in float32 itself.
+            self.epsilon = max(self.epsilon, rounding, torch.finfo(call.autocast or grad.dtype).eps)
         self.lost_rows |= rows.leaves_out(grad)
-        rerun, owned = self.batch.choices.rerun, _copying([grad, *call.borrowed])
-        shares = call.shares(place, grad, rows, model, skip, rerun)
-        wanted = [(name, term.map(owned), by_rule) for name, term, by_rule in shares if self._is_wanted(name)]
-        for share in wanted:
+        rerun = self.batch.choices.rerun
+        shares = call.shares(place, grad, rows, model, skip, rerun, self.tapes)
+        shares = shares if self.inputs is None else [share for share in shares if self._is_wanted(share[0])]
+        for share in shares:
             self._add(*share)
-        errors = running_sum_errors(call, grad, rows, model, self.general | rerun)
-        self.sum_errors += [(name, error) for name, error in errors if self._is_wanted(name)]
+        if grad.itemsize <= 2:
+            errors = running_sum_errors(call, grad, rows, model, self.general | rerun)
+            self.sum_errors += [(name, error) for name, error in errors if self._is_wanted(name)]
         if self.tokens is not None:
-            self.tokens.add_call(call, grad, rows, [(name, term) for name, term, by_rule in wanted if by_rule], owned)
+            by_rules = [(name, term) for name, term, by_rule in shares if by_rule]
+            self.tokens.add_call(call, grad, rows, by_rules, copying([grad, *call.borrowed]))
 
     def _add_output(self, output: TracedOutput, grad: Tensor) -> None:
         self.at_outputs[output] = grad.clone()
@@ -182,27 +191,6 @@ class BatchGradients:
         return self.finder.in_second_pass(lambda second: audit(second, self.model, used, skip, self.epsilon, room))
 
 
-def _copying(users: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
-    """A function that copies a tensor if it shares memory with one of the `users`, and else returns it as it is.
-
-    A gradient may become a parameter's `.grad`, and an input may be a view of a weight or be changed later. A layer's
-    weight and bias both keep its gradient, and get one copy of it.
-    """
-    memory = {tensor.untyped_storage().data_ptr() for tensor in users if tensor.layout is torch.strided}
-    copies: dict[tuple[int, int], Tensor] = {}
-
-    def owned(tensor: Tensor) -> Tensor:
-        if tensor.untyped_storage().data_ptr() not in memory:
-            return tensor
-        if not tensor.is_contiguous():
-            return tensor.clone()
-        if (place := (tensor.data_ptr(), tensor.nbytes)) not in copies:
-            copies[place] = tensor.clone()
-        return copies[place].view(tensor.shape)
-
-    return owned
-
-
 @dataclass(eq=False)
 class BackwardPass:
     """One call of `backward()` by the user, with what it has brought so far for each of its `batches`.
@@ -219,7 +207,7 @@ class BackwardPass:
     mistake: LPKError | None = None
 
     def hooks(
-        self, sandbox: Sandbox, graph: Graph, tags: Mapping[TracedOutput, Tag]
+        self, sandbox: Sandbox, tapes: Tapes, graph: Graph, tags: Mapping[TracedOutput, Tag]
     ) -> list[tuple[TrainingBatch, Hook]]:
         """The hooks for the `tags` in the pass's `graph`, or in a reentrant checkpoint's. Raises a mistake in use."""
         by_batch: dict[TrainingBatch, dict[TracedOutput, Any]] = {}
@@ -234,8 +222,9 @@ class BackwardPass:
                 general, tokens = set(batch.choices.general), TokenShares(sandbox.model) if self.by_token else None
                 live = finder.live
                 in_head = parameters_after(live.outputs, graph, sandbox.model) if live.lacks_head else set()
+                used: list[UsedCall] | None = [] if self.audited else None
                 self.batches[batch] = BatchGradients(
-                    batch, sandbox.model, finder, self.inputs, general, [] if self.audited else None, tokens, in_head
+                    batch, sandbox.model, finder, tapes, self.inputs, general, used, tokens, in_head
                 )
             hooks += [(batch, hook) for hook in self.batches[batch].hooks(origins)]
         return hooks

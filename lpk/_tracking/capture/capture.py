@@ -38,6 +38,7 @@ from lpk._interrupts import uninterrupted
 from lpk._isolation.own_work import own_work, present_autocast
 from lpk._isolation.randomness import random_state
 from lpk._isolation.sandbox import Sandbox
+from lpk._tapes.cache import Tapes
 from lpk._tracking.batches.matcher import BatchMatcher, TrainingBatch
 from lpk._tracking.capture.backward_pass import BackwardPass, Hook
 from lpk._tracking.capture.clips import SeenClip, note_clip
@@ -62,10 +63,13 @@ class Owner(Protocol):
 class _RunningModule:
     """A module whose forward pass is under way. `first_returned` is the place in `_returned` of its first output.
 
-    `random_state` is taken for the outermost module that the self-check knows.
+    `random_state` is taken for the outermost module that the self-check knows, and `is_covered` says that this is that
+    module or inside it.
     """
 
     module: nn.Module
+    name: str
+    is_covered: bool
     frame: FrameType
     first_returned: int
     random_state: list[Tensor] | None
@@ -95,7 +99,7 @@ class Capture(CallTracer):
     def __init__(self, sandbox: Sandbox, wrapper: nn.Module, owner: Owner) -> None:
         super().__init__(sandbox.model, set())
         self.interceptor, self.matcher = Interceptor(self), BatchMatcher()
-        self._sandbox, self._tagger = sandbox, Tagger()
+        self._sandbox, self._tagger, self._tapes = sandbox, Tagger(), Tapes(sandbox.model.device)
         self.unknown: set[OutputKey] = set()
         self.training_when_unknown: list[nn.Module] = []
         self.unwrapped = self.scales_the_mean = False
@@ -124,8 +128,9 @@ class Capture(CallTracer):
 
     def expect(self, batch: TrainingBatch) -> None:
         """Get ready for a forward pass on a batch like this one."""
-        self.shared, self._known, self._names = batch.choices.shared, batch.choices.returned, self.model.module_names()
-        self._known_modules = {key.maker for key in self._known}
+        self.shared, self._names = batch.choices.shared, self.model.tree().names
+        if batch.choices.returned is not self._known:
+            self._known, self._known_modules = batch.choices.returned, {key.maker for key in batch.choices.returned}
         self._modules, self._returned, self.calls = [], [], []
 
     def follow_parameters(self) -> None:
@@ -148,7 +153,8 @@ class Capture(CallTracer):
         if self._synchronized:
             self._safely(self._trace_synchronized)
         arguments = tensor_arguments(args, kwargs)
-        mark = self.matcher.marked(arguments) if self.matcher.marks else None
+        is_marked = True in map(self.matcher.marks.__contains__, map(id, arguments))
+        mark = self.matcher.marked(arguments) if is_marked else None
         concerned = self.concerns(function, arguments)
         state = self.state_before(function, arguments) if concerned else None
         result = function(*args, **kwargs)
@@ -157,7 +163,7 @@ class Capture(CallTracer):
             if function in _SCALING and self.running is None:
                 self._note_scaling(arguments, result)
         if function is torch.batch_norm_elemt and self._modules:
-            self._synchronized.append((self._names[id(self._modules[-1].module)], args, result))
+            self._synchronized.append((self._modules[-1].name, args, result))
         if self.clips is not None and function in _torch.CLAMPS and not self._modules:
             self._safely(note_clip, self.clips, arguments, self.model)
         if mark is not None:
@@ -185,14 +191,14 @@ class Capture(CallTracer):
 
     def _take_arrivals(self) -> None:
         """Announce the batches that another thread has fetched, unless a pass is under way."""
-        if not self._modules and self.running is None:
+        if self.matcher.arrivals and not self._modules and self.running is None:
             with uninterrupted():
                 self.move_to_this_thread()
                 while self.matcher.arrivals:
                     self.matcher.arrivals.popleft()()
 
     def wakes_for(self, module: nn.Module, args: Any) -> bool:
-        if id(module) not in self.model.module_names():
+        if id(module) not in self.model.tree().names:
             return False
         self._take_arrivals()
         # Until now nothing was seen, so a view of a batch's tensor has no mark of its own.
@@ -201,15 +207,17 @@ class Capture(CallTracer):
         return True
 
     def enter_module(self, module: nn.Module, frame: FrameType) -> None:
-        if id(module) in self._names:
-            self._end_abandoned_forward()
-            if self.matcher.arrivals:
+        if (key := id(module)) in self._names:
+            if self._modules and not _torch.is_running(self._modules[-1].frame):
+                self._end_abandoned_forward()
+            if not self._modules:
                 self._take_arrivals()
-            self._announce_forward(may_train=True)
-            known = self._names[id(module)] in self._known_modules
-            first_known = known and all(running.random_state is None for running in self._modules)
-            state = random_state(self.model.device) if first_known else None
-            self._modules.append(_RunningModule(module, frame, len(self._returned), state))
+                self._announce_forward(may_train=True)
+            is_known = self._names[key] in self._known_modules
+            is_inside = bool(self._modules) and self._modules[-1].is_covered
+            state = random_state(self.model.device) if is_known and not is_inside else None
+            covered = is_known or is_inside
+            self._modules += [_RunningModule(module, self._names[key], covered, frame, len(self._returned), state)]
         elif isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             self.unwrapped |= module.module is self.model.module and module is not self._wrapper
 
@@ -237,9 +245,8 @@ class Capture(CallTracer):
                 self._safely(self._tag_forward)
 
     def _note_output(self, ended: _RunningModule, arguments: Any, output: Any) -> None:
-        if self.running is not None:
+        if self.running is not None or (name := ended.name) not in self._known_modules:
             return
-        name = self._names[id(ended.module)]
         with _torch.NoFunctionModes():
             leaves = [(t, key, _torch.version(t)) for t, key in self.module_outputs(name, output) if key in self._known]
         if leaves:  # the outermost output that the self-check knows stands for those inside it
@@ -314,7 +321,7 @@ class Capture(CallTracer):
             return
         try:
             with own_work(self.model.device):
-                for batch, hook in backward.hooks(self._sandbox, graph, self._tagger.tags_in(graph)):
+                for batch, hook in backward.hooks(self._sandbox, self._tapes, graph, self._tagger.tags_in(graph)):
                     take = functools.partial(self._take, backward, batch, hook)
                     self._handles.append(hook[0].edge.node.register_prehook(take))
         except Exception as error:
@@ -329,7 +336,7 @@ class Capture(CallTracer):
         if grad is not None and self.interceptor.attached and not self._in_hook:  # not the general path's own passes
             with own_work(self.model.device):
                 backward.last, self._in_hook = batch, True
-                self._safely(lambda: add(grad.detach().to_dense().reshape(output.shape)))
+                self._safely(lambda: add(output.shaped(grad.detach())))
                 self._in_hook = False
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from lpk import _torch
 from lpk._errors import LPKError, is_out_of_memory
-from lpk._gradients.rows.graph import Graph
+from lpk._gradients.rows.graph import Graph, blocks_at
 from lpk._gradients.rows.layouts import Blocks, Rows
 from lpk._gradients.rows.outputs import TracedOutput
 from lpk._gradients.tracing.calls import LayerCall
@@ -96,4 +96,4 @@ class RowFinder:
         if self._size == 1:
             return Blocks(1) if self.leads_to_outputs(output) else None
         stride = self._strides.get(output.edge[:2])
-        return Blocks.at(output.shape, stride, self._size) if stride else None
+        return blocks_at(output.shape, stride, self._size) if stride else None

@@ -34,7 +34,7 @@ class _Tracer(CallTracer):
     def __init__(self, model: IsolatedModel, batch: TrainingBatch, modules: set[str]) -> None:
         super().__init__(model, batch.choices.shared)
         self.returned: dict[TracedOutput, Tensor] = {}
-        self._names = model.module_names()
+        self._names = model.tree().names
         self._known = {key for key in batch.choices.returned if key.maker in modules}
 
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:

@@ -86,10 +86,13 @@ class Tagger:
         node.metadata.setdefault(self._key, []).append(tag)
 
     def tags_in(self, graph: Graph) -> dict[TracedOutput, Tag]:
-        tagged = [(node, tag) for node in graph.inputs for tag in node.metadata.get(self._key, ())]
+        tagged = [
+            (node, tag) for node in graph.inputs if self._key in node.metadata for tag in node.metadata[self._key]
+        ]
         return {TracedOutput(tag.key, tag.shape, GradientEdge(node, tag.position)): tag for node, tag in tagged}
 
     def remove_from(self, graph: Graph) -> None:
         """Take the tags off `graph`, or a `loss` that the user keeps would keep the calls' inputs."""
         for node in graph.inputs:
-            node.metadata.pop(self._key, None)
+            if self._key in node.metadata:
+                del node.metadata[self._key]

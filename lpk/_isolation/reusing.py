@@ -1,0 +1,74 @@
+"""Using one twin for pass after pass, for as long as it is what a new one would be."""
+
+from collections.abc import Collection
+
+import numpy as np
+from torch import Tensor, nn
+
+from lpk import _torch
+from lpk._data.batches import LossFn
+from lpk._isolation.contents import Contents
+from lpk._isolation.model import IsolatedModel, TrackedModel
+from lpk._isolation.placement import Placement
+from lpk._isolation.tripwire import TouchedOriginalModel
+from lpk._isolation.twin import GENERATORS, Twin, containers_of
+from lpk._isolation.values import PRESENT, ModelValues, ValueSetter
+
+
+class ModelState:
+    """The Python state of `model` as it is now: every attribute that a twin copies.
+
+    `tensors` are all those among the attributes. Their values are no part of the state.
+    """
+
+    def __init__(self, model: TrackedModel) -> None:
+        (twin := Twin(model.module, 0)).retire()  # only to list the parts
+        self._model, self._parameters = model, model.parameters
+        self._modules = [part for part in twin.originals if isinstance(part, nn.Module)]
+        self._classes = [*map(type, self._modules)]
+        attributes = [vars(part) for part in twin.originals if isinstance(part, nn.Parameter)]
+        self._contents = Contents([model.parameters, *containers_of(twin.originals), *attributes])
+        self.tensors = [*{id(item): item for item in self._contents.items if isinstance(item, Tensor)}.values()]
+
+    def is_present(self) -> bool:
+        """Whether the model is in this state now."""
+        is_alike = self._model.parameters is self._parameters and [*map(type, self._modules)] == self._classes
+        return is_alike and self._contents.are_the_same()
+
+
+class ReusedTwin:
+    """A `twin` of `model`, as the `isolated` model of a sandbox. Raises TouchedOriginalModel if it cannot serve."""
+
+    def __init__(self, model: TrackedModel, twin: Twin, loss_fn: LossFn, placement: Placement, widens: bool) -> None:
+        if not all(id(parameter) in twin.copies for parameter in model.parameters.values()):
+            raise TouchedOriginalModel  # `loss_fn` can reach a parameter outside the model only by a closure
+        parameters = {name: twin.copies[id(parameter)] for name, parameter in model.parameters.items()}
+        self.twin, self._widens = twin, widens
+        self.isolated = IsolatedModel(twin.model, parameters, placement.around(twin.redirected(loss_fn)))
+        copies = [twin.copies[id(part)] for part in twin.originals]
+        self._parameters = [part for part in copies if isinstance(part, nn.Parameter)]
+        pairs = zip(copies, twin.originals, strict=True)
+        self._plain = [(own, part) for own, part in pairs if isinstance(part, Tensor) and type(own) is not nn.Parameter]
+        # A change inside these would go unnoticed.
+        self._is_watchable = not any(isinstance(part, (np.ndarray, *GENERATORS)) for part in copies) and all(
+            type(own) is Tensor and own.layout is part.layout and not own.is_sparse for own, part in self._plain
+        )
+        self._contents = Contents([*containers_of(copies), *map(vars, self._parameters)])
+        self._setters: dict[tuple[int, ...], ValueSetter] = {}
+
+    def prepare(self, at: ModelValues, training: Collection[nn.Module]) -> None:
+        """Give the twin the values `at`, and put the copies of the modules in `training` in that mode."""
+        if (modes := (*map(id, training),)) not in self._setters:
+            self._setters[modes] = ValueSetter(self.isolated, self.twin.original_of, training, self._widens)
+        self._setter = self._setters[modes]
+        self._setter.set(at)
+        self._has_other_values = at is not PRESENT or self._widens
+        for own, original in self._plain if self._is_watchable else ():
+            own.data = original.data.clone()
+        self._contents.note_items()
+
+    def finish(self) -> bool:
+        """Let go of the last pass's values. Return whether that pass has left the twin fit for another."""
+        if self._has_other_values:
+            self._setter.unset()
+        return self._is_watchable and self._contents.are_the_same() and not _torch.have_hooks(self._parameters)
