@@ -79,6 +79,7 @@ def replay(
             accountant.add_probes(probes, probe_groups)
             _book_all(accountant, reader, parameters, later_parts, progress)
             accountant.settle()
+            accountant.measure_final_loss()
             return accountant.result()
     settings = vars(options) | {"parts": parts, "probe_groups": probe_groups, "memory_budget": memory_budget}
     recording = BatchRecording(reader, model, loss_fn, optimizer, penalty)

@@ -22,10 +22,14 @@ from lpk._torch import patches
 
 
 class Engine:
-    """Gives the losses and per-sample gradients of batches, by passes in `sandbox`. Losses are float64 on the CPU."""
+    """Gives the losses and per-sample gradients of batches, by passes in `sandbox`. Losses are float64 on the CPU.
+
+    `self_checks` counts the times that the choice of rules may have changed.
+    """
 
     def __init__(self, sandbox: Sandbox, budget: Budget) -> None:
         self.sandbox, self.model, self.budget, self.max_elements = sandbox, sandbox.model, budget, budget.max_elements
+        self.self_checks = 0
         self.forget_rule_choices()
 
     @staticmethod
@@ -63,6 +67,7 @@ class Engine:
         )
         choices.examined.update(unknown)
         self._choices[in_training, single] = choices
+        self.self_checks += not in_training
         return choices
 
     def bytes_per_sample(self, batch: Batch, at: ModelValues = PRESENT) -> int:

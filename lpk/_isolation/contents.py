@@ -1,5 +1,6 @@
 """Telling, without a walk through the model, whether anything in it has been set, added or removed."""
 
+import math
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
@@ -24,6 +25,7 @@ class Contents:
         """Take the present items for the ones to compare with, where each container is as long as it was."""
         self.items = [*chain(*self._views)]
 
-    def are_the_same(self) -> bool:
+    def differences(self) -> float:
+        """How many items are others now. It is infinite if a container's length has changed."""
         is_as_long = [*map(len, self._containers)] == self._lengths
-        return is_as_long and all(map(operator.is_, chain(*self._views), self.items))
+        return sum(map(operator.is_not, chain(*self._views), self.items)) if is_as_long else math.inf

@@ -60,7 +60,7 @@ class TrackedModel:
 
     def tree(self) -> ModuleTree:
         """The model as it is now: modules may be added at any time. It is the same object until that happens."""
-        if self._tree is None or not self._tree.contents.are_the_same():
+        if self._tree is None or self._tree.contents.differences():
             self._tree = ModuleTree(self.module)
         return self._tree
 

@@ -26,14 +26,16 @@ class ModelState:
         self._model, self._parameters = model, model.parameters
         self._modules = [part for part in twin.originals if isinstance(part, nn.Module)]
         self._classes = [*map(type, self._modules)]
+        self._modes = [(module, module.training) for module in self._modules]
         attributes = [vars(part) for part in twin.originals if isinstance(part, nn.Parameter)]
         self._contents = Contents([model.parameters, *containers_of(twin.originals), *attributes])
         self.tensors = [*{id(item): item for item in self._contents.items if isinstance(item, Tensor)}.values()]
 
-    def is_present(self) -> bool:
-        """Whether the model is in this state now."""
+    def is_present(self, in_any_mode: bool = False) -> bool:
+        """Whether the model is in this state now. With `in_any_mode`, `train()` and `eval()` make no difference."""
+        switched = sum(module.training is not mode for module, mode in self._modes) if in_any_mode else 0
         is_alike = self._model.parameters is self._parameters and [*map(type, self._modules)] == self._classes
-        return is_alike and self._contents.are_the_same()
+        return is_alike and self._contents.differences() == switched
 
 
 class ReusedTwin:
@@ -71,4 +73,4 @@ class ReusedTwin:
         """Let go of the last pass's values. Return whether that pass has left the twin fit for another."""
         if self._has_other_values:
             self._setter.unset()
-        return self._is_watchable and self._contents.are_the_same() and not _torch.have_hooks(self._parameters)
+        return self._is_watchable and not self._contents.differences() and not _torch.have_hooks(self._parameters)

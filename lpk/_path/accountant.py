@@ -52,6 +52,11 @@ class Accounts:
         """The accounts with no sample to be credited for the present momentum, as when no step waits for it."""
         return self if self.probes is None else replace(self, momenta=self.momenta.disowned())
 
+    def confirmed(self, may_have_changed: bool = False) -> "Accounts":
+        """The accounts after `ProbeAccounts.confirmed`."""
+        probes, note = (None, None) if self.probes is None else self.probes.confirmed(may_have_changed)
+        return replace(self, probes=probes, totals=self.totals.noting(note) if note else self.totals)
+
 
 class Accountant:
     """Books steps. Each method replaces the accounts in one assignment, so a fault or an interrupt leaves them whole.
@@ -142,14 +147,16 @@ class Accountant:
         if (probes := self._accounts.probes) is not None:
             probes.probes.engine.forget_rule_choices()
 
-    def book(self, step: StepRecord, delta: Weights | None = None) -> bool:
+    def book(self, step: StepRecord, delta: Weights | None = None, audited: bool = False) -> bool:
         """Book `step` whole or not at all, and on all ranks or on none. `delta` is the weights' move, if known.
 
+        If the step is `audited`, so are the probes' tapes.
         Returns False, and changes nothing, if a signal handler of the user's has changed the accounts meanwhile.
         """
         before = self._accounts
         with interruptible():
             accounts = self._accounts_after(before, step, delta)
+            accounts = accounts.confirmed() if audited else accounts
             self._ranks.confirm()
         if is_current := self._accounts is before:
             self._accounts, self._swept = accounts, None
@@ -197,6 +204,10 @@ class Accountant:
         """Finish the last term of the kernel, which is all that may still need the model."""
         if (probes := self._accounts.probes) is not None and probes.kernel is not None:
             self._change(probes=replace(probes, kernel=probes.kernel.settled()))
+
+    def measure_final_loss(self, may_have_changed: bool = False) -> None:
+        """Have the model itself give the probes' present losses, where a tape has. Call it before a result is made."""
+        self._accounts = self._accounts.confirmed(may_have_changed)
 
     def drop_kernel(self) -> None:
         """Give up the kernel, for when `settle` has failed."""

@@ -35,7 +35,7 @@ class GivenProbes:
         """The probes in blocks of `most_rows`, on `widened` frozen weights if that is asked for and works."""
         engine = Engine(self.engine.sandbox.widened(), self.engine.budget) if widened else self.engine
         try:
-            return SampleSet(engine, self.data, "probes", self.groups, self.ranks, at, most_rows)
+            return SampleSet(engine, self.data, "probes", self.groups, self.ranks, at, most_rows, taped=True)
         except Exception:
             if not widened:
                 raise

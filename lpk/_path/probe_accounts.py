@@ -27,6 +27,8 @@ from lpk._ranks import Ranks
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet
 from lpk._storage.entries import Reader
+from lpk._tapes.cache import agree
+from lpk._tapes.tape import tensors_in
 from lpk._weights import Weights, rounding_tolerance
 
 
@@ -43,6 +45,7 @@ class ProbeAccounts:
     window: MomentumWindow
     mismatched: bool = False  # whether the gradient has been seen not to be the loss's derivative
     jumped: bool = False  # whether parameters that joined or were edited in the last step changed the losses
+    replays: int = 0  # of the probes' tapes, when they were last compared with the model
 
     @staticmethod
     def opened(probes: SampleSet, start: ModelValues, options: LedgerOptions, ranks: Ranks) -> "ProbeAccounts":
@@ -110,6 +113,30 @@ class ProbeAccounts:
             jumped=jump is not None and bool(jump.norm() > rounding_tolerance(self.probes.epsilon) * losses.norm()),
         )
 
+    def confirmed(self, may_have_changed: bool = False) -> "tuple[ProbeAccounts, str | None]":
+        """The accounts with the last step's end measured without tapes, and the key of a note if that differs.
+
+        A stale tape would agree with itself. If the model `may_have_changed` since that step, though, a difference
+        says nothing of the tapes, and is not booked.
+        """
+        if (tapes := self.probes.tapes) is None or tapes.replays == self.replays:
+            return self, None
+        may_have_changed |= tapes.has_model_changed()
+        measured = GradientsAtWeights(self.probes.untaped(), self.point.values, self.probes.engine.budget.point())
+        try:
+            is_same = all(_agree(self.point, measured, block) for block in range(len(self.probes.blocks)))
+        except Exception:
+            if not may_have_changed:
+                raise
+            is_same = False
+        if not is_same and may_have_changed:
+            return replace(self, replays=tapes.replays), "changed_afterwards"
+        if not is_same:
+            tapes.stop()
+        ledger = self.ledger.after_jump("quadrature" if is_same else "unattributed", measured.losses())
+        point = self.point if is_same else measured
+        return replace(self, point=point, ledger=ledger, replays=tapes.replays), None if is_same else "stale"
+
     def after_drift(self, real: ModelSnapshot) -> "ProbeAccounts":
         """The accounts at the `real` values of a model that had drifted from them."""
         values = self.point.values
@@ -133,6 +160,8 @@ class ProbeAccounts:
     def trim(self) -> None:
         self.integrator.trim()
         self.window.trim()
+        if self.probes.tapes is not None:
+            self.probes.tapes.release()
 
     def with_window_turned(self) -> "ProbeAccounts":
         """The accounts with the window's older half credited and dropped."""
@@ -194,3 +223,8 @@ class ProbeAccounts:
             kernel=None if total is None else PathKernel(total, None if history is None else tuple(history)),
             window=window.restored(state["window"], lambda item: build(item, device)),
         )
+
+
+def _agree(a: GradientsAtWeights, b: GradientsAtWeights, block: int) -> bool:
+    one, other, epsilon = a.evaluate(block), b.evaluate(block), a.samples.epsilon
+    return agree([one.losses], [other.losses], epsilon) and agree(tensors_in(one), tensors_in(other), epsilon)

@@ -46,6 +46,11 @@ CAUSES = {
         "norm, or a straight-through estimator, as in fake quantization), or the loss jumps (routed experts, coarse "
         "rounding). Credit follows the gradient; a larger rtol accepts the difference"
     ),
+    "stale": (
+        "the probes' loss had changed through Python state outside the model's own attributes, such as a global. lpk "
+        "saw that only at this step, and the steps since its last audit followed the earlier loss. Keep the probes' "
+        "loss the same throughout, or track the stages apart"
+    ),
     "precision": "the weights are in half precision, which rounds each update. Use float32 weights and autocast",
 }
 

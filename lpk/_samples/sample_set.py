@@ -5,13 +5,14 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._data.batches import Batch, leaves, map_leaves, taken_from
+from lpk._data.batches import Batch, leaves, map_leaves, taken_from, tensors
 from lpk._errors import LPKError
 from lpk._gradients.engine import Engine
 from lpk._gradients.forms.gradients import Gradients
@@ -20,6 +21,7 @@ from lpk._isolation.model import IsolatedModel
 from lpk._isolation.values import PRESENT, ModelValues
 from lpk._samples.cutting import Cutter, guessed
 from lpk._samples.loading import each_batch
+from lpk._samples.taped_passes import TapedPasses
 from lpk._storage.fingerprint import fingerprint
 from lpk._storage.plain import stored_as
 from lpk._weights import Weights, add_named, flat_gradients
@@ -46,7 +48,7 @@ class SampleSet:
 
     It has `size` rows: one for each sample, or one for each of the `groups`, standing for its mean loss. `blocks` are
     slices of up to `most_rows` rows, and `shared` says that they are to be dealt out among `ranks`. No gradients take
-    over `most_bytes`.
+    over `most_bytes`. If it is `taped`, a block's gradients come from its `tapes` once they have recurred.
     """
 
     def __init__(
@@ -58,8 +60,9 @@ class SampleSet:
         ranks: int = 1,
         at: ModelValues = PRESENT,
         most_rows: float = math.inf,
+        taped: bool = False,
     ) -> None:
-        self.engine = engine
+        self.engine, self.tapes = engine, TapedPasses(engine) if taped else None
         cutter = Cutter(engine, what, at, tries_each=True)
         guesses = each_batch(engine.sandbox, lambda b: guessed(b, what), data, what)
         batches = [cutter.sized(guess.data) for guess in cutter.joined(guesses, in_pieces=False)]
@@ -91,14 +94,21 @@ class SampleSet:
 
     def subset(self, samples: np.ndarray) -> "SampleSet":
         """The given samples of an ungrouped set, in increasing order."""
-        subset = copy.copy(self)
+        subset = self.untaped()
         subset._arrange(self.take(samples))
         return subset
+
+    def untaped(self) -> "SampleSet":
+        """The same samples, for which the model is always run."""
+        same = copy.copy(self)
+        same.tapes = None
+        return same
 
     def _arrange(self, batches: list[Batch]) -> None:
         self.batches = batches
         starts = np.cumsum([0, *(batch.size for batch in batches)])
         self.size = int(starts[-1])
+        self._forms = [(*form,) if (form := batch.stacked_form()) else None for batch in batches]
         self.blocks = [slice(int(start), int(stop)) for start, stop in itertools.pairwise(starts)]
 
     def fingerprint(self) -> str:
@@ -113,34 +123,44 @@ class SampleSet:
 
     def evaluate(self, at: ModelValues, block: int, rows: np.ndarray | None = None) -> Evaluation:
         """Losses and gradients of a block, or of the given `rows` within it."""
-        if self._groups is None:
-            batch = self.batches[block]
-            return Evaluation(*self.engine.gradients(batch if rows is None else batch.take(rows), at))
-        groups = self._groups[self.blocks[block]]
-        chosen = groups if rows is None else [groups[row] for row in rows]
-        means = self.engine.sandbox.run(lambda model: [_mean(model, group) for group in chosen], at)
+        if self._groups is not None:
+            numbers = range(self.size)[self.blocks[block]]
+            chosen = (*numbers,) if rows is None else (*(numbers[row] for row in rows),)
+            passes = partial(self._of_groups, [self._groups[number] for number in chosen], at)
+            return self.tapes.run(chosen, passes, at) if self.tapes and rows is None else passes()
+        batch = self.batches[block] if rows is None else self.batches[block].take(rows)
+
+        def one_pass() -> Evaluation:
+            return Evaluation(*self.engine.gradients(batch, at))
+
+        if self.tapes and (form := self._forms[block]):  # any samples of this form and number can use one tape
+            return self.tapes.run(form, one_pass, at, tensors(batch.data))
+        return self.tapes.run(block, one_pass, at) if self.tapes and rows is None else one_pass()
+
+    def _of_groups(self, groups: list[list[Batch]], at: ModelValues) -> Evaluation:
+        means = self.engine.sandbox.run(lambda model: [_mean(model, group) for group in groups], at)
         terms: dict[str, list[Term]] = {}
         for name in self.engine.model.parameters:
             grads = [gradient.get(name) for _, gradient in means]
             if (known := next((grad for grad in grads if grad is not None), None)) is not None:
                 filled = [torch.zeros_like(known) if grad is None else grad for grad in grads]
                 terms[name] = [Dense(known[None] if len(grads) == 1 else torch.stack(filled))]
-        losses = torch.tensor([loss for loss, _ in means], dtype=torch.float64, device="cpu")
-        return Evaluation(losses, Gradients(len(means), terms))
+        return Evaluation(torch.stack([loss for loss, _ in means]), Gradients(len(means), terms))
 
     def mean(self, at: ModelValues) -> tuple[float, Weights]:
         """The mean loss of all samples, and its flattened gradient."""
-        return self.engine.sandbox.run(lambda model: _mean(model, self.batches), at)
+        loss, gradient = self.engine.sandbox.run(lambda model: _mean(model, self.batches), at)
+        return float(loss), gradient
 
 
-def _mean(model: IsolatedModel, batches: Sequence[Batch]) -> tuple[float, Weights]:
+def _mean(model: IsolatedModel, batches: Sequence[Batch]) -> tuple[Tensor, Weights]:
     count = sum(batch.size for batch in batches)
-    loss, total = 0.0, Weights()
+    loss, total = torch.zeros((), dtype=torch.float64, device="cpu"), Weights()
     for batch in batches:
         losses = model.losses(batch)
         weights = torch.full_like(losses, 1 / count)
         grads = torch.autograd.grad(losses, [*model.parameters.values()], weights, allow_unused=True)
-        loss += float(losses.detach().cpu().double().sum()) / count
+        loss += losses.detach().cpu().double().sum() / count
         for name, grad in flat_gradients(model.parameters, grads).items():
             add_named(total, name, grad)
     return loss, total

@@ -103,12 +103,17 @@ def _replayed(tape: Tape, inputs: Sequence[Tensor]) -> Any:
         return None
 
 
-def agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Whether two runs of the same operations gave the same tensors. Some kernels add in another order each time."""
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor], epsilon: float = 0.0) -> bool:
+    """Whether two runs of the same operations gave the same tensors, if rounding is `epsilon` or that of their dtype.
 
-    def is_close(a: Tensor, b: Tensor) -> bool:
-        if a.shape != b.shape or a.dtype != b.dtype or not a.is_floating_point():
-            return a.dtype == b.dtype and torch.equal(a, b)
-        return torch.equal(a, b) or bool(torch.dist(a, b) <= rounding_tolerance(torch.finfo(a.dtype).eps) * b.norm())
-
-    return len(found) == len(expected) and all(map(is_close, found, expected))
+    Some kernels add in another order each time. A tensor that is nothing but rounding is judged against the others.
+    """
+    if [(a.shape, a.dtype) for a in found] != [(b.shape, b.dtype) for b in expected]:
+        return False
+    differing = [(a, b) for a, b in zip(found, expected, strict=True) if not torch.equal(a, b)]
+    if not differing or not all(a.is_floating_point() for a, _ in differing):
+        return not differing
+    floats = [b for b in expected if b.is_floating_point()]
+    epsilon = max(epsilon, *(torch.finfo(b.dtype).eps for b in floats))
+    floor = 1e-3 * max(float(b.norm()) for b in floats)
+    return all(torch.dist(a, b) <= rounding_tolerance(epsilon) * (b.norm() + floor) for a, b in differing)

@@ -245,7 +245,7 @@ class TrackedLoop:
         self._advance(Event.BOOKING_BEGAN)
         try:
             with self.guarded(raises_mistakes=False):
-                is_booked = self.accountant.book(self._record, self._builder.delta)
+                is_booked = self.accountant.book(self._record, self._builder.delta, is_audited(before.steps + 1))
                 self._end_step()
         finally:
             if self.phase is Phase.BOOKING:
@@ -333,6 +333,8 @@ class TrackedLoop:
             try:
                 with interruptible():
                     self.accountant.settle()
+                    if self.accountant.has_probes and self.accountant.totals.stopped is None:
+                        self.accountant.measure_final_loss(may_have_changed=self.watcher.has_edits())
             except Exception as error:
                 self.accountant.drop_kernel()
                 self.fail(error)

@@ -37,7 +37,8 @@ class Ledger:
     def after_jump(self, cause: str, losses: Tensor) -> "Ledger":
         """The ledger whose last step ended at `losses` after all, for this `cause`. It writes over that step's row."""
         amount = losses - self.current
-        return replace(self, steps=self.steps - 1).after(losses, amount, {cause: amount})
+        explained = torch.zeros_like(amount) if cause in ("unattributed", "quadrature") else amount
+        return replace(self, steps=self.steps - 1).after(losses, explained, {cause: amount})
 
     def after(self, losses: Tensor, explained: Tensor, amounts: dict[str, Tensor]) -> "Ledger":
         """The ledger with a row for a step that ended at `losses`, and with the step's `amounts` in its terms."""
