@@ -9,11 +9,12 @@ from torch import Tensor
 _AXIS_ARGUMENTS = {"split": (2, "dim"), "chunk": (2, "dim"), "tensor_split": (2, "dim"), "flip": (1, "dims")}
 _AXIS_ARGUMENTS |= {"narrow": (1, "dim"), "index_select": (1, "dim"), "roll": (2, "dims")}
 _FUNCTIONS = {getattr(owner, name): found for name, found in _AXIS_ARGUMENTS.items() for owner in (torch, Tensor)}
+TAKING_ROWS = frozenset({*_FUNCTIONS, Tensor.__getitem__})
 
 
 def rows_taken(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
     """For each result of a call, which rows of the first argument it has. None for other calls, and for `[:]`."""
-    data = args[0] if args and (function in _FUNCTIONS or function is Tensor.__getitem__) else None
+    data = args[0] if args and function in TAKING_ROWS else None
     if not isinstance(data, Tensor) or data.grad_fn is not None or not data.ndim:
         return None
     numbers = torch.arange(len(data), device=data.device)

@@ -22,7 +22,7 @@ from lpk._gradients.rows.outputs import OutputKey, TracedOutput
 from lpk._gradients.rows.ownership import RowOwners
 from lpk._gradients.tracing.calls import LayerCall
 from lpk._gradients.tracing.interception import listening
-from lpk._gradients.tracing.tracer import CallTracer
+from lpk._gradients.tracing.tracer import CallTracer, KnownOutputs
 from lpk._gradients.weighted_check import weighted_check
 from lpk._interrupts import interruptible
 from lpk._isolation.model import IsolatedModel, TrackedModel
@@ -53,7 +53,7 @@ class RuleChoices:
 
     shared: set[OutputKey] = field(default_factory=set)
     examined: set[OutputKey] = field(default_factory=set)
-    returned: set[OutputKey] = field(default_factory=set)
+    returned: KnownOutputs = field(default_factory=dict)
     final: set[OutputKey] = field(default_factory=set)
     rerun: set[str] = field(default_factory=set)
     general: set[str] = field(default_factory=set)
@@ -105,7 +105,7 @@ class _CheckTracer(CallTracer):
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._depth -= 1
         if (name := self._names.get(id(module))) is not None:
-            self.returned += [TracedOutput.of(t, key, self.sources) for t, key in self.module_outputs(name, output)]
+            self.returned += [TracedOutput.of(t, key, self.sources) for t, key, _ in self.module_outputs(name, output)]
 
 
 class TracedPass:
@@ -171,7 +171,8 @@ def check_rules(model: IsolatedModel, batch: Batch, earlier: RuleChoices, traini
     activations += sum(o.shape.numel() * _torch.output_dtypes(o.edge.node)[o.edge.output_nr].itemsize for o in returned)
     choices.bytes_per_sample = max(choices.bytes_per_sample, 2 * activations // small.size)
     choices.examined |= {output.key for output in traced.calls}
-    choices.returned |= {output.key for output in returned}
+    for key in (output.key for output in returned):
+        choices.returned[key.maker] = choices.returned.get(key.maker, {}) | {(key.place, key.ndim): key}
     choices.output_bytes = max([choices.output_bytes, *(4 * output.shape.numel() // small.size for output in last)])
     choices.final |= {output.key for output in last}
     choices.cuts |= tracer.cuts

@@ -1,6 +1,9 @@
 """The setting of all of lpk's own work: hidden from every tracker, without gradients and at full precision."""
 
+import itertools
 import threading
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,13 +27,19 @@ class ListeningMode(TorchFunctionMode):
     attached = False
 
 
-def set_modes(modes: list[Any]) -> list[Any]:
+_is_lpks: Callable[[Any], bool] = ListeningMode.__instancecheck__
+
+
+def set_modes(modes: Sequence[Any]) -> list[Any]:
     """Replace the stack of function modes, and return the old one.
 
     Any mode of lpk's that was detached while torch had it off the stack is left out.
     """
-    kept = modes and [mode for mode in modes if not isinstance(mode, ListeningMode) or mode.attached]
-    if kept != (present := _torch.function_modes()):
+    kept, present = [*modes], _torch.function_modes()
+    for mode in filter(_is_lpks, modes):
+        if not mode.attached:
+            kept.remove(mode)
+    if kept != present:
         _torch.replace_function_modes(present, kept)
     return present
 
@@ -73,19 +82,21 @@ def present_autocast(device: torch.device) -> torch.dtype | None:
 class own_work(uninterrupted):
     """The block in which lpk computes anything. Ctrl-C waits for its end, except where it is `interruptible`."""
 
+    _modes: Sequence[Any] = ()
+    _undo: Sequence[Callable[[], object]] = ()  # for the settings that seldom need a change
+
     def __init__(self, device: torch.device) -> None:
-        self._device, self._precision = device, Precision.of(device)
-        self._rare_blocks: list[Any] = []
-        self._modes: list[Any] = []
+        self._device = device
 
     def __enter__(self) -> None:
         super().__enter__()
         self._had_gradients, self._was_inside = torch.is_grad_enabled(), _thread.in_own_work
         try:
-            self._modes = modes = _torch.function_modes()
-            self._precision.begin(self, full=True)
-            if modes:
-                _torch.replace_function_modes(modes, [mode for mode in modes if not isinstance(mode, ListeningMode)])
+            if modes := _torch.function_modes():
+                self._modes = modes
+                _torch.replace_function_modes(modes, [*itertools.filterfalse(_is_lpks, modes)])
+            if (precision := Precision.of(self._device)).begin(self, full=True):
+                self._undo = [partial(precision.end, self)]
             if torch.is_inference_mode_enabled():  # tensors made there could not be changed or differentiated later
                 self._enter_too(torch.inference_mode(False))
             if torch.is_autocast_enabled(self._device.type):
@@ -98,16 +109,15 @@ class own_work(uninterrupted):
 
     def _enter_too(self, block: Any) -> None:
         block.__enter__()
-        self._rare_blocks.insert(0, block)
+        self._undo = [partial(block.__exit__, None, None, None), *self._undo]
 
     def __exit__(self, *exception: Any) -> Any:
         try:
-            _thread.in_own_work = self._was_inside
-            for block in self._rare_blocks:
-                block.__exit__(None, None, None)
+            _thread.in_own_work, undoing, self._undo = self._was_inside, self._undo, ()
+            for undo in undoing:
+                undo()
             _torch.set_grad_enabled(self._had_gradients)
             set_modes(self._modes)
-            self._precision.end(self)
         finally:
             super().__exit__(*exception)
 

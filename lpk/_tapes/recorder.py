@@ -132,7 +132,8 @@ class Recorder(operators.DispatchMode):
             has_drawn = bool(state) and not all(map(torch.equal, state, random_state(self._device)))
             is_random = has_drawn or any(isinstance(v, torch.Generator) for v in (*args, *kwargs.values()))
             answer, made = result if isinstance(result, bool | int | float) else None, self._made(result, ())
-            decides = answer is not None or result is None and not written or operator.namespace != "aten"
+            decides = bool(read) and (answer is not None or result is None and not written)
+            decides |= operator.namespace != "aten"
             decides |= torch.Tag.dynamic_output_shape in operator.tags
             copies = operator in operators.COPIES and _form(result) == _form(args[0])
             self.recording.operations.append(

@@ -7,6 +7,7 @@ global patches.
 import functools
 import operator
 import sys
+import traceback
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,11 +58,10 @@ def function_modes() -> list[Any]:
 
 def replace_function_modes(present: Sequence[Any], modes: Sequence[Any]) -> None:
     """Put `modes` in place of this thread's stack of function modes, which is now `present`."""
-    if present != modes:
-        for _ in present:
-            _pop_mode()
-        for mode in modes:
-            _push_mode(mode)
+    for _ in present:
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
 
 
 def default_device_mode() -> Any:
@@ -87,14 +87,15 @@ _run_backward = private("autograd.graph._engine_run_backward", "to take gradient
 _foreach_norm = private("_foreach_norm", "to compare weights and gradients between steps")
 
 
-def version(tensor: Tensor) -> int:
-    """The number of changes in place, without those made through `.data` or by a fused optimizer."""
-    return tensor._version
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    """The tensor of which this one is a view, if it is one."""
-    return tensor._base
+# The number of a tensor's changes in place, without those made through `.data` or by a fused optimizer.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+# The tensor of which one is a view, if it is one.
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+# What an optimizer's `step` and `zero_grad` call to mark themselves for the profiler.
+PROFILER_MARKS = {
+    torch.ops.profiler._record_function_enter_new,
+    torch.ops.profiler._record_function_exit._RecordFunction,
+}
 
 
 def gradient_hooks(parameter: Tensor) -> dict[int, Any] | None:
@@ -211,7 +212,13 @@ def running_steps(optimizer: Optimizer) -> list[types.FrameType]:
 
     Counting hooks cannot tell, since torch calls none when a step raises.
     """
-    return [frame for frame in _stack() if frame.f_code is _STEP_WRAPPER and frame.f_locals["args"][0] is optimizer]
+    frame: Any = caller_frame()
+    steps = []
+    while frame is not None:
+        if frame.f_code is _STEP_WRAPPER and frame.f_locals["args"][0] is optimizer:
+            steps += [frame]
+        frame = frame.f_back
+    return steps
 
 
 def step_hooks(optimizer: Optimizer) -> dict[int, Any] | None:
@@ -247,7 +254,7 @@ def running_clip() -> dict[str, Any] | None:
 
     `clip_grad_norm_` calls the first, and so does accelerate.
     """
-    for frame in _stack():
+    for frame, _ in traceback.walk_stack(caller_frame()):
         is_clip = frame.f_code.co_name in ("_clip_grads_with_norm_", "clip_grad_value_")
         if is_clip and frame.f_globals is vars(nn.utils.clip_grad):
             return frame.f_locals
@@ -257,22 +264,13 @@ def running_clip() -> dict[str, Any] | None:
 # The call stack. After an exception that is no Exception, torch calls no hook to say that a module or a step has ended.
 
 
-def caller_frame() -> types.FrameType:
-    """The frame that called the function which asks."""
-    return sys._getframe(2)
+# The frame that called the function which asks.
+caller_frame: Callable[[], types.FrameType] = functools.partial(sys._getframe, 1)
 
 
 def is_running(frame: types.FrameType) -> bool:
     """Whether this thread is inside `frame`."""
-    current: types.FrameType | None = sys._getframe(1)
+    current: types.FrameType | None = caller_frame()
     while current is not None and current is not frame:
         current = current.f_back
     return current is frame
-
-
-def _stack() -> list[types.FrameType]:
-    frame: Any = sys._getframe(2)
-    frames = [frame]
-    while (frame := frame.f_back) is not None:
-        frames += [frame]
-    return frames

@@ -5,6 +5,7 @@ A probe's loss would otherwise be too noisy to tell the error of a step's quadra
 
 import functools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 # For each value of a switch that stands for fewer bits, its rounding.
-_ROUNDINGS = {"tf32": 2.0**-10, "high": 2.0**-10, True: 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}
+_ROUNDINGS = defaultdict(float, {"tf32": 2**-10, "high": 2**-10, True: 2**-10, "bf16": 2**-7, "medium": 2**-7})
 
 
 class Switch(NamedTuple):
@@ -62,9 +63,13 @@ def switches(device_type: str) -> list[Switch]:
 
 
 def present_roundings(device_type: str) -> dict[str, float]:
-    """The rounding of each operation that uses fewer bits now."""
-    found = {switch.operation: switch.read() for switch in switches(device_type) if switch.operation}
-    return {operation: _ROUNDINGS[found[operation]] for operation in found if found[operation] in _ROUNDINGS}
+    """The rounding of each operation, or 0 if it has all bits. It is empty if all have."""
+    roundings, is_reduced = dict[str, float](), False
+    for switch in reversed(switches(device_type)):  # of two switches for one operation, the later has the say
+        if switch.operation and switch.operation not in roundings:
+            roundings[switch.operation] = rounding = _ROUNDINGS[switch.read()]
+            is_reduced |= rounding > 0
+    return roundings if is_reduced else {}
 
 
 class Precision:
@@ -78,37 +83,41 @@ class Precision:
         self._users: list[tuple[Switch, Any]] = []
 
     @staticmethod
+    @functools.cache
     def of(device: torch.device) -> "Precision":
-        kind = device.type
-        return _BY_DEVICE[kind] if kind in _BY_DEVICE else _BY_DEVICE.setdefault(kind, Precision(kind))
+        return _BY_DEVICE.setdefault(device.type, Precision(device.type))
 
     @contextmanager
     def set(self, full: bool) -> Iterator[None]:
         """Multiply in `full`, or else as training does, for the block. Enter it inside `uninterrupted`."""
-        self.begin(block := object(), full)
+        is_open = self.begin(block := object(), full)
         try:
             yield
         finally:
-            self.end(block)
+            if is_open:
+                self.end(block)
 
-    def begin(self, block: object, full: bool) -> None:
+    def begin(self, block: object, full: bool) -> bool:
+        """Open a `block` as `set` does. Return whether it needs an `end`, which it does not if all is in full anyway."""
         with self._lock:
             if not self._wants_full:
+                self._roundings = present_roundings(self._device_type)
+                if not self._roundings:
+                    return False
                 self._read_users()
             self._wants_full[block] = full
-            if self._users:
-                self._write()
+            self._write()
+        return True
 
     def end(self, block: object) -> None:
         with self._lock:
-            self._wants_full.pop(block, None)
-            if self._users:
-                self._write()
+            del self._wants_full[block]
+            self._write()
 
     def _read_users(self) -> None:
         """The most general switch goes to full first. One that does not follow it was set by the user."""
-        self._users, self._roundings = [], present_roundings(self._device_type)
-        for switch in switches(self._device_type) if self._roundings else ():
+        self._users = []
+        for switch in switches(self._device_type):
             if (value := switch.read()) != switch.full and present_roundings(self._device_type):
                 self._users.append((switch, value))
                 switch.write(switch.full)

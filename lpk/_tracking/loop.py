@@ -90,7 +90,7 @@ class TrackedLoop:
 
     def superseded(self) -> list["TrackedLoop"]:
         """The loops that were left open on this one's model, and that a newer one has followed."""
-        return [loop for loop in self._on_same_model if loop.has_successor]
+        return [loop for loop in self._on_same_model if loop.has_successor] if len(self._on_same_model) > 1 else []
 
     def listen(self) -> None:
         """Attach capture if a training pass could come, and else detach it. Other threads change nothing."""

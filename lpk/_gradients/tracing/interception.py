@@ -19,10 +19,11 @@ from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.own_work import ListeningMode, in_own_work, set_modes, with_modes
 from lpk._torch import patches
 
-# Calls that only look at a tensor, or at its gradient. They are most of all calls, and nothing to a listener.
+# Calls that only look at a tensor, or mark a place for the profiler. They are most of all calls, and nothing to a listener.
 _PROPERTIES = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "is_cuda", "is_nested", "is_sparse"
 _LOOKS = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {Tensor.grad.__set__}  # type: ignore[union-attr]
 _LOOKS |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_contiguous, Tensor.is_floating_point}
+_LOOKS |= _torch.PROFILER_MARKS
 
 
 class CallListener:
@@ -121,12 +122,12 @@ class Interceptor(ListeningMode):
                 listener.skip_module(module)
 
     def _after_module(self, module: nn.Module, args: Any, *kwargs_and_output: Any) -> None:
-        if torch.compiler.is_compiling() or (listener := self._listener()) is None:
+        if torch.compiler.is_dynamo_compiling() or (listener := self._listener()) is None:
             return
-        returned = len(kwargs_and_output) == 2  # after an exception, torch calls the hook without the keywords
         if self._paused_in is None:
             if self in _torch.function_modes():
-                listener.leave_module(module, args, *(kwargs_and_output if returned else ({}, None)))
+                has_raised = not kwargs_and_output[1:]  # torch then calls the hook without the keywords
+                listener.leave_module(module, args, *(({}, None) if has_raised else kwargs_and_output))
         elif self._paused_in is _torch.caller_frame():
             self.attach()
 
@@ -149,7 +150,7 @@ class Interceptor(ListeningMode):
 
     def _backward(self, args: Any, kwargs: dict[str, Any]) -> None:
         """Run a backward pass for every tracker's listener. They go on seeing: checkpoints run forward in here."""
-        kwargs = {"grad_tensors" if name == "gradient" else name: value for name, value in kwargs.items()}
+        kwargs = {"grad_tensors" if name == "gradient" else name: kwargs[name] for name in kwargs}
         retain_graph = kwargs.get("retain_graph")
         retain_graph = bool(kwargs.get("create_graph") if retain_graph is None else retain_graph)
         # The listeners may repeat the forward pass, and need the user's modes for that.

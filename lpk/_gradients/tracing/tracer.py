@@ -1,6 +1,6 @@
 """Following parameters through a forward pass, up to the calls where they meet samples."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,10 @@ _COPIES = frozenset(
     getattr(Tensor, name) for name in ("to", "type_as", "float", "double", "half", "bfloat16", "clone", "contiguous")
 )
 _PLAIN = frozenset({int, float, bool, str, type(None)})
+# For each module's name, the keys of some of its outputs, by their place and their number of axes.
+KnownOutputs = dict[str, dict[tuple[Any, int], OutputKey]]
+# A tensor that a module returned, its key, and its version at the time.
+ModuleOutput = tuple[Tensor, OutputKey, int]
 
 
 class CallTracer(CallListener):
@@ -81,7 +85,7 @@ class CallTracer(CallListener):
             sources = [own for own in map(self.sources.get, map(id, arguments)) if own and own.tensor.requires_grad]
             with_data = self._takes_data(function, arguments)
             if sources and (outputs := self._sort_results(function, args, kwargs, result, sources, with_data)):
-                self.calls.append((self._detached_call(function, args, kwargs, state), outputs))
+                self.calls += [(self._detached_call(function, args, kwargs, state), outputs)]
                 if (key := id(result)) in self.sources:  # a source that took in data in place is one no longer
                     del self.sources[key]
 
@@ -111,7 +115,7 @@ class CallTracer(CallListener):
 
     def _detached_call(self, function: Any, args: Any, kwargs: Any, state: list[Tensor] | None) -> LayerCall:
         call = LayerCall(function, [], {}, {}, [], [], [*kwargs], present_autocast(self.model.device), state)
-        call.args.extend(self._detached(args, call))
+        call.args[:] = self._detached(args, call)
         if kwargs:
             call.kwargs.update(zip(kwargs, self._detached(kwargs.values(), call), strict=True))
         return call
@@ -120,7 +124,7 @@ class CallTracer(CallListener):
         """`values` cut off from the graph. What they hold is added to `call`."""
         found, tensors, borrowed, settings = list[Any](), call.tensors, call.borrowed, call.settings
         for value, source in zip(values, map(self.sources.get, map(id, values)), strict=True):
-            if type(value) in _PLAIN or type(value) is tuple and _PLAIN.issuperset(map(type, value)):
+            if type(value) in _PLAIN or type(value) is tuple and {*map(type, value)} <= _PLAIN:
                 settings += [value]
             elif type(value) in (list, tuple):
                 settings += [(Ellipsis, len(value))]
@@ -138,11 +142,19 @@ class CallTracer(CallListener):
             found += [value]
         return found
 
-    def module_outputs(self, name: str, result: Any) -> list[tuple[Tensor, OutputKey]]:
-        """The differentiable tensors that the module `name` returned, without those in an object such as a cache."""
+    def module_outputs(
+        self, name: str, result: Any, known: Mapping[Any, OutputKey] | None = None
+    ) -> list[ModuleOutput]:
+        """The differentiable tensors that the module `name` returned, without those in an object such as a cache.
+
+        Given the module's entry of some `KnownOutputs`, others are left out too.
+        """
+        found: list[ModuleOutput] = []
         with _torch.NoFunctionModes():
-            return [
-                (leaf, OutputKey(name, (), path, leaf.ndim))
-                for path, leaf in leaves(result, objects=False)
-                if isinstance(leaf, Tensor) and leaf.grad_fn is not None and leaf.ndim and id(leaf) not in self.sources
-            ]
+            for path, leaf in [((), result)] if type(result) is Tensor else leaves(result, objects=False):
+                if isinstance(leaf, Tensor) and leaf.grad_fn is not None and leaf.ndim and id(leaf) not in self.sources:
+                    if known is None:
+                        found += [(leaf, OutputKey(name, (), path, leaf.ndim), _torch.version(leaf))]
+                    elif (path, leaf.ndim) in known:
+                        found += [(leaf, known[path, leaf.ndim], _torch.version(leaf))]
+        return found

@@ -121,8 +121,8 @@ class Announcer:
         self._capture.follow_parameters()
 
     def _has_new_parameters(self) -> bool:
-        known, optimizers = set(map(id, self._model.parameters.values())), self._loop.reader.optimizers
-        return any(id(p) not in known and p.requires_grad for own in optimizers for p in parameters_of(own))
+        trained = [p for own in self._loop.reader.optimizers for p in parameters_of(own) if p.requires_grad]
+        return not {*map(id, trained)} <= {*map(id, self._model.parameters.values())}
 
     def _checked(self, fetched: FetchedBatch) -> TrainingBatch:
         """Run the self-check if the batch calls for it. A mistake of the user's is kept in the result, not raised."""

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lpk import _torch
 from lpk._data.batches import Batch, tensors
-from lpk._data.row_taking import rows_taken
+from lpk._data.row_taking import TAKING_ROWS, rows_taken
 from lpk._errors import LPKError
 from lpk._gradients.self_check import RuleChoices
 
@@ -151,14 +151,14 @@ class BatchMatcher:
         with _torch.NoFunctionModes():
             for tensor in tensors(data):
                 # No Python code runs when the tensor is freed, since Ctrl-C would be lost there.
-                reference = weakref.ref(tensor, functools.partial(self.marks.pop, id(tensor)))
-                self.marks[id(tensor)] = Mark(reference, batch, has_rows and tensor.shape[:1] == (batch.batch.size,))
+                reference = weakref.ref(tensor, functools.partial(self.marks.pop, key := id(tensor)))
+                self.marks[key] = Mark(reference, batch, has_rows and tensor.shape[:1] == (batch.batch.size,))
 
     def pass_on(self, mark: Mark, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Mark the `result` of a call outside the model. `mark` is the highest of its arguments'."""
         first, name = self.marked(args[:1]), getattr(function, "__name__", "")
         with _torch.NoFunctionModes():
-            may_cut = first is not None and first.has_rows and first.batch.may_be_cut
+            may_cut = first is not None and first.has_rows and function in TAKING_ROWS and first.batch.may_be_cut
             if first is not None and may_cut and (parts := rows_taken(function, args, kwargs)) is not None:
                 for rows, tensor in zip(parts, tensors(result), strict=False):
                     self.mark(tensor, first.batch.part(rows))
@@ -180,8 +180,8 @@ class BatchMatcher:
 
     def marked(self, arguments: Iterable[Any]) -> Mark | None:
         """The highest mark among `arguments`."""
-        marks = [mark for tensor in arguments if (mark := self.marks.get(id(tensor)))]
-        return max(marks, key=Mark.rank) if marks else None
+        marks = [*filter(None, map(self.marks.get, map(id, arguments)))]
+        return max(marks, key=Mark.rank) if marks[1:] else marks[0] if marks else None
 
     def saw(self, mark: Mark) -> None:
         """The forward pass under way has used a tensor with this mark."""
@@ -207,4 +207,4 @@ class BatchMatcher:
 
 
 def _bytes_of(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.numel() * tensor.element_size()
+    return 0 if tensor is None else tensor.numel() * tensor.itemsize

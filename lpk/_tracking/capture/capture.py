@@ -33,7 +33,7 @@ from lpk._gradients.layers.registry import spellings
 from lpk._gradients.rows.graph import Graph
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
 from lpk._gradients.tracing.interception import Interceptor
-from lpk._gradients.tracing.tracer import CallTracer
+from lpk._gradients.tracing.tracer import CallTracer, KnownOutputs, ModuleOutput
 from lpk._interrupts import uninterrupted
 from lpk._isolation.own_work import own_work, present_autocast
 from lpk._isolation.randomness import random_state
@@ -83,7 +83,7 @@ class _Returned:
     arguments: Any
     output: Any
     random_states: tuple[list[Tensor], list[Tensor]]
-    leaves: list[tuple[Tensor, OutputKey, int]]
+    leaves: list[ModuleOutput]
     autocast: torch.dtype | None
 
 
@@ -109,8 +109,7 @@ class Capture(CallTracer):
         self._wrapper, self._owner, self._numbers = wrapper, owner, itertools.count()
         self._parameters: list[int] = []
         self._names: dict[int, str] = {}
-        self._known: set[OutputKey] = set()
-        self._known_modules: set[str] = set()
+        self._known: KnownOutputs = {}
         self._modules: list[_RunningModule] = []
         self._returned: list[_Returned] = []
         self._handles: list[RemovableHandle] = []
@@ -129,8 +128,7 @@ class Capture(CallTracer):
     def expect(self, batch: TrainingBatch) -> None:
         """Get ready for a forward pass on a batch like this one."""
         self.shared, self._names = batch.choices.shared, self.model.tree().names
-        if batch.choices.returned is not self._known:
-            self._known, self._known_modules = batch.choices.returned, {key.maker for key in batch.choices.returned}
+        self._known = batch.choices.returned
         self._modules, self._returned, self.calls = [], [], []
 
     def follow_parameters(self) -> None:
@@ -153,8 +151,7 @@ class Capture(CallTracer):
         if self._synchronized:
             self._safely(self._trace_synchronized)
         arguments = tensor_arguments(args, kwargs)
-        is_marked = True in map(self.matcher.marks.__contains__, map(id, arguments))
-        mark = self.matcher.marked(arguments) if is_marked else None
+        mark = self.matcher.marked(arguments)
         concerned = self.concerns(function, arguments)
         state = self.state_before(function, arguments) if concerned else None
         result = function(*args, **kwargs)
@@ -213,7 +210,7 @@ class Capture(CallTracer):
             if not self._modules:
                 self._take_arrivals()
                 self._announce_forward(may_train=True)
-            is_known = self._names[key] in self._known_modules
+            is_known = self._names[key] in self._known
             is_inside = bool(self._modules) and self._modules[-1].is_covered
             state = random_state(self.model.device) if is_known and not is_inside else None
             covered = is_known or is_inside
@@ -239,21 +236,24 @@ class Capture(CallTracer):
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self._synchronized:
             self._safely(self._trace_synchronized)
-        if self._modules and self._modules[-1].module is module:
-            self._safely(self._note_output, self._modules.pop(), (args, kwargs), output)
+        if not self._modules or (ended := self._modules[-1]).module is not module:
+            return
+        del self._modules[-1]
+        try:
+            if self.running is None and ended.name in self._known:
+                self._note_output(ended, (args, kwargs), output)
             if not self._modules:
-                self._safely(self._tag_forward)
+                self._tag_forward()
+        except Exception as error:
+            self._owner.fail(error)
 
     def _note_output(self, ended: _RunningModule, arguments: Any, output: Any) -> None:
-        if self.running is not None or (name := ended.name) not in self._known_modules:
-            return
-        with _torch.NoFunctionModes():
-            leaves = [(t, key, _torch.version(t)) for t, key in self.module_outputs(name, output) if key in self._known]
-        if leaves:  # the outermost output that the self-check knows stands for those inside it
+        if leaves := self.module_outputs(ended.name, output, self._known[ended.name]):
             after = [] if ended.random_state is None else random_state(self.model.device)
-            states = ended.random_state or [], after
+            states, autocast = (ended.random_state or [], after), present_autocast(self.model.device)
+            # The outermost output that the self-check knows stands for those inside it.
             self._returned[ended.first_returned :] = [
-                _Returned(name, arguments, output, states, leaves, present_autocast(self.model.device))
+                _Returned(ended.name, arguments, output, states, leaves, autocast)
             ]
 
     def _tag_forward(self) -> None:
@@ -336,7 +336,10 @@ class Capture(CallTracer):
         if grad is not None and self.interceptor.attached and not self._in_hook:  # not the general path's own passes
             with own_work(self.model.device):
                 backward.last, self._in_hook = batch, True
-                self._safely(lambda: add(output.shaped(grad.detach())))
+                try:
+                    add(output.shaped(grad.detach() if grad.requires_grad else grad))
+                except Exception as error:
+                    self._owner.fail(error)
                 self._in_hook = False
 
 

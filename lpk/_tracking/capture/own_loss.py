@@ -73,7 +73,7 @@ class LiveOutputs:
 
     def run(self, work: Callable[[IsolatedModel], _T]) -> _T:
         model = self.sandbox.model.module  # loss_fn may ask whether it is training
-        return self.sandbox.run(work, training=[model] if model.training else [])
+        return self.sandbox.run(work, training=[model] if model.training else [], true_derivatives=False)
 
     @contextmanager
     def standing_in(self, model: IsolatedModel) -> Iterator[tuple[dict[ModuleCall, Any], list[Asked]]]:
@@ -121,7 +121,7 @@ def _own_loss(model: IsolatedModel, live: LiveOutputs) -> OwnLoss:
     cuts = live.batch.choices.cuts
     moves_rows = bool(labelled) and cuts or not all(map(_has_one_row_each, labelled, labelled.values()))
     found = OwnLoss(losses.detach(), gradients, rows, asked=asked, under_autocast=live.autocasts_head)
-    return replace(found, is_doubtful=moves_rows and not found.had_live_inputs())
+    return replace(found, is_doubtful=not found.had_live_inputs()) if moves_rows else found
 
 
 def _has_one_row_each(output: TracedOutput, rows: Rows | None) -> bool:

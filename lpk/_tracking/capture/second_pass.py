@@ -35,11 +35,11 @@ class _Tracer(CallTracer):
         super().__init__(model, batch.choices.shared)
         self.returned: dict[TracedOutput, Tensor] = {}
         self._names = model.tree().names
-        self._known = {key for key in batch.choices.returned if key.maker in modules}
+        self._known = {name: keys for name, keys in batch.choices.returned.items() if name in modules}
 
     def leave_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        for leaf, key in self.module_outputs(self._names.get(id(module), "?"), output):
-            if key in self._known:
+        if (name := self._names.get(id(module), "?")) in self._known:
+            for leaf, key, _ in self.module_outputs(name, output, self._known[name]):
                 self.returned[TracedOutput.of(leaf, key, self.sources)] = leaf
 
 
