@@ -1,5 +1,6 @@
 """Tensors by parameter name, and the precision at which they are multiplied and compared."""
 
+import functools
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -10,6 +11,7 @@ Weights = dict[str, Tensor]
 Metric = Mapping[str, float | Tensor]
 
 
+@functools.cache
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return `dtype`, widened to at least float32: products are never taken in half precision."""
     return torch.promote_types(dtype, torch.float32)
@@ -17,11 +19,13 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def flat_gradients(names: Iterable[str], grads: Iterable[Tensor | None], copy: bool = False) -> Weights:
     """Return autograd's `grads` by name, dense and flattened, without those that are None."""
-    return {
-        name: grad.detach().to_dense().flatten().to(working_dtype(grad.dtype), copy=copy)
-        for name, grad in zip(names, grads, strict=True)
-        if grad is not None
-    }
+    flat = Weights()
+    for name, grad in zip(names, grads, strict=True):
+        if grad is not None:
+            grad = grad.detach() if grad.requires_grad else grad
+            grad = grad if grad.layout is torch.strided else grad.to_dense()
+            flat[name] = grad.flatten().to(working_dtype(grad.dtype), copy=copy)
+    return flat
 
 
 def add_named(sums: Weights, name: str, amount: Tensor) -> None:

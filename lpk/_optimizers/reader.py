@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.sandbox import Sandbox
 from lpk._optimizers.matrices import Matrix, Sides
 from lpk._optimizers.preconditioner import Preconditioner, Update
-from lpk._optimizers.registry import learning_rates, parameters_of, registration_for, stepped_by
+from lpk._optimizers.registry import Before, learning_rates, parameters_of, registration_for, stepped_by
 from lpk._weights import Weights, flat_gradients, rounding_tolerance, working_dtype
 
 Penalty = Callable[[nn.Module], Tensor]
@@ -69,7 +68,7 @@ class OptimizerReader:
     def before_update(self, optimizer: Optimizer, earlier: Sequence[OptimizerUpdate]) -> OptimizerUpdate:
         """Copy what `optimizer` is about to step on. `earlier` are the updates of other optimizers in the same step."""
         others = {id(p) for own in self.optimizers if own is not optimizer for p in parameters_of(own)}
-        grads = {name: p.grad for name, p in self._model.parameters.items() if id(p) not in others}
+        grads = {name: p.grad for name, p in self._model.parameters.items() if not others or id(p) not in others}
         scale = getattr(optimizer, "grad_scale", None)
         if skips_the_step(optimizer) or not (gradient := flat_gradients(grads, grads.values(), copy=scale is None)):
             return OptimizerUpdate(optimizer, {}, {}, {})
@@ -92,21 +91,27 @@ class OptimizerReader:
             raise LPKError(f"The {what} failed with {type(error).__name__}: {error}") from error
         self._has_worked.add(what)
 
-    def _momentum_key(self, optimizer: Optimizer) -> str | None:
-        return None if (registration := self._registrations[optimizer]) is None else registration.momentum_key
+    def _names(self) -> dict[int, str]:
+        """Each tracked parameter's name, by its `id`."""
+        parameters = self._model.parameters
+        return dict(zip(map(id, parameters.values()), parameters, strict=True))
 
-    def _momentum(self, optimizer: Optimizer, name: str) -> Tensor | None:
-        return optimizer.state.get(self._model.parameters[name], {}).get(self._momentum_key(optimizer))
+    def _momenta(self, optimizer: Optimizer, key: str | None, names: dict[int, str]) -> Weights:
+        """The momentum of each parameter in `names` that has one under `key` in its state."""
+        states = zip(map(id, optimizer.state), optimizer.state.values(), strict=True)
+        return {names[own]: m for own, state in states if own in names and (m := state.get(key)) is not None}
 
     def _momentum_found(self, optimizer: Optimizer, gradient: Weights) -> dict[str, Tensor | None]:
         """Copies of the momenta that are not what the last step left; None for a parameter that has none."""
+        if (registration := self._registrations[optimizer]) is None or registration.momentum_key is None:
+            return {}
+        momenta, left = self._momenta(optimizer, registration.momentum_key, self._names()), self._momenta_left
         found: dict[str, Tensor | None] = {}
-        for name in gradient if self._momentum_key(optimizer) else ():
-            momentum, left = self._momentum(optimizer, name), self._momenta_left.get(name)
-            if momentum is None:
+        for name in gradient:
+            if name not in momenta:
                 found[name] = None
-            elif left is None or left[0]() is not momentum or left[1] != _torch.version(momentum):
-                found[name] = momentum.detach().to_dense().flatten().to(gradient[name], copy=True)
+            elif name not in left or left[name][0]() is not (m := momenta[name]) or left[name][1] != _torch.version(m):
+                found[name] = momenta[name].detach().to_dense().flatten().to(gradient[name], copy=True)
         return found
 
     def forget_momenta(self) -> None:
@@ -115,18 +120,18 @@ class OptimizerReader:
 
     def read(self, update: OptimizerUpdate, weights: Weights, was_interrupted: bool) -> bool:
         """Complete `update` from its optimizer, which has stepped from `weights`. False if no weight had yet moved."""
-        weights = weights | update.moved_before
-
-        def was_stepped(name: str) -> bool:  # the optimizer may have cleared or dropped gradients
-            parameter, earlier = self._model.parameters[name], weights[name]
-            has_gradient = not was_interrupted and parameter.grad is not None
-            return has_gradient or not torch.equal(parameter.to(earlier.dtype), earlier)
-
-        moved = list(filter(was_stepped, update.gradient))
+        weights, parameters = weights | update.moved_before, self._model.parameters
+        moved = [
+            name
+            for name in update.gradient
+            # The optimizer may have cleared or dropped gradients, and then only the weights tell.
+            if (not was_interrupted and parameters[name].grad is not None)
+            or not torch.equal(parameters[name].to(weights[name].dtype), weights[name])
+        ]
         if was_interrupted and not moved:
             return False
         update.is_partial = was_interrupted and any(update.gradient[n].any() for n in update.gradient.keys() - moved)
-        stepped = {id(self._model.parameters[name]): (update.gradient[name], weights[name]) for name in moved}
+        stepped = {id(parameters[name]): (update.gradient[name], weights[name]) for name in moved}
         rates = learning_rates(update.optimizer, stepped)
         update.preconditioner = self._preconditioner(update, stepped, rates)
         update.time = max(rates.values(), default=0.0)
@@ -146,11 +151,11 @@ class OptimizerReader:
                 rates[name] = registration.later_rate(p).flatten()
         return rates
 
-    def _preconditioner(self, update: OptimizerUpdate, stepped: Any, rates: dict[Tensor, float]) -> Preconditioner:
+    def _preconditioner(self, update: OptimizerUpdate, stepped: Before, rates: dict[int, float]) -> Preconditioner:
         """The update as its optimizer's rule gives it. Without a rule, only the learning `rates` are known."""
-        names, optimizer = {id(parameter): name for name, parameter in self._model.parameters.items()}, update.optimizer
+        optimizer, names = update.optimizer, self._names()
         if (registration := self._registrations[optimizer]) is None:
-            return Preconditioner({names[id(p)]: Update(lr=lr) for p, lr in rates.items()}, {}, None)
+            return Preconditioner({names[key]: Update(lr=lr) for key, lr in rates.items()}, {}, None)
         with self._calling_users("update rule") if registration.is_users else nullcontext():
             found = registration.rule(optimizer, stepped)
         if isinstance(found, Tensor):
@@ -158,15 +163,16 @@ class OptimizerReader:
             sizes = {names[id(parameter)]: parameter.numel() for parameter in ordered}
             matrix = _checked_matrix(found.to(self._model.device, working_dtype(ordered[0].dtype)), sizes)
             return Preconditioner(dict.fromkeys(sizes, Update(lr=1.0)), {}, matrix)
-        updates = {names[id(parameter)]: own for parameter, own in found.items() if id(parameter) in names}
+        updates = {names[key]: own for key, own in found.items() if key in names}
         carries = {name: float(u.carry) for name, u in updates.items() if u.carry or registration.always_remembers}
-        if isinstance(optimizer, torch.optim.SGD):  # its first momentum is the gradient, without dampening
-            first = [name for name in carries if update.momentum_found.get(name, True) is None]
-            updates |= {name: replace(updates[name], gain=1.0) for name in first}
-        for name in carries:
-            if (momentum := self._momentum(optimizer, name)) is not None:
-                self._momenta_left[name] = weakref.ref(momentum), _torch.version(momentum)
-        sides = {names[id(parameter)]: side for parameter, side in registration.sides(optimizer, stepped).items()}
+        if carries:
+            if isinstance(optimizer, torch.optim.SGD):  # its first momentum is the gradient, without dampening
+                first = [name for name, momentum in update.momentum_found.items() if momentum is None]
+                updates |= {name: replace(updates[name], gain=1.0) for name in first if name in carries}
+            for name, momentum in self._momenta(optimizer, registration.momentum_key, names).items():
+                if name in carries:
+                    self._momenta_left[name] = weakref.ref(momentum), _torch.version(momentum)
+        sides = {names[key]: side for key, side in registration.sides(optimizer, stepped).items()}
         return Preconditioner(updates, carries, Sides(sides) if sides else None)
 
 

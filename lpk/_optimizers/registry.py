@@ -67,7 +67,7 @@ class Registration:
     """How the steps of an optimizer class are read. `rule_for` takes the options, and explains them."""
 
     optimizer_class: type | str
-    rule: Callable[[Any, Before], Mapping[Tensor, Update] | Tensor]  # returns tensors of its own
+    rule: Callable[[Any, Before], dict[int, Update] | Tensor]  # by the parameters' `id`; its tensors are its own
     momentum_key: str | None = None
     always_remembers: bool = False
     only_if_needed: bool = False
@@ -75,18 +75,21 @@ class Registration:
     later_rate: Callable[[SteppedParameter], Tensor] | None = None
     is_users: bool = False  # whether it came from `register_update_rule`
 
-    def sides(self, optimizer: Optimizer, before: Before) -> dict[Tensor, Side]:
-        return {} if self.side is None else {p.parameter: self.side(p) for p in stepped_by(optimizer, before)}
+    def sides(self, optimizer: Optimizer, before: Before) -> dict[int, Side]:
+        return {} if self.side is None else {id(p.parameter): self.side(p) for p in stepped_by(optimizer, before)}
 
 
 _REGISTRY: dict[type | str, Registration] = {}
 
 
-def rule_for(optimizer_class: type | str, **options: Any) -> Callable[[ParameterRule], ParameterRule]:
+def rule_for(
+    optimizer_class: type | str, by_group: bool = False, **options: Any
+) -> Callable[[ParameterRule], ParameterRule]:
     """Register a function from a `SteppedParameter` to its `Update`, for an optimizer class and its subclasses.
 
     Use it as a decorator in a new file of `rules/`, which is imported automatically. A class that lpk should not import
-    is given as "module.Name". An optimizer without momentum needs none of the `options`:
+    is given as "module.Name". `by_group=True` says that the rule reads only the group's settings, so that its answer
+    for one parameter serves the whole group. An optimizer without momentum needs none of the `options`:
 
     - `momentum_key` is the key in `optimizer.state[parameter]` of the m in `Update`'s formula.
     - `always_remembers=True` says that a step writes m even when its `carry` is 0, as Adam's does and SGD's does not.
@@ -98,9 +101,20 @@ def rule_for(optimizer_class: type | str, **options: Any) -> Callable[[Parameter
     """
 
     def register(rule: ParameterRule) -> ParameterRule:
-        def updates(optimizer: Optimizer, before: Before) -> dict[Tensor, Update]:
-            return {p.parameter: rule(p) for p in stepped_by(optimizer, before)}
+        def for_each_parameter(optimizer: Optimizer, before: Before) -> dict[int, Update]:
+            return {id(p.parameter): rule(p) for p in stepped_by(optimizer, before)}
 
+        def for_each_group(optimizer: Optimizer, before: Before) -> dict[int, Update]:
+            updates: dict[int, Update] = {}
+            for group in optimizer.param_groups:
+                if keys := [key for key in map(id, group["params"]) if key in before]:
+                    first = next(parameter for parameter in group["params"] if id(parameter) == keys[0])
+                    gradient, weight = before[keys[0]]
+                    update = rule(SteppedParameter(first, gradient.view(first.shape), weight, {}, group, 0))
+                    updates |= dict.fromkeys(keys, update)
+            return updates
+
+        updates = for_each_group if by_group else for_each_parameter
         _REGISTRY[optimizer_class] = Registration(optimizer_class, updates, **options)
         return rule
 
@@ -122,10 +136,10 @@ def register_update_rule(optimizer_class: type, rule: UpdateRule, *, momentum_ke
     )
 
 
-def _copied(found: Any) -> Mapping[Tensor, Update] | Tensor:
+def _copied(found: Any) -> dict[int, Update] | Tensor:
     """Check and copy what a user's rule returned, which may be the optimizer's own state."""
     if isinstance(found, Mapping) and all(isinstance(update, Update) for update in found.values()):
-        found = dict(found)
+        found = {id(parameter): update for parameter, update in found.items()}
     elif not isinstance(found, Tensor):
         raise LPKError("An update rule must return a dict from parameters to lpk.Update, or one matrix.")
     return map_tensors(lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), found)
@@ -154,11 +168,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def learning_rates(optimizer: Optimizer, stepped: Container[int]) -> dict[Tensor, float]:
-    """Return each `stepped` parameter's learning rate, or 1: all that is assumed of an optimizer without a rule."""
-    return {
-        parameter: 1.0 if group.get("lr") is None else float(group["lr"])
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if id(parameter) in stepped
-    }
+def learning_rates(optimizer: Optimizer, stepped: Container[int]) -> dict[int, float]:
+    """Return each `stepped` parameter's learning rate by `id`, or 1: all that is assumed without a rule."""
+    rates: dict[int, float] = {}
+    for group in optimizer.param_groups:
+        if keys := [key for key in map(id, group["params"]) if key in stepped]:
+            rates |= dict.fromkeys(keys, 1.0 if group.get("lr") is None else float(group["lr"]))
+    return rates

@@ -55,9 +55,11 @@ class ModelChanges:
 
     def since(self, before: Weights, spare: Weights | None = None) -> Weights:
         """How far the weights moved from `before`, flattened. It is written over `spare`, an earlier result."""
-        before = before | self.edited
-        moves = {name: (spare or {}).get(name, weight.new_empty(0)) for name, weight in self.weights.items()}
-        return {n: torch.sub(weight.flatten(), before[n].flatten(), out=moves[n]) for n, weight in self.weights.items()}
+        before, spare, moves = before | self.edited, spare or {}, Weights()
+        for name, weight in self.weights.items():
+            moves[name] = spare[name] if name in spare else weight.new_empty(weight.numel())
+            torch.sub(weight, before[name], out=moves[name].view_as(weight))
+        return moves
 
 
 @stored_as("Snapshot")

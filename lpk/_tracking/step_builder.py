@@ -21,7 +21,7 @@ from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.checks.gradient_check import GradientComparison, Reconciliation, piece_norms
 from lpk._tracking.checks.loss_weights import LossWeights
 from lpk._tracking.checks.rounding import StepRounding
-from lpk._tracking.checks.share_norms import ShareNorms, Sketcher, scalars_of, share_sums, to_host
+from lpk._tracking.checks.share_norms import ShareNorms, Sketcher, diagonals_of, share_sums, to_host
 from lpk._weights import Metric, Weights, summed_by_name
 
 # What the batches may have shown of the reason why a gradient is unattributed, surest first.
@@ -45,24 +45,31 @@ class StepBuilder:
         gradient = {name: grad for update in updates for name, grad in update.gradient.items()}
         preconditioner, world = reduce(Preconditioner.beside, [own.preconditioner for own in updates]), self._ranks.size
         rates = preconditioner.metric()
-        metric = {name: rates.get(name, 0.0) for name in gradient}
+        metric = dict.fromkeys(gradient, 0.0) | {name: rate for name, rate in rates.items() if name in gradient}
+        diagonals, count = diagonals_of(metric), len(metric)
         weights = LossWeights.joined(list(batches.weights))
         inverse_weights = weights.inverse()
 
         # One transfer from the device, and one sum over ranks, for all that the step's figures and checks need.
         pieces = self._sketcher.sketch(gradient)
         matrix = preconditioner.matrix
-        squares = [torch.stack([move @ move for move in delta.values()]), _squares(gradient, metric, matrix)]
+        squares = [torch.stack([move @ move for move in delta.values()]), _squares(gradient, diagonals, matrix)]
         norms = self._sketcher.measure(batches.shares, metric, [*pieces, *squares])
-        found_sketch, squared_moves, energies = np.split(norms.others, [len(norms.sketch), -len(metric)])
-        squared_gradients = norms.plain.sum(0) @ inverse_weights**2
-        scalars = [squared_gradients, weights.known(), weights.total() / world, weights.losses.sum()]
-        local = np.concatenate([scalars, norms.plain.sum(1) / world**2, norms.sketch / world])
-        summed = self._ranks.sum(torch.from_numpy(local)).numpy()
-        if not math.isfinite(summed.sum() + found_sketch.sum() + squared_moves.sum()):
+        rows = norms.sketch.size
+        found_sketch, squared_move, energies = (
+            norms.others[:rows],
+            norms.others[rows:-count].sum(),
+            norms.others[-count:],
+        )
+        squared_gradients, known = norms.plain.sum(0) @ inverse_weights**2, weights.known()
+        scalars = [squared_gradients, known, weights.mean() * known / world, weights.losses.sum()]
+        summed = np.concatenate([scalars, norms.plain.sum(1) / world**2, norms.sketch / world])
+        if world > 1:
+            summed = self._ranks.sum(torch.from_numpy(summed)).numpy()
+        if not math.isfinite(summed.sum() + found_sketch.sum() + squared_move):
             raise NotFinite
-        squared_gradients, known, total_weight, _ = summed[: len(scalars)]
-        squared_shares, expected_sketch = np.split(summed[len(scalars) :], [len(metric)])
+        (squared_gradients, known, total_weight, _), expected_sketch = summed[:4], summed[4 + count :]
+        squared_shares = summed[4 : 4 + count]
 
         comparison = GradientComparison(list(metric), np.sqrt(squared_shares), batches.epsilon)
         lengths = np.array([piece.shape[0] for piece in pieces])
@@ -73,9 +80,10 @@ class StepBuilder:
         if penalty or (outcome := comparison.by_sketches(as_summed, found_sketch, lengths, gradient)) is None:
             sums = summed_by_name([*share_sums(batches.shares, gradient, self._ranks).items(), *sum_errors.items()])
             outcome = comparison.by_sums(sums, gradient, penalty, batches.unclipped)
-        cancelled = compress(metric, comparison.cancel(piece_norms(expected_sketch, lengths), surely=True))
-        outcome.set_aside([name for name in cancelled if isinstance(metric[name], Tensor)])
-        factors = {name: product(factor, 1 / world) for name, factor in outcome.factors.items()}
+        if diagonals:
+            cancelled = compress(metric, comparison.cancel(piece_norms(expected_sketch, lengths), surely=True))
+            outcome.set_aside([name for name in cancelled if name in diagonals])
+        factors = {name: own if world == 1 else own / world for name, own in outcome.factors.items()}
         kept = Weights()
         if rounding is not None:
             later = {name: rate for own in updates for name, rate in self._reader.later_rates(own, start).items()}
@@ -84,8 +92,8 @@ class StepBuilder:
 
         loss_scale = abs(outcome.common * total_weight)  # the optimizer's gradient over that of the mean loss
         if outcome.gradients.keys() - {"samples", "rounding"}:
-            energies = to_host([_squares(gradient | outcome.gradients["samples"], metric, matrix)])
-        energy = (energies * scalars_of(metric))[[name in outcome.factors for name in metric]].sum()
+            energies = to_host([_squares(gradient | outcome.gradients["samples"], diagonals, matrix)])
+        energy = (energies * norms.scalars)[[name in outcome.factors for name in metric]].sum()
         if masked := {name: product(metric[name], mask) for name, mask in kept.items()}:
             weighted = norms.weighted.copy()
             weighted[[name in masked for name in metric]] = self._sketcher.measure(batches.shares, masked).weighted
@@ -96,8 +104,8 @@ class StepBuilder:
             ids=torch.cat([batch.ids for batch in batches.batches]),
             self_influence=torch.from_numpy(influence * inverse_weights),
             output_influence=torch.from_numpy(weights.own**2) if weights.at_output else None,
-            time=max(update.time for update in updates),
-            length=math.sqrt(squared_moves.sum() * squared_gradients / max(known, 1)),
+            time=max([update.time for update in updates]),
+            length=math.sqrt(squared_move * squared_gradients / max(known, 1)),
             energy=float(energy / loss_scale) if loss_scale else 0.0,
             loss_range=[float(weights.losses.min()), float(weights.losses.max())],
             notes=self._notes(preconditioner, outcome, weights.same_loss(batches.epsilon), batches.notes),
@@ -112,11 +120,11 @@ class StepBuilder:
         self, batches: Accumulation, metric: Metric, norms: ShareNorms, factors: Metric, matrix: SymmetricMap | None
     ) -> np.ndarray:
         """Each share's squared norm under the optimizer's metric, times its factor."""
-        if any(isinstance(factor, Tensor) for factor in factors.values()):
+        if diagonals_of(factors):
             clamped = {name: product(diagonal, factors.get(name, 0.0)) for name, diagonal in metric.items()}
             weighted = np.abs(self._sketcher.measure(batches.shares, clamped).weighted)
         else:
-            weighted = np.abs(np.array([factors.get(name, 0.0) for name in metric]))[:, None] * norms.weighted
+            weighted = np.abs([factors.get(name, 0.0) for name in metric])[:, None] * norms.weighted
         if matrix is None:
             return weighted.sum(0)
         definite, mapped = matrix.absolute(), [name for name in metric if name in matrix.names]
@@ -128,21 +136,21 @@ class StepBuilder:
         self, preconditioner: Preconditioner, outcome: Reconciliation, same_loss: bool, noticed: frozenset[str]
     ) -> list[str]:
         """The keys of `lpk._run.notes` that this step shows, with those that its batches have `noticed`."""
-        decays = any(update.weight_decay or update.shrink for update in preconditioner.updates.values())
-        cause = next((key for key in _GRADIENT_CAUSES if key in noticed), "gradient")
+        decays = [name for name, update in preconditioner.updates.items() if update.weight_decay or update.shrink]
+        cause = ([key for key in _GRADIENT_CAUSES if key in noticed] or ["gradient"])[0]
+        kinds = set(map(type, self._model.training_modules()))
         seen = {
             "optimizer": not self._is_sgd or any(preconditioner.carries.values()),
-            "regularizer": "penalty" in outcome.gradients or decays,
-            "batch_statistics": any(isinstance(m, _torch.BatchNorm) for m in self._model.training_modules()),
+            "regularizer": "penalty" in outcome.gradients or bool(decays),
+            "batch_statistics": any(issubclass(kind, _torch.BatchNorm) for kind in kinds),
             "other_loss": not same_loss,
             cause: "unattributed" in outcome.gradients,
-            "precision": any(parameter.element_size() < 4 for parameter in self._model.parameters.values()),
+            "precision": min({parameter.itemsize for parameter in self._model.parameters.values()}) < 4,
         }
         return [key for key, is_seen in seen.items() if is_seen] + sorted(noticed.difference(_GRADIENT_CAUSES))
 
 
-def _squares(gradient: Weights, metric: Metric, matrix: SymmetricMap | None) -> Tensor:
-    """Each parameter's squared norm, under `matrix` and the tensors of `metric`."""
+def _squares(gradient: Weights, diagonals: Weights, matrix: SymmetricMap | None) -> Tensor:
+    """Each parameter's squared norm, under `matrix` and under its entry of `diagonals` if it has one."""
     mapped = gradient if matrix is None else applied(matrix.absolute(), gradient)
-    weighted = (grad * metric[name] if isinstance(metric[name], Tensor) else grad for name, grad in gradient.items())
-    return torch.stack([grad @ mapped[name] for name, grad in zip(gradient, weighted, strict=True)])
+    return torch.stack([(g * diagonals[n] if n in diagonals else g) @ mapped[n] for n, g in gradient.items()])

@@ -3,40 +3,73 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lpk._gradients.forms.products import by_slice, few_positions, paired, under_metric
 from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, dense_sum, spans
 
+# Gradients are formed a piece at a time, so that each is still in the cache when it is squared and summed.
+_PIECE_ELEMENTS = CACHE_ELEMENTS // 4
+# The CPU multiplies by a transposed matrix about three times as fast if the other one has no more rows than this.
+_FEW_ROWS = 15
+
 
 def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
     """Return the squared norms of the sum of `terms`, plain and under `metric`, each of shape (samples,)."""
-    if (weighted := _squared_norms_unformed(terms, metric, max_elements)) is not None:
+    match terms:
+        case [Dense(values)] if metric is None:
+            plain = torch.linalg.vector_norm(values, dim=1).square_()
+            return plain, plain
+        case [Factors(left, right)] if left.ndim == 2:
+            return _one_hot_norms(left, right, metric)
+        case [Factors(left, right)] if left.shape[1] == 1:
+            plain = (torch.linalg.vector_norm(left, dim=(1, 2)) * torch.linalg.vector_norm(right, dim=(1, 2))).square_()
+            return plain, plain if metric is None else under_metric(left[:, 0].square(), right[:, 0].square(), metric)
+        case [Factors(left, right) as term] if metric is None and few_positions([term]):
+            plain = _by_positions(left, right, max_elements)
+            return plain, plain
+        case [Stack(slices) as stack]:
+            parts = zip(slices, by_slice(metric, stack), strict=True)
+            both = torch.stack([torch.stack(squared_norms(own, part, max_elements)) for own, part in parts if own])
+            return both[:, 0].sum(0), both[:, 1].sum(0)
+    if (weighted := _by_pairs_of_terms(terms, metric, max_elements)) is not None:
         return weighted if metric is None else squared_norms(terms, None, max_elements)[0], weighted
-    plains, weighteds = [], []
-    for rows in spans(len(terms[0]), terms[0].elements, min(max_elements, CACHE_ELEMENTS)):
+    return _by_forming(terms, metric, max_elements)
+
+
+def _by_forming(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
+    plains, weighteds, is_formed_anew = [], [], len(terms) > 1 or not isinstance(terms[0], Dense)
+    for rows in spans(len(terms[0]), terms[0].elements, min(max_elements, _PIECE_ELEMENTS)):
         values = dense_sum([term.take(rows) for term in terms])
-        plains.append(torch.linalg.vector_norm(values, dim=1).square())
-        weighteds.append(plains[-1] if metric is None else values.square() @ metric)
-    return torch.cat(plains), torch.cat(weighteds)
+        plains.append(torch.linalg.vector_norm(values, dim=1))
+        if metric is not None:
+            weighteds.append((values.square_() if is_formed_anew else values.square()) @ metric)
+    plain = torch.cat(plains).square_()
+    return plain, plain if metric is None else torch.cat(weighteds)
 
 
-def _squared_norms_unformed(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> Tensor | None:
+def _by_positions(left: Tensor, right: Tensor, max_elements: int) -> Tensor:
+    """Return the squared norms of `Factors` by |sum_p d_p a_p^T|^2 = sum_pq <d_p, d_q> <a_p, a_q>, forming nothing."""
+    samples, positions, _ = left.shape
+    if (most := max(1, min(max_elements, CACHE_ELEMENTS) // max(1, positions**2))) < samples:
+        pieces = zip(left.split(most), right.split(most), strict=True)
+        return torch.cat([_by_positions(*piece, max_elements) for piece in pieces])
+
+    def products(p: slice, q: slice) -> Tensor:
+        return (left[:, p] @ left[:, q].mT).mul_(right[:, p] @ right[:, q].mT)
+
+    if not (left.is_cpu and _FEW_ROWS < positions <= 2 * _FEW_ROWS):
+        return products(slice(None), slice(None)).sum((1, 2)).clamp_(min=0)
+    first, second = slice(positions // 2), slice(positions // 2, None)
+    upper = products(first, slice(None))
+    upper[:, :, second] *= 2  # for the products of the second half with the first, which are the same
+    return (upper.sum((1, 2)) + products(second, second).sum((1, 2))).clamp_(min=0)
+
+
+def _by_pairs_of_terms(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> Tensor | None:
     """Return the squared norms under `metric`, or None where it is cheaper to form the gradients."""
-    first, factors = terms[0], [term for term in terms if isinstance(term, Factors)]
-    if len(terms) == 1 and isinstance(first, Dense) and metric is None:
-        return torch.linalg.vector_norm(first.values, dim=1).square_()
-    if len(terms) == 1 and isinstance(first, Stack):
-        slices = zip(first.slices, by_slice(metric, first), strict=True)
-        return torch.stack([squared_norms(own, part, max_elements)[1] for own, part in slices if own]).sum(0)
-    if len(terms) == 1 and isinstance(first, Factors):
-        if first.one_hot:
-            return _one_hot_norms(first, metric)
-        if first.positions == 1:
-            left, right = first.left[:, 0], first.right[:, 0]
-            if metric is None:
-                return (torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)).square_()
-            return under_metric(left.square(), right.square(), metric)
+    factors = [term for term in terms if isinstance(term, Factors)]
     if len(factors) == len(terms):
         is_cheap = few_positions(factors) if metric is None else sum(term.positions for term in factors) <= 4
         return _sum_of_pairs(terms, metric, max_elements) if is_cheap else None
@@ -52,11 +85,17 @@ def _sum_of_pairs(terms: Sequence[Term], metric: Tensor | None, max_elements: in
     return torch.stack([paired(a, b, metric, max_elements) for a in terms for b in terms]).sum(0).clamp_(min=0)
 
 
-def _one_hot_norms(term: Factors, metric: Tensor | None) -> Tensor:
-    """Return the squared norms, after adding up those positions of a sample that name the same row."""
-    names, order = term.left.sort(1)
-    places = torch.empty_like(order).scatter_(1, order, torch.searchsorted(names, names))
-    summed = Factors(places, term.right, term.positions).dense().view(term.right.shape)
-    if metric is None:
-        return torch.linalg.vector_norm(summed, dim=(1, 2)).square_()
-    return summed.square_().mul_(metric.view(term.height, -1)[names]).sum((1, 2))
+def _one_hot_norms(rows: Tensor, values: Tensor, metric: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return both squared norms of one-hot `Factors`, after adding up the positions of a sample that name one row."""
+    (samples, positions, columns), device = values.shape, values.device
+    names, order = rows.sort(1)
+    # Each run of equal names is one bag, which has the run's first place. The bags at its other places are empty.
+    places, ends = torch.arange(positions, device=device), torch.searchsorted(names, names, right=True)
+    starts = torch.where(names.diff(prepend=names[:, :1] - 1) != 0, places, ends)
+    offsets = torch.arange(samples, device=device)[:, None] * positions
+    summed = F.embedding_bag(
+        (order + offsets).flatten(), values.flatten(0, 1), (starts + offsets).flatten(), mode="sum"
+    )
+    summed = summed.view(values.shape)
+    plain = torch.linalg.vector_norm(summed, dim=(1, 2)).square_()
+    return plain, plain if metric is None else summed.square_().mul_(metric.view(-1, columns)[names]).sum((1, 2))

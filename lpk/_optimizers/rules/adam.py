@@ -1,13 +1,14 @@
 """The update rules of Adam and its kin. The first moment is the momentum, and the second one goes into `lr`."""
 
 import math
+from typing import Any
 
 from torch import Tensor, optim
 
 from lpk._optimizers.preconditioner import Update
 from lpk._optimizers.registry import SteppedParameter, inverse_root, rule_for
 
-_FIRST_MOMENT = {"momentum_key": "exp_avg", "always_remembers": True}
+_FIRST_MOMENT: dict[str, Any] = {"momentum_key": "exp_avg", "always_remembers": True}
 
 
 def _adams_rate(p: SteppedParameter) -> Tensor:

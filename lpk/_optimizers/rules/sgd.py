@@ -6,7 +6,7 @@ from lpk._optimizers.preconditioner import Update
 from lpk._optimizers.registry import SteppedParameter, rule_for
 
 
-@rule_for(optim.SGD, momentum_key="momentum_buffer")
+@rule_for(optim.SGD, by_group=True, momentum_key="momentum_buffer")
 def sgd(p: SteppedParameter) -> Update:
     momentum = float(p.group["momentum"])
     gain = 1 - float(p.group["dampening"]) if momentum else 1.0

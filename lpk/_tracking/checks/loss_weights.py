@@ -56,10 +56,11 @@ class LossWeights:
         """The number of samples whose gradient is known: one of weight 0 shows nothing of it."""
         return int(((self.live > 0) | (self.own == 0)).sum())
 
-    def total(self) -> float:
-        """The sum of |s_i| over the samples whose gradient is known."""
-        inverse = self.inverse()
-        return float((1 / inverse[inverse > 0]).mean()) * self.known() if inverse.any() else 0.0
+    def mean(self) -> float:
+        """The mean of |s_i| over the samples that were trained on and have a gradient, or 0 if there is none."""
+        shown = (self.live > 0) & (self.own > 0)
+        sizes = self.live[shown] / self.own[shown]
+        return float(sizes.sum() / sizes.size) if sizes.size else 0.0
 
     def same_loss(self, epsilon: float) -> bool:
         """Whether the loop's loss is `loss_fn` up to a weight for each sample."""

@@ -1,7 +1,7 @@
 """The norms of a step's shares and a sketch of their sum, gathered so that they leave the device together."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,11 +20,13 @@ from lpk._weights import Metric, Weights, working_dtype
 class ShareNorms:
     """Squared norms, plain and under a metric, each of shape (parameters, samples); and the sketch of their sum.
 
-    `others` came along from the device.
+    `scalars` has each parameter's weight in the metric if that is a number, and else 1. `others` came along from the
+    device.
     """
 
     plain: np.ndarray
     weighted: np.ndarray
+    scalars: np.ndarray
     sketch: np.ndarray
     others: np.ndarray
 
@@ -42,39 +44,47 @@ class Sketcher:
     def __init__(self, model: TrackedModel, max_elements: int) -> None:
         self._model, self._max_elements, self._signs = model, max_elements, Weights()
 
-    def _vector(self, name: str) -> Tensor:
-        if name not in self._signs:
+    def _vectors(self, names: Iterable[str]) -> Weights:
+        """The random vector of each of the parameters `names`."""
+        for name in [name for name in names if name not in self._signs]:
             weight, generator = self._model.parameters[name], torch.Generator("cpu").manual_seed(0)
             draws = 2 * torch.rand(math.prod(weight.shape[1:]), generator=generator, device="cpu") - 1
             draws += 0.5 * draws.sign()  # of many lengths, so that no pattern cancels
             self._signs[name] = draws.to(weight.device, working_dtype(weight.dtype))
-        return self._signs[name]
+        return self._signs
 
     def sketch(self, gradient: Weights) -> list[Tensor]:
-        vectors = {name: self._vector(name) for name in gradient}
-        return [torch.mv(gradient[name].view(-1, vector.shape[0]), vector) for name, vector in vectors.items()]
+        vectors = self._vectors(gradient)
+        return [grad.view(-1, vectors[name].shape[0]) @ vectors[name] for name, grad in gradient.items()]
 
     def measure(self, batches: Iterable[Shares], metric: Metric, others: Sequence[Tensor] = ()) -> ShareNorms:
         """The norms and the sketch of the shares in `batches`, for the parameters of `metric` in its order."""
-        measured = [self._measure(shares.gradients, metric) for shares in batches]
-        norms = torch.cat([norms for norms, _ in measured], 1)
-        sketch = sum((sketch for _, sketch in measured[1:]), measured[0][1])
-        found = to_host([norms.flatten(), sketch, *others])
-        both, summed, rest = np.split(found, np.cumsum([norms.numel(), len(sketch)]))
-        both = both.reshape(norms.shape)
-        return ShareNorms(both[0::2], both[1::2] * scalars_of(metric)[:, None], summed, rest)
+        diagonals = diagonals_of(metric)
+        measured = [self._measure(shares.gradients, metric, diagonals) for shares in batches]
+        norms, sketch = measured[0]
+        if len(measured) > 1:
+            norms, sketch = torch.cat([own for own, _ in measured], 1), torch.stack([own for _, own in measured]).sum(0)
+        found, start = to_host([norms.flatten(), sketch, *others]), norms.numel()
+        both, end = found[:start].reshape(norms.shape), start + sketch.shape[0]
+        scalars = np.array([1.0 if name in diagonals else metric[name] for name in metric])
+        return ShareNorms(both[0::2], both[1::2] * scalars[:, None], scalars, found[start:end], found[end:])
 
-    def _measure(self, gradients: Gradients, metric: Metric) -> tuple[Tensor, Tensor]:
+    def _measure(self, gradients: Gradients, names: Collection[str], diagonals: Weights) -> tuple[Tensor, Tensor]:
         rows: list[Tensor] = []
-        pieces = []
-        for name, diagonal in metric.items():
-            vector, terms = self._vector(name), gradients.terms.get(name)
-            if terms is None:
-                rows += [vector.new_zeros(gradients.size)] * 2
-                pieces.append(vector.new_zeros(self._model.parameters[name].numel() // vector.shape[0]))
+        pieces: list[Tensor] = []
+        vectors = self._vectors(names)
+        for name in names:
+            vector = vectors[name]
+            if name in gradients.terms:
+                first, *more = terms = gradients.terms[name]
+                rows += squared_norms(terms, diagonals.get(name), self._max_elements)
+                piece = first.sketch(vector)
+                for term in more:
+                    piece = piece + term.sketch(vector)
             else:
-                rows += squared_norms(terms, diagonal if isinstance(diagonal, Tensor) else None, self._max_elements)
-                pieces.append(sum((term.sketch(vector) for term in terms[1:]), terms[0].sketch(vector)))
+                rows += [vector.new_zeros(gradients.size)] * 2
+                piece = vector.new_zeros(self._model.parameters[name].numel() // vector.shape[0])
+            pieces.append(piece)
         return torch.stack(rows), torch.cat(pieces)
 
 
@@ -94,6 +104,8 @@ def share_sums(batches: Iterable[Shares], like: Weights, ranks: Ranks, at_random
     return {name: ranks.sum(total) / ranks.size for name, total in sums.items()}
 
 
-def scalars_of(metric: Metric) -> np.ndarray:
-    """Each parameter's weight in `metric` if it is a number, and else 1. Tensors are applied on the device."""
-    return np.array([1.0 if isinstance(diagonal, Tensor) else diagonal for diagonal in metric.values()])
+def diagonals_of(metric: Metric) -> Weights:
+    """The entries of `metric` that are tensors. Those are applied on the device, and numbers on the host."""
+    if set(map(type, metric.values())) <= {float}:
+        return {}
+    return {name: diagonal for name, diagonal in metric.items() if isinstance(diagonal, Tensor)}
