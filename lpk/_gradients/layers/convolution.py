@@ -1,8 +1,9 @@
 """Rules for convolutions and transposed convolutions, in one to three dimensions."""
 
 import math
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,55 +16,88 @@ from lpk._gradients.rows.layouts import Rows
 
 # Samples are taken a piece at a time, so that their patches and their gradients stay in the cache together.
 _PIECE_ELEMENTS = CACHE_ELEMENTS // 4
-# With this many input channels, the CPU's own kernels for float32 beat a product with unfolded patches.
-_CHANNELS_FOR_GROUPS = 8
+# With this many input channels, and this many positions for each output channel of a group, the CPU's own kernels
+# for float32 beat a product with patches.
+_CHANNELS_FOR_GROUPS, _POSITIONS_FOR_GROUPS = 8, 6
+# The CPU copies patches a line of positions at a time. For lines up to this long, looking up each element is faster.
+_SHORT_LINE = 14
+# The CPU's products are slow if the result has fewer columns than its vector registers hold.
+_FEW_COLUMNS = 16
 
 
-def _per_axis(value: Any, axes: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
+class _Window(NamedTuple):
+    """How a kernel slides over an image. Each field has an entry for each axis; `padding` has both sides' amounts."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    positions: tuple[int, ...]
+
+    @staticmethod
+    def of(arguments: Arguments, positions: Sequence[int]) -> "_Window":
+        kernel, padding = tuple(arguments["weight"].shape[2:]), arguments.get("padding", 0)
+        stride, dilation = (_per_axis(arguments.get(name, 1), len(kernel)) for name in ("stride", "dilation"))
+        if padding == "same":
+            totals = [spacing * (length - 1) for spacing, length in zip(dilation, kernel, strict=True)]
+            sides = [(total // 2, total - total // 2) for total in totals]
+        else:
+            sides = [(amount, amount) for amount in _per_axis(0 if padding == "valid" else padding, len(kernel))]
+        return _Window(kernel, stride, dilation, tuple(sides), tuple(positions))
+
+    def patches(self, images: Tensor) -> Tensor:
+        """View (sample, image, channel, *pixel), padded with zeros, as (sample, channel, *offset, image, *position)."""
+        amounts, axes = [amount for sides in reversed(self.padding) for amount in sides], len(self.kernel)
+        patches = F.pad(images, amounts) if any(amounts) else images
+        for axis, (length, stride, dilation, _, count) in enumerate(zip(*self, strict=True), 3):
+            patches = patches.unfold(axis, dilation * (length - 1) + 1, stride)[..., ::dilation].narrow(axis, 0, count)
+        return patches.permute(0, 2, *range(3 + axes, 3 + 2 * axes), 1, *range(3, 3 + axes))
+
+
+def _per_axis(value: Any, axes: int) -> tuple[int, ...]:
+    values = (value,) if isinstance(value, int) else tuple(value)
     return values * axes if len(values) == 1 else values
 
 
-def _pad(image: Tensor, padding: Any, reach: list[int]) -> Tensor:
-    if padding == "valid":
-        return image
-    if padding == "same":
-        sides = [((length - 1) // 2, length // 2) for length in reach]
-    else:
-        sides = [(amount, amount) for amount in _per_axis(padding, len(reach))]
-    return F.pad(image, [amount for pair in reversed(sides) for amount in pair])
+@lru_cache(maxsize=64)
+def _pixel_numbers(window: _Window, shape: torch.Size, groups: int) -> Tensor:
+    """Number a sample's pixels from 1, and return the numbers in its patches, in the order of `_patch_rows`."""
+    numbers = torch.arange(1, shape.numel() + 1, dtype=torch.int32, device="cpu").view(1, *shape)
+    return window.patches(numbers).reshape(groups, -1, shape[0] * math.prod(window.positions)).mT.flatten()
+
+
+def _patch_rows(images: Tensor, window: _Window, groups: int) -> Tensor:
+    """Return the patches of `images`, which are split by sample: shape (samples * groups, positions, columns)."""
+    matrices, positions = images.shape[0] * groups, images.shape[1] * math.prod(window.positions)
+    if images.is_cpu and window.positions[-1] <= _SHORT_LINE:
+        pixels = F.pad(images.flatten(1), (1, 0))  # number 0 is the padding
+        return pixels.index_select(1, _pixel_numbers(window, images.shape[1:], groups)).view(matrices, positions, -1)
+    return window.patches(images).reshape(matrices, -1, positions).mT
 
 
 def _weight(arguments: Arguments, grad: Tensor, rows: Rows, transposed: bool = False) -> Term | None:
     """Return the gradients of the weight, which pairs each position of `response` with a patch of `image`."""
     image, response = (grad, arguments["input"]) if transposed else (arguments["input"], grad)
-    shape = arguments["weight"].shape
-    axes, groups = len(shape) - 2, arguments.get("groups", 1)
-    if image.ndim != axes + 2 or not rows.before(1):
+    shape, groups = arguments["weight"].shape, arguments.get("groups", 1)
+    if image.ndim != len(shape) or not rows.before(1):
         return None
-    stride, dilation = _per_axis(arguments.get("stride", 1), axes), _per_axis(arguments.get("dilation", 1), axes)
-    reach = [spacing * (length - 1) + 1 for spacing, length in zip(dilation, shape[2:], strict=True)]
-    height, columns = shape[0], math.prod(shape[1:])
-    positions = response.numel() // (height * rows.size)
-    factored = groups == 1 and is_better_factored(rows.size, positions * (height + columns), height * columns)
-    padding = arguments.get("padding", 0)
-    suits_groups = image.is_cpu and image.dtype == torch.float32 and shape[1] >= _CHANNELS_FOR_GROUPS
-    if suits_groups and not factored and not isinstance(padding, str) and not transposed:
-        return _as_groups(rows.split(image), rows.split(response), shape, (stride, padding, dilation), groups)
-    patches = _pad(image, padding, reach)
-    for axis in range(axes):
-        patches = patches.unfold(2 + axis, reach[axis], stride[axis])[..., :: dilation[axis]]
-        patches = patches.narrow(2 + axis, 0, response.shape[2 + axis])
-    # From (sample, image, channel, *position, *offset) to (sample, channel, *offset, image, *position).
-    patches = rows.split(patches).permute(0, 2, *range(3 + axes, 3 + 2 * axes), 1, *range(3, 3 + axes))
-    responses = rows.split(response).transpose(1, 2).reshape(rows.size, height, -1)
-    positions = responses.shape[2]
-    if factored:
-        return Factors(responses.mT.contiguous(), patches.reshape(rows.size, columns, -1).mT.contiguous(), height)
-    values = response.new_empty(rows.size, groups, height // groups, columns)
+    window, images, responses = _Window.of(arguments, response.shape[2:]), rows.split(image), rows.split(response)
+    height, columns, positions = shape[0], math.prod(shape[1:]), responses.shape[1] * math.prod(window.positions)
+    is_factored = groups == 1 and is_better_factored(rows.size, positions * (height + columns), height * columns)
+    suits_groups = shape[1] >= _CHANNELS_FOR_GROUPS and positions >= _POSITIONS_FOR_GROUPS * height // groups
+    if suits_groups and image.is_cpu and image.dtype == torch.float32 and not is_factored and not transposed:
+        if not isinstance(padding := arguments.get("padding", 0), str):
+            return _as_groups(images, responses, shape, (window.stride, padding, window.dilation), groups)
+    responses = responses.transpose(1, 2).reshape(rows.size * groups, height // groups, positions)
+    if is_factored:
+        return Factors(responses.mT.contiguous(), _patch_rows(images, window, 1).contiguous(), height)
+    values = response.new_empty(rows.size * groups, height // groups, columns)
     for part in spans(rows.size, groups * columns * positions, _PIECE_ELEMENTS):
-        by_group = responses[part].reshape(-1, height // groups, positions)
-        torch.bmm(by_group, patches[part].reshape(-1, columns, positions).mT, out=values[part].flatten(0, 1))
+        patches, matrices = _patch_rows(images[part], window, groups), slice(part.start * groups, part.stop * groups)
+        if columns < _FEW_COLUMNS <= height // groups and not patches.is_contiguous():
+            values[matrices] = torch.bmm(patches.mT, responses[matrices].mT).mT
+        else:
+            torch.bmm(responses[matrices], patches, out=values[matrices])
     return Dense(values.view(rows.size, -1))
 
 

@@ -151,7 +151,8 @@ class _Unrolled:
     ) -> tuple[Tensor, list[Tensor]]:
         """Run one layer one way. `weights` are the input's and the state's, then any biases, then any projection."""
         end = 4 if layers.has_biases else 2
-        of_inputs, of_hidden = self._map(*weights[0:end:2])(inputs).unbind(1), self._map(*weights[1:end:2])
+        of_input, of_hidden = self._map(*weights[0:end:2]), self._map(*weights[1:end:2])
+        of_inputs = of_input(inputs).unbind(1)
         projection, hidden = self._map(weights[end]) if len(weights) > end else None, {}
         for time in range(len(of_inputs))[:: -1 if reverse else 1]:
             new = cell(of_inputs[time], of_hidden(state[0]), state)
@@ -160,6 +161,11 @@ class _Unrolled:
             if layers.present is not None:
                 new = [torch.where(layers.present[time, :, None], *pair) for pair in zip(new, state, strict=True)]
             hidden[time], state = new[0], new
+        if reverse:
+            of_hidden.inputs.reverse()
+            of_hidden.outputs.reverse()
+        if cell is not _gru:  # the other cells add both parts of the gates, so one gradient serves both maps
+            of_input.outputs = of_hidden.outputs
         return torch.stack([hidden[time] for time in sorted(hidden)], 1), state
 
 
@@ -180,15 +186,19 @@ def recurrent_weights(function: Any, args: Sequence[Any], place: int, grad: Tens
     if function is torch.lstm_cell and place == 0 and grad.is_cpu:
         # There h is made from the c that is returned, so what h sends on to c is counted when it arrives at c.
         unrolled.results[1].register_hook(torch.zeros_like)
-    outputs = [output for linear in unrolled.maps for output in linear.outputs]
+    uses = {id(linear.outputs): linear.outputs for linear in unrolled.maps}
+    outputs = [output for own in uses.values() for output in own]
     found = iter(torch.autograd.grad(unrolled.results[place], outputs, grad.to(dtype), materialize_grads=True))
+    grads = [_over_time([next(found) for _ in own]) for own in uses.values()]
+    grouped = by_sample(places, rows.size, *grads, *(_over_time(linear.inputs) for linear in unrolled.maps))
+    lefts, rights = dict(zip(uses, grouped, strict=False)), grouped[len(uses) :]
+    sums: dict[int, Term] = {}
     terms: dict[int, Term] = {}
-    for linear in unrolled.maps:
-        grads = [next(found) for _ in linear.outputs]
-        left, right = by_sample(places, rows.size, _over_time(grads), _over_time(linear.inputs))
+    for linear, right in zip(unrolled.maps, rights, strict=True):
+        left = lefts[key := id(linear.outputs)]
         terms[id(linear.weight)] = Factors(left, right, left.shape[2])
         if linear.bias is not None:
-            terms[id(linear.bias)] = Dense(left.sum(1))
+            terms[id(linear.bias)] = sums[key] = sums[key] if key in sums else Dense(left.sum(1))
     return terms
 
 
