@@ -22,7 +22,7 @@ def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: in
             plain = torch.linalg.vector_norm(values, dim=1).square_()
             return plain, plain
         case [Factors(left, right)] if left.ndim == 2:
-            return _one_hot_norms(left, right, metric)
+            return _one_hot_norms(left, right, metric, max_elements)
         case [Factors(left, right)] if left.shape[1] == 1:
             plain = (torch.linalg.vector_norm(left, dim=(1, 2)) * torch.linalg.vector_norm(right, dim=(1, 2))).square_()
             return plain, plain if metric is None else under_metric(left[:, 0].square(), right[:, 0].square(), metric)
@@ -85,17 +85,20 @@ def _sum_of_pairs(terms: Sequence[Term], metric: Tensor | None, max_elements: in
     return torch.stack([paired(a, b, metric, max_elements) for a in terms for b in terms]).sum(0).clamp_(min=0)
 
 
-def _one_hot_norms(rows: Tensor, values: Tensor, metric: Tensor | None) -> tuple[Tensor, Tensor]:
+def _one_hot_norms(rows: Tensor, values: Tensor, metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
     """Return both squared norms of one-hot `Factors`, after adding up the positions of a sample that name one row."""
     (samples, positions, columns), device = values.shape, values.device
-    names, order = rows.sort(1)
+    (names, order), table = rows.sort(1), values.flatten(0, 1)
     # Each run of equal names is one bag, which has the run's first place. The bags at its other places are empty.
     places, ends = torch.arange(positions, device=device), torch.searchsorted(names, names, right=True)
     starts = torch.where(names.diff(prepend=names[:, :1] - 1) != 0, places, ends)
     offsets = torch.arange(samples, device=device)[:, None] * positions
-    summed = F.embedding_bag(
-        (order + offsets).flatten(), values.flatten(0, 1), (starts + offsets).flatten(), mode="sum"
-    )
-    summed = summed.view(values.shape)
-    plain = torch.linalg.vector_norm(summed, dim=(1, 2)).square_()
-    return plain, plain if metric is None else summed.square_().mul_(metric.view(-1, columns)[names]).sum((1, 2))
+    order, plains, weighteds = order + offsets, [], []
+    for part in spans(samples, positions * columns, min(max_elements, _PIECE_ELEMENTS)):
+        bags = (starts[part] + offsets[: part.stop - part.start]).flatten()
+        summed = F.embedding_bag(order[part].flatten(), table, bags, mode="sum").view(-1, positions, columns)
+        plains.append(torch.linalg.vector_norm(summed, dim=(1, 2)))
+        if metric is not None:
+            weighteds.append(summed.square_().mul_(metric.view(-1, columns)[names[part]]).sum((1, 2)))
+    plain = torch.cat(plains).square_()
+    return plain, plain if metric is None else torch.cat(weighteds)

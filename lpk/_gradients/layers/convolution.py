@@ -84,10 +84,11 @@ def _weight(arguments: Arguments, grad: Tensor, rows: Rows, transposed: bool = F
     window, images, responses = _Window.of(arguments, response.shape[2:]), rows.split(image), rows.split(response)
     height, columns, positions = shape[0], math.prod(shape[1:]), responses.shape[1] * math.prod(window.positions)
     is_factored = groups == 1 and is_better_factored(rows.size, positions * (height + columns), height * columns)
+    padding = arguments.get("padding", 0)
+    has_kernel = image.is_cpu and image.dtype == torch.float32 and not transposed and not isinstance(padding, str)
     suits_groups = shape[1] >= _CHANNELS_FOR_GROUPS and positions >= _POSITIONS_FOR_GROUPS * height // groups
-    if suits_groups and image.is_cpu and image.dtype == torch.float32 and not is_factored and not transposed:
-        if not isinstance(padding := arguments.get("padding", 0), str):
-            return _as_groups(images, responses, shape, (window.stride, padding, window.dilation), groups)
+    if has_kernel and suits_groups and not is_factored:
+        return _as_groups(images, responses, shape, (window.stride, padding, window.dilation), groups)
     responses = responses.transpose(1, 2).reshape(rows.size * groups, height // groups, positions)
     if is_factored:
         return Factors(responses.mT.contiguous(), _patch_rows(images, window, 1).contiguous(), height)

@@ -68,8 +68,9 @@ def _bag_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
     if arguments.get("scale_grad_by_freq"):
         weights *= _frequency_factors(F.embedding_bag, arguments)[words, 0]
     index, own_bags, own_weights = by_sample(places, rows.size, words[:, None], bags[:, None], weights[:, None])
-    values = grad.index_select(0, own_bags.flatten()).view(rows.size, -1, grad.shape[1]).mul_(own_weights)
-    return Factors(index[..., 0], values, len(table))
+    # As bags of one word each, the gradient's rows are looked up and weighted in one pass.
+    values = F.embedding_bag(own_bags.view(-1, 1), grad, mode="sum", per_sample_weights=own_weights.view(-1, 1))
+    return Factors(index[..., 0], values.view(rows.size, -1, grad.shape[1]), len(table))
 
 
 def _bags(arguments: Arguments, count: int) -> tuple[Tensor, Tensor, Tensor]:

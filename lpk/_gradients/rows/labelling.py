@@ -6,12 +6,35 @@ gradient names the owner. The weights are powers of two, which scale without rou
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lpk._gradients.rows.graph import Graph
 from lpk._gradients.rows.layouts import NO_OWNER, Blocks, Labelled, Rows
+from lpk._gradients.rows.outputs import TracedOutput
 from lpk._weights import rounding_tolerance, working_dtype
+
+
+def followers(graph: Graph, outputs: Sequence[TracedOutput]) -> dict[TracedOutput, TracedOutput]:
+    """Pair each of the `outputs` with a later one, if `graph` proves that each row leads only to the same row there.
+
+    Rows are counted along the first axis. Labels of the later output then serve both, and autograd can stop there.
+    Only the latest output with each number of rows is tried, since each try walks the graph.
+    """
+    order = {node: number for number, node in enumerate(graph.inputs)}
+    by_count: dict[int, list[TracedOutput]] = {}
+    for output in sorted(outputs, key=lambda output: order[output.edge.node]):
+        by_count.setdefault(output.shape[0] if output.shape else 1, []).append(output)
+    found = {}
+    for count, (leader, *others) in by_count.items():
+        if others and count > 1:
+            behind = Graph([leader.edge.node])
+            ways_in = [edge for node, edges in graph.inputs.items() if node not in behind.inputs for edge in edges]
+            strides = behind.strides(dict.fromkeys(ways_in) | {leader.edge[:2]: leader.shape[1:].numel()}, count)
+            found |= {other: leader for other in others if strides.get(other.edge[:2]) == other.shape[1:].numel()}
+    return found
 
 
 def labelled_rows(
@@ -25,10 +48,11 @@ def labelled_rows(
     base = 4 if narrow_range else 32
     samples, place_value = torch.arange(size, device="cpu"), 1
     owners = {number: grad.new_zeros((), dtype=torch.long) for number, grad in enumerate(plain)}  # unless mixed
+    measured = [_Sizes.of(grad) for grad in plain]
     while place_value < size:
         grads = weighted(2.0 ** (samples // place_value % base))
         for number, lower in list(owners.items()):
-            if (digits := _digits(plain[number], grads[number], base)) is None:
+            if (digits := _digits(measured[number], _Sizes.of(grads[number]), base)) is None:
                 del owners[number]
             else:
                 unowned = (lower == NO_OWNER) | (digits == NO_OWNER)
@@ -37,21 +61,35 @@ def labelled_rows(
     return [_simplest_rows(owners[n], grad.shape, size) if n in owners else None for n, grad in enumerate(plain)]
 
 
-def _digits(plain: Tensor, weighted: Tensor, base: int) -> Tensor | None:
+class _Sizes(NamedTuple):
+    """A gradient with 0 for what is not finite, and the largest absolute value in each line along its last axis."""
+
+    grad: Tensor
+    largest: Tensor
+
+    @staticmethod
+    def of(grad: Tensor) -> "_Sizes":
+        if not (largest := _largest_in_row(grad)).isfinite().all():
+            largest = _largest_in_row(grad := grad.nan_to_num(0, 0, 0))
+        return _Sizes(grad, largest)
+
+
+def _digits(plain: _Sizes, weighted: _Sizes, base: int) -> Tensor | None:
     """Return the exponent that scaled each row, or NO_OWNER where it has no gradient; broadcastable to `plain`.
 
     A row is a line along the last axis or, where samples share those, one element. If neither fits, return None.
     """
-    limits = torch.finfo(plain.dtype)
+    limits, dtype = torch.finfo(plain.grad.dtype), working_dtype(plain.grad.dtype)
     tolerance, underflow = 4 * rounding_tolerance(limits.eps), limits.tiny * limits.eps
-    widened = (grad.to(working_dtype(grad.dtype)) for grad in (plain, weighted))
-    plain, weighted = (grad if grad.sum().isfinite() else grad.nan_to_num(0, 0, 0) for grad in widened)
-    for largest in (_largest_in_row, Tensor.abs):
-        plain_size, weighted_size = largest(plain), largest(weighted)
+    for by_line in (True, False):
+        plain_size, weighted_size = (
+            (own.largest if by_line else own.grad.abs()).to(dtype) for own in (plain, weighted)
+        )
         owned = plain_size > 16 * underflow
         exponents = torch.where(owned, weighted_size / plain_size, 1.0).log2().round().clamp(0, base - 1)
         factors = exponents.exp2()
-        misfit = largest(torch.addcmul(weighted, plain, factors, value=-1))
+        misfit = torch.addcmul(weighted.grad.to(dtype), plain.grad.to(dtype), factors, value=-1).abs_()
+        misfit = misfit.amax(-1, keepdim=True) if by_line else misfit
         # A row whose plain gradient cancels exactly, and whose weighted one does not, has several owners too.
         allowed = torch.where(owned, tolerance * weighted_size + 4 * underflow * factors, underflow * 2.0 ** (base + 5))
         if (misfit <= allowed).all():

@@ -111,20 +111,24 @@ class Labelled(Rows):
     """
 
     def __init__(self, owners: Tensor, batch_size: int) -> None:
-        self._owners, owned = owners, owners != NO_OWNER
-        self._samples, self._batch_size, self._axes = owners[owned].unique(), batch_size, owners.ndim
-        self.size, self.is_complete = len(self._samples), bool(owned.all())
+        self._owners, self._batch_size, self._axes = owners, batch_size, owners.ndim
+        slots = owners.flatten() - NO_OWNER  # the first is for rows without an owner
+        counts = slots.bincount(minlength=batch_size + 1)
+        self._samples = counts[1:].nonzero()[:, 0]
+        self.size, self.is_complete, self._counts = len(self._samples), not counts[0], counts[1:][self._samples]
         # Each row's place among the samples present; one past the last for a row with no owner.
-        self._places = torch.where(owned, torch.searchsorted(self._samples, owners.contiguous()), self.size)
+        places = torch.cat([counts.new_full((1,), self.size), (counts[1:] > 0).cumsum(0) - 1])
+        self._places = places.index_select(0, slots).view(owners.shape)
 
     @cached_property
     def _padded_rows(self) -> tuple[Tensor, Tensor]:
         """The numbers of each sample's rows, shape (size, longest), and the places there that are only padding."""
-        places = self._places.flatten()
-        counts = places.bincount(minlength=self.size)[: self.size]
+        places, counts = self._places.flatten(), self._counts
         steps = torch.arange(int(counts.max()), device=places.device)
         padding, starts = steps >= counts[:, None], counts.cumsum(0) - counts
-        rows = places.argsort(stable=True)[(starts[:, None] + steps).masked_fill(padding, 0)]
+        rows = (starts[:, None] + steps).masked_fill_(padding, 0)
+        if not (places[1:] >= places[:-1]).all():  # most batches have each sample's rows after the last one's
+            rows = places.argsort(stable=True)[rows]
         return rows, padding.flatten().nonzero()[:, 0]
 
     def before(self, axis: int) -> bool:

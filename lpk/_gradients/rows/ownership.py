@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lpk import _torch
 from lpk._gradients.rows.graph import GATES, Graph, blocks_at
-from lpk._gradients.rows.labelling import labelled_rows
+from lpk._gradients.rows.labelling import followers, labelled_rows
 from lpk._gradients.rows.layouts import Blocks, Rows
 from lpk._gradients.rows.outputs import TracedOutput, edge_of
 
@@ -58,17 +58,27 @@ class RowOwners:
             return dict(self.proved)
         handles = [node.register_hook(_leaking) for node in self.graph.nodes(GATES)] if self._for_other_losses else []
         unproved = [output for output in self.outputs if output not in self.proved]
-        plain = self._gradients(unproved, torch.ones_like(self.losses)) if self._for_other_losses else self.gradients
-        asked = [output for output in unproved if output in plain]
+        leaders = followers(self.graph, unproved)
+        found = self._labelled([output for output in unproved if output not in leaders])
+        found |= {o: rows for o, leader in leaders.items() if (rows := found.get(leader)) and rows.before(1)}
+        found |= self._labelled([output for output in leaders if output not in found])
+        for handle in handles:
+            handle.remove()
+        return dict(self.proved) | found
+
+    def _labelled(self, outputs: list[TracedOutput]) -> dict[TracedOutput, Rows | None]:
+        """The rows of those of the `outputs` that get a gradient, as autograd labels them."""
+        if not outputs:
+            return {}
+        plain = self._gradients(outputs, torch.ones_like(self.losses)) if self._for_other_losses else self.gradients
+        asked = [output for output in outputs if output in plain]
         found = labelled_rows(
             [plain[output] for output in asked],
             lambda weights: list(self._gradients(asked, weights).values()),
             len(self.losses),
             narrow_range=torch.float16 in self.graph.dtypes(),
         )
-        for handle in handles:
-            handle.remove()
-        return dict(self.proved) | dict(zip(asked, found, strict=True))
+        return dict(zip(asked, found, strict=True))
 
 
 def _unmixed(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,8 @@
 """The norms of a step's shares and a sketch of their sum, gathered so that they leave the device together."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,16 @@ from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.norms import squared_norms
+from lpk._gradients.forms.terms import Dense
 from lpk._isolation.model import TrackedModel
 from lpk._path.step_record import Shares
 from lpk._ranks import Ranks
 from lpk._weights import Metric, Weights, working_dtype
+
+# A parameter's squared norms, plain and weighted, and its piece of the sketch.
+_Figures = tuple[Tensor, Tensor, Tensor]
+# Up to this size, copying a parameter's shares beside others costs less than operations of their own.
+_SMALL_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -70,22 +77,39 @@ class Sketcher:
         return ShareNorms(both[0::2], both[1::2] * scalars[:, None], scalars, found[start:end], found[end:])
 
     def _measure(self, gradients: Gradients, names: Collection[str], diagonals: Weights) -> tuple[Tensor, Tensor]:
-        rows: list[Tensor] = []
-        pieces: list[Tensor] = []
-        vectors = self._vectors(names)
+        """One batch's norms, with a plain and a weighted row for each of the parameters `names`, and its sketch."""
+        vectors, found = self._vectors(names), dict[str, _Figures]()
+        alike = defaultdict[Hashable, Weights](dict)
         for name in names:
             vector = vectors[name]
-            if name in gradients.terms:
-                first, *more = terms = gradients.terms[name]
-                rows += squared_norms(terms, diagonals.get(name), self._max_elements)
-                piece = first.sketch(vector)
-                for term in more:
-                    piece = piece + term.sketch(vector)
-            else:
-                rows += [vector.new_zeros(gradients.size)] * 2
-                piece = vector.new_zeros(self._model.parameters[name].numel() // vector.shape[0])
-            pieces.append(piece)
-        return torch.stack(rows), torch.cat(pieces)
+            match gradients.terms.get(name):
+                case None:
+                    zeros, height = (
+                        vector.new_zeros(gradients.size),
+                        self._model.parameters[name].numel() // len(vector),
+                    )
+                    found[name] = zeros, zeros, vector.new_zeros(height)
+                case [Dense(values)] if vector.shape == (1,) and values.nbytes <= _SMALL_BYTES:
+                    alike[values.shape, values.dtype, name in diagonals][name] = values
+                case [first, *more] as terms:
+                    sketch = first.sketch(vector)
+                    for term in more:
+                        sketch = sketch + term.sketch(vector)
+                    found[name] = *squared_norms(terms, diagonals.get(name), self._max_elements), sketch
+        for shares in alike.values():
+            found |= _measure_together(shares, diagonals, vectors)
+        norms = torch.stack([row for name in names for row in found[name][:2]])
+        return norms, torch.cat([found[name][2] for name in names])
+
+
+def _measure_together(shares: Weights, diagonals: Weights, vectors: Weights) -> dict[str, _Figures]:
+    """Measure `shares` of one shape, for biases and the like, whose random `vectors` are all the same one number."""
+    [first, *_], stacked = shares, torch.stack([*shares.values()])
+    sketches = stacked.sum(1) * vectors[first]
+    plain = weighted = stacked.square_().sum(2).unbind()
+    if first in diagonals:
+        weighted = stacked.mul_(torch.stack([diagonals[name] for name in shares])[:, None]).sum(2).unbind()
+    return dict(zip(shares, zip(plain, weighted, sketches.unbind(), strict=True), strict=True))
 
 
 def share_sums(batches: Iterable[Shares], like: Weights, ranks: Ranks, at_random: bool = False) -> Weights:
@@ -106,6 +130,6 @@ def share_sums(batches: Iterable[Shares], like: Weights, ranks: Ranks, at_random
 
 def diagonals_of(metric: Metric) -> Weights:
     """The entries of `metric` that are tensors. Those are applied on the device, and numbers on the host."""
-    if set(map(type, metric.values())) <= {float}:
+    if set(map(type, metric.values())) <= {float}:  # far cheaper than asking `isinstance` of each
         return {}
     return {name: diagonal for name, diagonal in metric.items() if isinstance(diagonal, Tensor)}

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import lpk
+from lpk._gradients.rows.outputs import TracedOutput
+from lpk._gradients.rows.ownership import RowOwners
 from lpk._tracking.capture import second_pass
 from lpk._tracking.checks import audit
 from tests import reference
@@ -483,3 +485,22 @@ def test_task_weights_after_the_mean_are_named_and_before_it_are_right(as_vector
     experiment.loss_fn = lambda model, batch: loss_fn(model, batch[:2])
     cause = experiment.tracked().verify().cause
     assert "after the mean" in cause and "regularizer" not in cause
+
+
+@pytest.mark.parametrize(
+    ("forward", "labelled"),
+    [
+        (lambda m, x: m.second(m.first(x).relu()), 1),
+        (lambda m, x: m.second(m.first(x).flip(0)).flip(0), 2),  # the rows are moved in between
+        (lambda m, x: m.second(h := m.first(x)) + h, 2),  # gradient goes round the second layer
+        (lambda m, x: m.second(m.first(x)[:, None].expand(-1, 2, -1).cumsum(1)).sum(1), 1),
+    ],
+)
+def test_rows_that_only_lead_to_labelled_ones_share_their_labels(forward, labelled):
+    owners, seen = torch.tensor([2, 0, 0, 1, 2]), []
+    model = Net(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4)).double()
+    for layer in (model.first, model.second):
+        layer.register_forward_hook(lambda _, __, output: seen.append(TracedOutput.of(output, None, ())))
+    x = torch.randn(5, 4, dtype=torch.float64)
+    rows = RowOwners(x.new_zeros(3).index_add(0, owners, model(x).square().sum(1)), seen).rows
+    assert torch.equal(rows[seen[0]].owners([5]), owners) and len(set(map(id, rows.values()))) == labelled
