@@ -165,6 +165,11 @@ class Batch:
             map_tensors(functools.partial(moved, device=device), self.data), self.size, self.cuttable, self.picked
         )
 
+    def shows_size(self) -> bool:
+        """Whether the number of samples is among the `possible_sizes`."""
+        found = tensors(self.data)
+        return bool(found) and found[0].shape[:1] == (self.size,) or self.size in possible_sizes(self.data)
+
     def few(self, count: int) -> "Batch":
         """At most `count` samples from all over the batch, where it is plain how to take them."""
         if self.size <= count or self.stacked_form() is None:

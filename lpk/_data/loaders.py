@@ -51,13 +51,13 @@ def as_ids(ids: Any) -> Tensor:
         raise LPKError(f"Sample ids have shape {found.shape}; pass one integer for each sample of the batch.")
     if found.dtype.kind not in "iu":
         raise LPKError(f"Sample ids must be integers from 0 up, and these have dtype {found.dtype}.")
-    if not 0 <= found.min() <= found.max() < 2**63:
+    if np.minimum.reduce(signed := found.astype(np.int64)) < 0:  # as is one of 2**63 or more, by now
         raise LPKError(f"Sample ids must be integers from 0 up, and these go from {found.min()} to {found.max()}.")
-    return torch.from_numpy(found.astype(np.int64))
+    return torch.from_numpy(signed)
 
 
 def _as_array(ids: Any) -> np.ndarray:
-    of_tensors = isinstance(ids, list | tuple) and any(isinstance(item, Tensor) for item in ids[:1])
+    of_tensors = isinstance(ids, list | tuple) and bool(ids) and isinstance(ids[0], Tensor)
     return np.asarray([item.item() for item in ids] if of_tensors else ids)
 
 
@@ -152,7 +152,8 @@ class LoaderListener:
         A stream's samples are numbered as they arrive, which may take the batch's `size`.
         """
         first = next(iter(tensors(data)), None)
-        known = ((each, place) for each in (self._latest, *self._passes) if (place := each.place_of(first)) is not None)
+        passes = itertools.chain([self._latest], self._passes)
+        known = ((each, place) for each in passes if (place := each.place_of(first)) is not None)
         current, skipped = next(known, (self._latest, 0))  # a subclass may have copied the tensors to a device
         for _ in range(skipped):
             current.made.popleft()

@@ -80,20 +80,23 @@ def present_autocast(device: torch.device) -> torch.dtype | None:
 
 
 class own_work(uninterrupted):
-    """The block in which lpk computes anything. Ctrl-C waits for its end, except where it is `interruptible`."""
+    """The block in which lpk computes anything. Ctrl-C waits for its end, except where it is `interruptible`.
+
+    An exception in it goes to any `handle`, while the block still holds. It is raised unless that returns True.
+    """
 
     _modes: Sequence[Any] = ()
     _undo: Sequence[Callable[[], object]] = ()  # for the settings that seldom need a change
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, handle: Callable[[Exception], bool] | None = None) -> None:
+        self._device, self._handle = device, handle
 
     def __enter__(self) -> None:
         super().__enter__()
         self._had_gradients, self._was_inside = torch.is_grad_enabled(), _thread.in_own_work
         try:
-            if modes := _torch.function_modes():
-                self._modes = modes
+            if _torch.mode_count():
+                self._modes = modes = _torch.function_modes()
                 _torch.replace_function_modes(modes, [*itertools.filterfalse(_is_lpks, modes)])
             if (precision := Precision.of(self._device)).begin(self, full=True):
                 self._undo = [partial(precision.end, self)]
@@ -111,15 +114,19 @@ class own_work(uninterrupted):
         block.__enter__()
         self._undo = [partial(block.__exit__, None, None, None), *self._undo]
 
-    def __exit__(self, *exception: Any) -> Any:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> Any:
         try:
-            _thread.in_own_work, undoing, self._undo = self._was_inside, self._undo, ()
-            for undo in undoing:
-                undo()
-            _torch.set_grad_enabled(self._had_gradients)
-            set_modes(self._modes)
+            return error is not None and isinstance(error, Exception) and self._handle and self._handle(error)
         finally:
-            super().__exit__(*exception)
+            try:
+                _thread.in_own_work = self._was_inside
+                for undo in self._undo:
+                    undo()
+                _torch.set_grad_enabled(self._had_gradients)
+                if self._modes or _torch.mode_count():
+                    set_modes(self._modes)
+            finally:
+                super().__exit__(kind, error, traceback)
 
 
 def in_own_work() -> bool:

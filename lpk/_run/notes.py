@@ -93,6 +93,10 @@ NOTICES = {
         "The audit of step {step} raised an error, as for lack of memory or in a model that cannot be run a second "
         "time. Such steps are booked as usual, and do not count as audited."
     ),
+    "stale_loss": (
+        "By step {step}, loss_fn had changed through Python state outside the model, such as a global. Since the "
+        "audit before that step, self_influence and the bound may rest on the earlier loss_fn."
+    ),
     "new_dataset": "From step {step}, the trainer used a new dataset, and sample ids are indices into that one.",
     "superseded": "After step {step}, a newer tracker followed the model, and this one was closed.",
     "stretch": "This is the stretch after step {step} of a longer run. Other notes count that run's steps.",

@@ -21,9 +21,9 @@ from lpk._isolation.model import IsolatedModel
 from lpk._isolation.values import PRESENT, ModelValues
 from lpk._samples.cutting import Cutter, guessed
 from lpk._samples.loading import each_batch
-from lpk._samples.taped_passes import TapedPasses
 from lpk._storage.fingerprint import fingerprint
 from lpk._storage.plain import stored_as
+from lpk._tapes.passes import TapedPasses
 from lpk._weights import Weights, add_named, flat_gradients
 
 # With fewer samples a rank, a pass is mostly fixed overhead, which sharing it would only add to.
@@ -62,7 +62,7 @@ class SampleSet:
         most_rows: float = math.inf,
         taped: bool = False,
     ) -> None:
-        self.engine, self.tapes = engine, TapedPasses(engine) if taped else None
+        self.engine, self.tapes = engine, TapedPasses(engine.sandbox) if taped else None
         cutter = Cutter(engine, what, at, tries_each=True)
         guesses = each_batch(engine.sandbox, lambda b: guessed(b, what), data, what)
         batches = [cutter.sized(guess.data) for guess in cutter.joined(guesses, in_pieces=False)]
@@ -134,8 +134,10 @@ class SampleSet:
             return Evaluation(*self.engine.gradients(batch, at))
 
         if self.tapes and (form := self._forms[block]):  # any samples of this form and number can use one tape
-            return self.tapes.run(form, one_pass, at, tensors(batch.data))
-        return self.tapes.run(block, one_pass, at) if self.tapes and rows is None else one_pass()
+            return self.tapes.run((form, self.engine.self_checks), one_pass, at, tensors(batch.data))
+        if self.tapes and rows is None:
+            return self.tapes.run((block, self.engine.self_checks), one_pass, at)
+        return one_pass()
 
     def _of_groups(self, groups: list[list[Batch]], at: ModelValues) -> Evaluation:
         means = self.engine.sandbox.run(lambda model: [_mean(model, group) for group in groups], at)

@@ -40,7 +40,7 @@ def private(path: str, needed_for: str) -> Any:
 # Function modes. The public `with mode:` needs a block, and a tracker listens between blocks of the user's code.
 
 _TO_FOLLOW = "to follow a model's passes"
-_mode_count = private("_C._len_torch_function_stack", _TO_FOLLOW)
+mode_count: Callable[[], int] = private("_C._len_torch_function_stack", _TO_FOLLOW)
 _mode_at = private("_C._get_function_stack_at", _TO_FOLLOW)
 _pop_mode = private("_C._pop_torch_function_stack", _TO_FOLLOW)
 _push_mode = private("_C._push_on_torch_function_stack", _TO_FOLLOW)
@@ -53,7 +53,7 @@ set_grad_enabled: Callable[[bool], None] = private("_C._set_grad_enabled", _TO_F
 
 def function_modes() -> list[Any]:
     """This thread's stack of function modes. The first is at the bottom, and is the last to see a call."""
-    return [*map(_mode_at, range(_mode_count()))]
+    return [*map(_mode_at, range(mode_count()))]
 
 
 def replace_function_modes(present: Sequence[Any], modes: Sequence[Any]) -> None:

@@ -98,7 +98,7 @@ class Precision:
                 self.end(block)
 
     def begin(self, block: object, full: bool) -> bool:
-        """Open a `block` as `set` does. Return whether it needs an `end`, which it does not if all is in full anyway."""
+        """Open a `block` as `set` does. Return whether it needs an `end`, as it does unless all is in full."""
         with self._lock:
             if not self._wants_full:
                 self._roundings = present_roundings(self._device_type)

@@ -8,12 +8,10 @@ fault stops tracking, and training goes on.
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import FrameType
-from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -32,6 +30,7 @@ from lpk._tracking import faults
 from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.capture.backward_pass import BackwardPass
 from lpk._tracking.capture.capture import Capture
+from lpk._tracking.capture.steady_loss import SteadyLoss
 from lpk._tracking.checks.audit import is_audited
 from lpk._tracking.model_changes import ModelWatcher, copies
 from lpk._tracking.phases import TRANSITIONS, Event, Phase
@@ -71,6 +70,8 @@ class TrackedLoop:
         self.engine, self._model, self.reader, self.watcher = engine, engine.model, reader, watcher
         self.accountant, self.recorder, self._ranks = accountant, recorder, ranks
         self._builder = StepBuilder(engine, reader, ranks)
+        # A recording of batches has to see what `loss_fn` gives the model, which a tape does not show.
+        self._steady_loss = SteadyLoss(engine.sandbox) if batches.passes is None else None
         self.capture = Capture(engine.sandbox, wrapper, weakref.proxy(self))
         self.phase, self._batches, self._updates = Phase.GATHERING, batches, list[OptimizerUpdate]()
         self.paths, self.warns_if_stopped = dict[str, str](), True
@@ -116,6 +117,7 @@ class TrackedLoop:
                 self._batches = self._batches.thrown_away()
             backward.audited = is_audited(self.accountant.totals.steps + 1)
             backward.by_token = self._batches.by_token is not None
+            backward.steady_loss = self._steady_loss
             self.capture.clips = None if self._batches.passes is None else []
             self._backward, self._saw_backward = backward, True
             self._advance(Event.BACKWARD_BEGAN)
@@ -144,12 +146,15 @@ class TrackedLoop:
         self._why_no_shares = backward.why_no_shares(self.capture.matcher.current)
         self._batches = self._batches.plus(backward, self.engine, keep_unclipped=self.reader.penalty is not None)
         for found in backward.batches.values():
-            self.paths |= {name: path for name, path in found.paths.items() if self.paths.get(name) != "general"}
+            if not found.paths.items() <= self.paths.items():
+                self.paths |= {name: path for name, path in found.paths.items() if self.paths.get(name) != "general"}
 
     @uninterrupted()
     def step_begins(self, optimizer: Optimizer) -> None:
         """Finish the last step, unless this optimizer is yet to have its turn in it."""
         self._saw_step = True
+        if self.phase is Phase.GATHERING:
+            return
         self._finish_interrupted_update()
         if self.phase is not Phase.STEPPED or any(update.optimizer is optimizer for update in self._updates):
             self._finish_step()
@@ -267,8 +272,8 @@ class TrackedLoop:
         """Let go of all that the step under way holds."""
         self.capture.forget_derived()
         self._batches, self._updates, self._why_no_shares = self._batches.emptied(), [], None
-        for name in ("_backward", "_update", "_weights", "_record"):
-            vars(self).pop(name, None)
+        for name in vars(self).keys() & {"_backward", "_update", "_weights", "_record"}:
+            delattr(self, name)
         self._advance(Event.STEP_ENDED)
 
     # Steps that were left unfinished, by Ctrl-C, by an exception, or by an optimizer that did not take its turn.
@@ -276,6 +281,8 @@ class TrackedLoop:
     @uninterrupted()
     def catch_up(self) -> None:
         """Bring the step under way back to GATHERING, unless the caller is inside its backward pass or its update."""
+        if self.phase is Phase.GATHERING:
+            return
         if self.phase not in (Phase.UPDATING, Phase.UPDATED) or not _torch.running_steps(self._update.optimizer):
             self._finish_interrupted_update()
             self._finish_step()
@@ -294,9 +301,14 @@ class TrackedLoop:
 
     # Faults.
 
-    def guarded(self, raises_mistakes: bool = True) -> "_Guarded":
+    def guarded(self, raises_mistakes: bool = True) -> own_work:
         """A block of lpk's own work. A fault in it stops tracking, and the code after the block goes on."""
-        return _Guarded(self._model.device, self.fail, raises_mistakes)
+        return own_work(self._model.device, partial(self._stops_at, raises_mistakes))
+
+    def _stops_at(self, raises_mistakes: bool, error: Exception) -> bool:
+        if is_fault := not (raises_mistakes and faults.is_mistake(error)):
+            self.fail(error)
+        return is_fault
 
     def _refuse(self, mistake: LPKError) -> None:
         """Raise `mistake`. To a tracker that was left open, though, the work of a newer one only looks like one."""
@@ -374,27 +386,11 @@ class TrackedLoop:
         self._end_step()
         self._builder.delta = {}
         self.engine.sandbox.release()
+        if self._steady_loss is not None:
+            self._steady_loss.tapes.release()
         with suppress(OSError):
             self._batches.trim()
             self.accountant.trim()
-
-
-class _Guarded(own_work):
-    """A block of `own_work` whose faults go to `fail`, but for mistakes in use if it `raises_mistakes`."""
-
-    def __init__(self, device: torch.device, fail: Callable[[Exception], None], raises_mistakes: bool) -> None:
-        super().__init__(device)
-        self._fail, self._raises_mistakes = fail, raises_mistakes
-
-    def __exit__(self, *exception: Any) -> bool:
-        error = exception[1]
-        is_fault = isinstance(error, Exception) and not (self._raises_mistakes and faults.is_mistake(error))
-        try:
-            if is_fault:
-                self._fail(error)
-        finally:
-            super().__exit__(*exception)
-        return is_fault
 
 
 def _let_go(interceptor: Interceptor, hooks: list[StepHooks]) -> None:

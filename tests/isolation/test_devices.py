@@ -256,7 +256,7 @@ def test_a_steady_step_reads_little_and_puts_no_float64_on_the_device(case, opti
     batch, optimizer = (x.float() if x.is_floating_point() else x, y), optimizer(model.parameters())
     device = Device([*model.parameters()])
     with device, Transfers(device), lpk.Tracker(model, optimizer, cross_entropy, batch if probes else None) as tracker:
-        for _ in range(5):
+        for _ in range(9):  # by then, each tape has been checked
             device.reads = 0
             tracker.observe(batch, range(4))
             optimizer.zero_grad()

@@ -19,7 +19,7 @@ from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.own_work import ListeningMode, in_own_work, set_modes, with_modes
 from lpk._torch import patches
 
-# Calls that only look at a tensor, or mark a place for the profiler. They are most of all calls, and nothing to a listener.
+# Calls that only look at a tensor, or mark a place for the profiler. They are many, and nothing to a listener.
 _PROPERTIES = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "is_cuda", "is_nested", "is_sparse"
 _LOOKS = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {Tensor.grad.__set__}  # type: ignore[union-attr]
 _LOOKS |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_contiguous, Tensor.is_floating_point}

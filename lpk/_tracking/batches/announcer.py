@@ -1,12 +1,13 @@
 """Getting ready for a batch that the loop may train on, when `watch` yields it or `observe` names it."""
 
 import functools
+import itertools
 import weakref
 
 from torch import Tensor, nn
 
 from lpk import _torch
-from lpk._data.batches import Batch, map_tensors, possible_sizes
+from lpk._data.batches import Batch, map_tensors
 from lpk._data.loaders import FetchedBatch
 from lpk._errors import LPKError, NotFinite, WrongCount, is_out_of_memory
 from lpk._gradients.self_check import RuleChoices
@@ -121,8 +122,9 @@ class Announcer:
         self._capture.follow_parameters()
 
     def _has_new_parameters(self) -> bool:
-        trained = [p for own in self._loop.reader.optimizers for p in parameters_of(own) if p.requires_grad]
-        return not {*map(id, trained)} <= {*map(id, self._model.parameters.values())}
+        optimized = [*itertools.chain(*map(parameters_of, self._loop.reader.optimizers))]
+        untracked = {*map(id, optimized)} - {*map(id, self._model.parameters.values())}
+        return bool(untracked) and any(id(p) in untracked and p.requires_grad for p in optimized)
 
     def _checked(self, fetched: FetchedBatch) -> TrainingBatch:
         """Run the self-check if the batch calls for it. A mistake of the user's is kept in the result, not raised."""
@@ -130,7 +132,7 @@ class Announcer:
         choices, mistake, state = RuleChoices(), None, random_state(self._model.device)
         try:
             choices = self._engine.rule_choices(batch, training=self._training_modules, unknown=self._capture.unknown)
-            if not choices.hides_size and batch.size not in possible_sizes(batch.data):
+            if not choices.hides_size and not batch.shows_size():
                 self._engine.losses(batch.to(self._model.device))  # to say so now, and not in the backward pass
                 choices.hides_size = True
         except NotFinite:  # nothing can be checked on it; if it is trained on, its step ends tracking

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from lpk._data.loaders import FetchedBatch, LoaderListener
-from lpk._interrupts import interruptible
+from lpk._interrupts import interruptible, uninterrupted
 from lpk._tracking.batches.announcer import Announcer
 
 # Gives the batch that a listener's loader has just yielded its ids.
@@ -57,7 +57,8 @@ class _WatchedPass:
             raise
         finally:
             self._begun = True
-        self._announcer.fetched(self._identify(self._listener, batch))
+        with uninterrupted():
+            self._announcer.fetched(self._identify(self._listener, batch))
         return batch
 
     def _end(self, finished: bool) -> None:

@@ -17,7 +17,7 @@ from lpk._recording.batch_step import RecordedPass
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.backward_pass import BackwardPass, BatchGradients
 from lpk._tracking.capture.seen_pass import seen_pass
-from lpk._tracking.checks.loss_weights import LossWeights, measure_loss_weights, weights_at_outputs
+from lpk._tracking.checks.loss_weights import LossWeights, measure_loss_weights
 from lpk._tracking.faults import LOST_ROWS
 from lpk._weights import Weights, flat_gradients, summed_by_name
 
@@ -93,7 +93,8 @@ class Accumulation:
         """These batches and those of `backward`, whose loss weights are measured here, and which may be audited."""
         result = self
         for found in backward.batches.values():
-            measured = weights_at_outputs(found.finder.own_loss, found.at_outputs)
+            measured, was_stale = backward.loss_weights(found)
+            result = result.noting("stale_loss") if was_stale else result
             if found.in_head and measured is not None:
                 if measured.same_loss(found.epsilon):
                     found.add_head(torch.from_numpy(measured.signed()))

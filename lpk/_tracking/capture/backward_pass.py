@@ -1,5 +1,6 @@
 """Hooking one of the user's backward passes, and what it brings for each batch: shares and output gradients."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,10 +27,13 @@ from lpk._tapes.cache import Tapes
 from lpk._torch.precision import Precision
 from lpk._tracking.batches.matcher import TrainingBatch
 from lpk._tracking.capture.fused_head import head_calls, parameters_after
+from lpk._tracking.capture.own_loss import own_loss
 from lpk._tracking.capture.row_finder import Origins, RowFinder
+from lpk._tracking.capture.steady_loss import SteadyLoss
 from lpk._tracking.capture.tags import Tag
 from lpk._tracking.capture.token_shares import TokenShares
 from lpk._tracking.checks.audit import UsedCall, audit
+from lpk._tracking.checks.loss_weights import LossWeights, weights_at_outputs
 from lpk._tracking.checks.running_sums import running_sum_errors
 from lpk._tracking.faults import COUPLED, LOST_ROWS, NO_CALL
 
@@ -80,7 +84,7 @@ class BatchGradients:
 
     def hooks(self, origins: Origins) -> Iterator[Hook]:
         """Find the rows of each output in `origins`, and yield what is to be done with the gradient there."""
-        calls = {o: call for o, call in origins.items() if isinstance(call, LayerCall) and o.shape.numel()}
+        calls = {o: call for o, call in origins.items() if type(call) is LayerCall and 0 not in o.shape}
         if self.in_head:
             self.seen.update(output.key for output in calls)
         for output, rows in self.finder.rows(calls).items():
@@ -90,7 +94,7 @@ class BatchGradients:
                 self.general.update(output.key.parameters)
             else:
                 self.lost_rows |= self.finder.is_in_own_loss(output)
-        returned = {output: call for output, call in origins.items() if not isinstance(call, LayerCall)}
+        returned = {output: call for output, call in origins.items() if type(call) is not LayerCall}
         for output in returned.keys() & self.finder.own_loss.rows:
             yield output, partial(self._add_output, output)
         if self.general:
@@ -99,7 +103,8 @@ class BatchGradients:
     def _general_hooks(self, returned: Origins) -> Iterator[Hook]:
         own_rows, earlier = self.finder.own_loss.rows, list[_GeneralOutput]()
         needed = {o: call for o, call in returned.items() if o in own_rows or not self.finder.leads_to_outputs(o)}
-        for output, rows in reversed(self.finder.rows(needed).items()):
+        all_rows = self.finder.rows(needed)
+        for output, rows in sorted(all_rows.items(), key=lambda found: _torch.edge_order(found[0].edge)):
             if rows is None:
                 self.lost_rows |= output in own_rows
             elif all(other.edge[:2] != output.edge[:2] for other in earlier):
@@ -195,13 +200,14 @@ class BatchGradients:
 class BackwardPass:
     """One call of `backward()` by the user, with what it has brought so far for each of its `batches`.
 
-    `inputs` has the `id`s of the tensors that it was limited to, if it was. `audited` and `by_token` are for the loop
-    to set. `last` is the batch that the pass last reached, and `mistake` is raised once the pass has ended.
+    `inputs` has the `id`s of the tensors that it was limited to, if it was. `audited`, `by_token` and `steady_loss` are
+    for the loop to set. `last` is the batch that the pass last reached, and `mistake` is raised at the pass's end.
     """
 
     inputs: set[int] | None
     audited: bool = False
     by_token: bool = False
+    steady_loss: SteadyLoss | None = None
     batches: dict[TrainingBatch, BatchGradients] = field(default_factory=dict)
     last: TrainingBatch | None = None
     mistake: LPKError | None = None
@@ -210,15 +216,15 @@ class BackwardPass:
         self, sandbox: Sandbox, tapes: Tapes, graph: Graph, tags: Mapping[TracedOutput, Tag]
     ) -> list[tuple[TrainingBatch, Hook]]:
         """The hooks for the `tags` in the pass's `graph`, or in a reentrant checkpoint's. Raises a mistake in use."""
-        by_batch: dict[TrainingBatch, dict[TracedOutput, Any]] = {}
+        by_batch: dict[TrainingBatch, dict[TracedOutput, Any]] = defaultdict(dict)
         for output, tag in tags.items():
             if isinstance(tag.batch, LPKError):
                 raise tag.batch
-            by_batch.setdefault(tag.batch, {})[output] = tag.origin
-        hooks = []
+            by_batch[tag.batch][output] = tag.origin
+        hooks, steady = [], self.steady_loss
         for batch, origins in by_batch.items():
             if batch not in self.batches:
-                finder = RowFinder(sandbox, batch, graph, origins)
+                finder = RowFinder(sandbox, batch, graph, origins, steady.own_loss if steady else own_loss)
                 general, tokens = set(batch.choices.general), TokenShares(sandbox.model) if self.by_token else None
                 live = finder.live
                 in_head = parameters_after(live.outputs, graph, sandbox.model) if live.lacks_head else set()
@@ -228,6 +234,13 @@ class BackwardPass:
                 )
             hooks += [(batch, hook) for hook in self.batches[batch].hooks(origins)]
         return hooks
+
+    def loss_weights(self, found: BatchGradients) -> tuple[LossWeights | None, bool]:
+        """The weights that this pass gave a batch's samples at its outputs, and whether a tape had gone stale."""
+        finder, epsilon = found.finder, max(found.epsilon, found.batch.choices.epsilon)
+        if self.steady_loss is None:
+            return weights_at_outputs(finder.own_loss, found.at_outputs), False
+        return self.steady_loss.weights(finder.live, finder.own_loss, found.at_outputs, epsilon, self.audited)
 
     def why_no_shares(self, current: TrainingBatch | None) -> str:
         """The message for a step that follows this pass and has no shares. `current` is the batch last run forward."""

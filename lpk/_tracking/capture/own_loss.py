@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -36,8 +37,9 @@ Asked = tuple[ModuleCall, Any, Any]
 class OwnLoss:
     """The `losses` that `loss_fn` gives the live pass, and their `gradients` and `rows` at each of its outputs.
 
-    `is_doubtful` says that `loss_fn` moves rows, and did not pass the modules what the loop did: it may have moved them
-    in another way. `under_autocast` says that it ran a head under the loop's autocast.
+    `is_doubtful` says that `loss_fn` `moves_rows`, and did not pass the modules what the loop did: it may have moved
+    them in another way. `under_autocast` says that it ran a head under the loop's autocast. If the figures are from a
+    tape, `asked` is not known.
     """
 
     losses: Tensor | None = None
@@ -46,6 +48,8 @@ class OwnLoss:
     is_doubtful: bool = False
     asked: Sequence[Asked] = ()
     under_autocast: bool = False
+    moves_rows: bool = False
+    is_taped: bool = False
 
     def had_live_inputs(self) -> bool:
         """Whether `loss_fn` passed each module that it `asked` for a result what the loop did."""
@@ -62,9 +66,14 @@ class LiveOutputs:
     autocast: torch.dtype | None
 
     @property
+    def calls(self) -> list[ModuleCall]:
+        """The calls whose results can stand in for their modules, in their order."""
+        return sorted({call for call in self.outputs.values() if call.unchanged}, key=attrgetter("number"))
+
+    @property
     def lacks_head(self) -> bool:
         """Whether `loss_fn` goes on to a module's output that the live pass did not make."""
-        return self.batch.choices.final.isdisjoint(output.key for output in self.outputs)
+        return self.batch.choices.final.isdisjoint(map(attrgetter("key"), self.outputs))
 
     @property
     def autocasts_head(self) -> bool:
@@ -81,7 +90,7 @@ class LiveOutputs:
 
         It gives those results, and a list that gets each call with its arguments.
         """
-        calls = sorted({call for call in self.outputs.values() if call.unchanged}, key=lambda call: call.number)
+        calls = self.calls
         results = {call: map_tensors(_differentiable, call.result, objects=False) for call in calls}
         asked: list[Asked] = []
 
@@ -121,7 +130,7 @@ def _own_loss(model: IsolatedModel, live: LiveOutputs) -> OwnLoss:
     cuts = live.batch.choices.cuts
     moves_rows = bool(labelled) and cuts or not all(map(_has_one_row_each, labelled, labelled.values()))
     found = OwnLoss(losses.detach(), gradients, rows, asked=asked, under_autocast=live.autocasts_head)
-    return replace(found, is_doubtful=not found.had_live_inputs()) if moves_rows else found
+    return replace(found, moves_rows=True, is_doubtful=not found.had_live_inputs()) if moves_rows else found
 
 
 def _has_one_row_each(output: TracedOutput, rows: Rows | None) -> bool:

@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import TypeVar
 
 from lpk import _torch
@@ -18,7 +19,7 @@ from lpk._isolation.model import IsolatedModel
 from lpk._isolation.replaced_calls import replaced_calls
 from lpk._isolation.sandbox import Sandbox
 from lpk._tracking.batches.matcher import TrainingBatch
-from lpk._tracking.capture.own_loss import LiveOutputs, OwnLoss, own_loss
+from lpk._tracking.capture.own_loss import LiveOutputs, OwnLoss
 from lpk._tracking.capture.second_pass import SecondPass
 from lpk._tracking.capture.synchronized import with_live_statistics
 from lpk._tracking.capture.tags import ModuleCall
@@ -29,14 +30,24 @@ Origins = Mapping[TracedOutput, LayerCall | ModuleCall]
 
 
 class RowFinder:
-    """Finds the rows of one batch in one backward pass. `origins` are the outputs that the pass reaches in `graph`."""
+    """Finds the rows of one batch in one backward pass. `origins` are the outputs that the pass reaches in `graph`.
 
-    def __init__(self, sandbox: Sandbox, batch: TrainingBatch, graph: Graph, origins: Origins) -> None:
+    `own_loss` is what runs `loss_fn` on the live outputs.
+    """
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        batch: TrainingBatch,
+        graph: Graph,
+        origins: Origins,
+        own_loss: Callable[[LiveOutputs], OwnLoss],
+    ) -> None:
         self._sandbox, self._batch, self._size = sandbox, batch, batch.batch.size
-        returned = {output: call for output, call in origins.items() if isinstance(call, ModuleCall)}
-        self.module_calls = sorted(set(returned.values()), key=lambda call: call.number)
-        layer_calls = [call for call in origins.values() if isinstance(call, LayerCall)]
-        self.autocast = next((call.autocast for call in layer_calls or self.module_calls if call.autocast), None)
+        returned = {output: call for output, call in origins.items() if type(call) is ModuleCall}
+        self.module_calls = sorted(set(returned.values()), key=attrgetter("number"))
+        layer_calls = [call for call in origins.values() if type(call) is LayerCall]
+        self.autocast = next(filter(None, map(attrgetter("autocast"), layer_calls or self.module_calls)), None)
         self.live, self.own_loss = LiveOutputs(sandbox, batch, returned, self.autocast), OwnLoss()
         self._graph = graph
         self._second_pass: SecondPass | None = None
@@ -81,8 +92,10 @@ class RowFinder:
 
     def rows(self, origins: Origins) -> dict[TracedOutput, Rows | None]:
         """The rows of each output in `origins`; None where a row has several owners, or the pass cannot be repeated."""
+        found = {output: self._without_second_pass(output) for output in origins}
+        if None not in found.values():
+            return found
         latest_first = sorted(origins, key=lambda output: -_torch.edge_order(output.edge))
-        found = {output: self._without_second_pass(output) for output in latest_first}
         open_keys = {output.key for output, rows in found.items() if rows is None and output not in self.own_loss.rows}
         for output in latest_first:
             if output.key in open_keys:  # also a proved one, or another call of its layer might take its counterpart

@@ -52,6 +52,15 @@ class LossWeights:
         """s_i, or 0 for a sample whose own loss has no gradient."""
         return np.divide(self.product, self.own**2, out=np.zeros_like(self.own), where=self.own > 0)
 
+    def common(self) -> tuple[float, float]:
+        """The one weight that best fits all samples, and the cosine of that fit. Both are NaN without a gradient."""
+        product, live, own = (
+            float(np.add.reduce(self.product)),
+            float(self.live @ self.live),
+            float(self.own @ self.own),
+        )
+        return (product / own, product / (live * own) ** 0.5) if live * own > 0 else (np.nan, np.nan)
+
     def known(self) -> int:
         """The number of samples whose gradient is known: one of weight 0 shows nothing of it."""
         return int(((self.live > 0) | (self.own == 0)).sum())
@@ -93,8 +102,8 @@ def weights_at_outputs(own_loss: OwnLoss, live_gradients: dict[TracedOutput, Ten
         rows, own = own_loss.rows[output], own_loss.gradients.get(output)
         if rows is None or own is None or not rows.size:
             continue
-        own, live = (rows.positions(grad, 1)[..., 0].to(own.dtype) for grad in (own, live_gradients[output]))
-        norms = [torch.linalg.vector_norm(grad, dim=1) for grad in (live, own)]
+        own, live = rows.positions(own, 1)[..., 0], rows.positions(live_gradients[output], 1)[..., 0].to(own.dtype)
+        norms = torch.linalg.vector_norm(live, dim=1), torch.linalg.vector_norm(own, dim=1)
         here = rows.spread(torch.stack([*norms, torch.linalg.vecdot(live, own)], 1))
         figures = here if figures is None else torch.where(figures[:, 1:2] > 0, figures, here)
         if isinstance(rows, Blocks):

@@ -4,6 +4,7 @@ from torch import nn
 
 import lpk
 from tests import reference
+from tests.comparing import assert_same_ledger
 from tests.models import CASES, Net, cross_entropy, floats, mlp
 from tests.training import Experiment, adam, assert_matches, plain_loop
 
@@ -25,6 +26,18 @@ def test_every_entry_matches_the_reference_and_only_what_needs_to_leaves_the_fas
     assert general == expected, "the self-check leaves to autograd a parameter whose rule is missing, misnamed or wrong"
     if name not in SPECIAL:
         assert_matches(run, experiment.reference())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_tapes_give_every_entry_as_the_long_way_does(name, monkeypatch):
+    monkeypatch.setattr("lpk._tracking.checks.audit.FIRST_STEPS", 0)
+    experiment = Experiment(name, one_epoch, samples=10, batch_size=2)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr("lpk._tapes.cache.RUNS_BEFORE_TAPING", 0)
+        run = experiment.tracked(quadrature="trapezoid")
+    monkeypatch.setattr("lpk._tapes.cache.RUNS_BEFORE_TAPING", 1000)
+    assert_same_ledger(run, expected := experiment.tracked(quadrature="trapezoid"))
+    assert run.notes == expected.notes
 
 
 @pytest.mark.parametrize("name", ["tied", "embedding", "wide_conv", "encoder", "gru", "gpt2"])
