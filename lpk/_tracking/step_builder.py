@@ -55,12 +55,8 @@ class StepBuilder:
         matrix = preconditioner.matrix
         squares = [torch.stack([move @ move for move in delta.values()]), _squares(gradient, diagonals, matrix)]
         norms = self._sketcher.measure(batches.shares, metric, [*pieces, *squares])
-        rows = norms.sketch.size
-        found_sketch, squared_move, energies = (
-            norms.others[:rows],
-            norms.others[rows:-count].sum(),
-            norms.others[-count:],
-        )
+        found_sketch, squared_moves = norms.others[: norms.sketch.size], norms.others[norms.sketch.size : -count]
+        squared_move, energies = squared_moves.sum(), norms.others[-count:]
         squared_gradients, known = norms.plain.sum(0) @ inverse_weights**2, weights.known()
         scalars = [squared_gradients, known, weights.mean() * known / world, weights.losses.sum()]
         summed = np.concatenate([scalars, norms.plain.sum(1) / world**2, norms.sketch / world])
@@ -68,8 +64,8 @@ class StepBuilder:
             summed = self._ranks.sum(torch.from_numpy(summed)).numpy()
         if not math.isfinite(summed.sum() + found_sketch.sum() + squared_move):
             raise NotFinite
-        (squared_gradients, known, total_weight, _), expected_sketch = summed[:4], summed[4 + count :]
-        squared_shares = summed[4 : 4 + count]
+        squared_gradients, known, total_weight, _ = summed[: (first := len(scalars))]
+        squared_shares, expected_sketch = summed[first : first + count], summed[first + count :]
 
         comparison = GradientComparison(list(metric), np.sqrt(squared_shares), batches.epsilon)
         lengths = np.array([piece.shape[0] for piece in pieces])

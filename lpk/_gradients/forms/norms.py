@@ -9,10 +9,14 @@ from torch import Tensor
 from lpk._gradients.forms.products import by_slice, few_positions, paired, under_metric
 from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, dense_sum, spans
 
-# Gradients are formed a piece at a time, so that each is still in the cache when it is squared and summed.
-_PIECE_ELEMENTS = CACHE_ELEMENTS // 4
+# The CPU forms gradients in pieces of this size, so that each is still in the cache when it is squared and summed.
+_PIECE_ELEMENTS = CACHE_ELEMENTS // 8
+# A piece has some rows of at least this many samples, which then read those rows of the metric from the cache.
+_SAMPLES_IN_PIECE = 4
 # The CPU multiplies by a transposed matrix about three times as fast if the other one has no more rows than this.
 _FEW_ROWS = 15
+# Under a metric, a product for each pair of positions beats forming the gradients up to this many positions.
+_PAIRED = 4
 
 
 def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
@@ -29,6 +33,8 @@ def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: in
         case [Factors(left, right) as term] if metric is None and few_positions([term]):
             plain = _by_positions(left, right, max_elements)
             return plain, plain
+        case [Factors(left, right) as term] if metric is not None and _is_thin(term):
+            return _by_positions(left, right, max_elements), _by_forming_rows(left, right, metric, max_elements)
         case [Stack(slices) as stack]:
             parts = zip(slices, by_slice(metric, stack), strict=True)
             both = torch.stack([torch.stack(squared_norms(own, part, max_elements)) for own, part in parts if own])
@@ -38,9 +44,29 @@ def squared_norms(terms: Sequence[Term], metric: Tensor | None, max_elements: in
     return _by_forming(terms, metric, max_elements)
 
 
+def _is_thin(term: Factors) -> bool:
+    """Whether `term` has to be formed for a metric, yet is so small that its plain norms cost less from the factors."""
+    return term.positions > _PAIRED and 4 * term.positions * term.width < term.elements
+
+
+def _piece_elements(like: Tensor, max_elements: int) -> int:
+    return min(max_elements, _PIECE_ELEMENTS if like.is_cpu else CACHE_ELEMENTS)
+
+
+def _by_forming_rows(left: Tensor, right: Tensor, metric: Tensor, max_elements: int) -> Tensor:
+    """Return the squared norms of `Factors` under `metric`, forming some rows of some samples' gradients at a time."""
+    (samples, _, height), columns, most = left.shape, right.shape[2], _piece_elements(left, max_elements)
+    rows = min(height, max(1, most // (_SAMPLES_IN_PIECE * columns)))
+    count, total = max(1, most // (rows * columns)), left.new_zeros(samples)
+    for lefts, weights in zip(left.mT.split(rows, 1), metric.split(rows * columns), strict=True):
+        for own_left, own_right, own in zip(lefts.split(count), right.split(count), total.split(count), strict=True):
+            own.addmv_(torch.bmm(own_left, own_right).flatten(1).square_(), weights)
+    return total
+
+
 def _by_forming(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> tuple[Tensor, Tensor]:
     plains, weighteds, is_formed_anew = [], [], len(terms) > 1 or not isinstance(terms[0], Dense)
-    for rows in spans(len(terms[0]), terms[0].elements, min(max_elements, _PIECE_ELEMENTS)):
+    for rows in spans(len(terms[0]), terms[0].elements, _piece_elements(terms[0].like, max_elements)):
         values = dense_sum([term.take(rows) for term in terms])
         plains.append(torch.linalg.vector_norm(values, dim=1))
         if metric is not None:
@@ -71,7 +97,7 @@ def _by_pairs_of_terms(terms: Sequence[Term], metric: Tensor | None, max_element
     """Return the squared norms under `metric`, or None where it is cheaper to form the gradients."""
     factors = [term for term in terms if isinstance(term, Factors)]
     if len(factors) == len(terms):
-        is_cheap = few_positions(factors) if metric is None else sum(term.positions for term in factors) <= 4
+        is_cheap = few_positions(factors) if metric is None else sum(term.positions for term in factors) <= _PAIRED
         return _sum_of_pairs(terms, metric, max_elements) if is_cheap else None
     if scaled := [term for term in terms if isinstance(term, RowScaled)]:
         others = [term for term in terms if not isinstance(term, RowScaled)]
@@ -94,7 +120,7 @@ def _one_hot_norms(rows: Tensor, values: Tensor, metric: Tensor | None, max_elem
     starts = torch.where(names.diff(prepend=names[:, :1] - 1) != 0, places, ends)
     offsets = torch.arange(samples, device=device)[:, None] * positions
     order, plains, weighteds = order + offsets, [], []
-    for part in spans(samples, positions * columns, min(max_elements, _PIECE_ELEMENTS)):
+    for part in spans(samples, positions * columns, _piece_elements(values, max_elements)):
         bags = (starts[part] + offsets[: part.stop - part.start]).flatten()
         summed = F.embedding_bag(order[part].flatten(), table, bags, mode="sum").view(-1, positions, columns)
         plains.append(torch.linalg.vector_norm(summed, dim=(1, 2)))

@@ -46,7 +46,7 @@ class LossWeights:
 
     def inverse(self) -> np.ndarray:
         """1 / |s_i|, or 0 for a sample that was not trained on."""
-        return np.divide(self.own, self.live, out=np.zeros_like(self.own), where=self.live > 0)
+        return np.divide(self.own, self.live, out=np.zeros(self.own.shape), where=self.live > 0)
 
     def signed(self) -> np.ndarray:
         """s_i, or 0 for a sample whose own loss has no gradient."""

@@ -13,7 +13,7 @@ SAMPLES, HEIGHT, COLUMNS = 5, 70, 80
 @pytest.mark.parametrize("max_elements", [700, 2**20])
 @pytest.mark.parametrize(
     ("kind", "positions"),
-    [("dense", 2), ("one_hot", 1), ("one_hot", 9), *(("factors", count) for count in (1, 3, 15, 17, 30, 31, 50))],
+    [("dense", 2), ("one_hot", 1), ("one_hot", 9), *(("factors", count) for count in (1, 3, 7, 15, 17, 30, 31, 50))],
 )
 def test_each_route_gives_both_norms_and_leaves_the_term_alone(kind, positions, max_elements):
     right = torch.randn(SAMPLES, positions, COLUMNS, dtype=torch.float64)
