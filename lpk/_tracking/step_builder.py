@@ -120,7 +120,7 @@ class StepBuilder:
             clamped = {name: product(diagonal, factors.get(name, 0.0)) for name, diagonal in metric.items()}
             weighted = np.abs(self._sketcher.measure(batches.shares, clamped).weighted)
         else:
-            weighted = np.abs([factors.get(name, 0.0) for name in metric])[:, None] * norms.weighted
+            weighted = np.abs(np.array([factors.get(name, 0.0) for name in metric]))[:, None] * norms.weighted
         if matrix is None:
             return weighted.sum(0)
         definite, mapped = matrix.absolute(), [name for name in metric if name in matrix.names]

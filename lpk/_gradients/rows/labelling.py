@@ -27,7 +27,7 @@ def followers(graph: Graph, outputs: Sequence[TracedOutput]) -> dict[TracedOutpu
     by_count: dict[int, list[TracedOutput]] = {}
     for output in sorted(outputs, key=lambda output: order[output.edge.node]):
         by_count.setdefault(output.shape[0] if output.shape else 1, []).append(output)
-    found = {}
+    found: dict[TracedOutput, TracedOutput] = {}
     for count, (leader, *others) in by_count.items():
         if others and count > 1:
             behind = Graph([leader.edge.node])
