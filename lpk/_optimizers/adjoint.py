@@ -7,6 +7,8 @@ With mean_t a probe's mean gradient along step t, the coefficients of `Update`, 
 a gradient g in step t moves the probe's loss by -<gain_t u_t + lr_t of_gradient_t mean_t, g>.
 """
 
+from collections.abc import Collection
+
 from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
@@ -25,8 +27,8 @@ class _Carried:
     def add(self, mean: list[Term], update: Update) -> None:
         weight, first = update.of_momentum / self.scale, mean[0]
         if self.values is None:
-            self.values = dense_sum(mean) * (flat(update.lr) * weight)
-        elif not isinstance(update.lr, Tensor):
+            self.values = first.like.new_zeros(len(first), first.elements)
+        if not isinstance(update.lr, Tensor):
             for term in mean:
                 term.add_to(self.values, update.lr * weight)
         else:
@@ -42,9 +44,13 @@ class _Carried:
 
 
 class Adjoint:
-    """Goes through steps backward in time, and keeps u. Call `enter` for each step, and then `directions`."""
+    """Goes through steps backward in time, and keeps u for the parameters `names`.
 
-    def __init__(self) -> None:
+    Call `enter` for each step, and then `directions`.
+    """
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
         self._carried: dict[str, _Carried] = {}
         self._later: dict[str, float] = {}
 
@@ -52,12 +58,13 @@ class Adjoint:
         """Go back to `step`, along which the probes had the gradients `mean`."""
         for name, carry in self._later.items():
             self._carried[name].decay(carry)
-        self._step, self._later = step, step.carries
+        self._step, self._later = step, {name: step.carries[name] for name in self._names if name in step.carries}
         self._mean = mean if step.matrix is None else step.matrix.apply(mean)
-        for name in step.carries:
-            carried = self._carried.setdefault(name, _Carried())
+        for name in self._later:
+            if name not in self._carried:
+                self._carried[name] = _Carried()
             if name in self._mean.terms:
-                carried.add(self._mean.terms[name], step.updates[name])
+                self._carried[name].add(self._mean.terms[name], step.updates[name])
 
     def directions(self, factors: Metric) -> tuple[Gradients, Metric]:
         """Return vectors, and a metric under which their inner product with a share of this step is its credit.
@@ -67,7 +74,7 @@ class Adjoint:
         vectors: dict[str, list[Term]] = {}
         metric: dict[str, Diagonal] = {}
         for name, update in self._step.updates.items():
-            if name in factors and (found := self._direction(name, update)) is not None:
+            if name in factors and name in self._names and (found := self._direction(name, update)) is not None:
                 signed_factor = product(flat(factors[name]), 1.0 if update.maximize else -1.0)
                 vectors[name], metric[name] = found[0], product(found[1], signed_factor)
         return Gradients(self._mean.size, vectors), metric

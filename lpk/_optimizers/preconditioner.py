@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from lpk._optimizers.matrices import SymmetricMap, side_by_side
 from lpk._storage.plain import stored_as
+from lpk._torch.multiples import add_multiples, multiples, multiply
+from lpk._weights import Weights
 
 # A number, or a tensor with an entry for each element of a parameter.
 Diagonal = float | Tensor
@@ -15,6 +16,10 @@ Diagonal = float | Tensor
 
 def flat(value: Diagonal) -> Diagonal:
     return value.flatten() if isinstance(value, Tensor) else value
+
+
+def _is_one(value: Diagonal) -> bool:
+    return not isinstance(value, Tensor) and value == 1
 
 
 def product(a: Diagonal, b: Diagonal) -> Diagonal:
@@ -66,24 +71,20 @@ class Preconditioner:
 
     def restarted(self, names: Collection[str]) -> "Preconditioner":
         """Return this step with no momentum carried into it for the parameters `names`, whose momentum was replaced."""
-        return replace(self, carries=self.carries | dict.fromkeys(names, 0.0)) if names else self
+        return replace(self, carries=self.carries | dict.fromkeys(names, 0.0))
 
-    def advance(
-        self, name: str, earlier: Tensor | None, gradient: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Return a parameter's new momentum and its move, from its `earlier` momentum. None stands for zero."""
-        update, carry = self.updates[name], self.carries.get(name)
-        has_gain = isinstance(update.gain, Tensor) or update.gain != 1
-        momentum = gradient * flat(update.gain) if has_gain and gradient is not None else gradient
-        if carry is not None and earlier is not None:
-            momentum = earlier * carry if momentum is None else torch.add(momentum, earlier, alpha=carry)
-        if momentum is None:
-            return earlier, None
-        if gradient is not None and update.of_gradient:
-            direction = torch.add(momentum * -update.of_momentum, gradient, alpha=-update.of_gradient)
-            move = direction.mul_(flat(update.lr))
-        elif isinstance(update.lr, Tensor):
-            move = torch.addcmul(momentum.new_zeros(()), momentum, update.lr.flatten(), value=-update.of_momentum)
-        else:
-            move = momentum * (-update.lr * update.of_momentum)
-        return earlier if carry is None else momentum, move
+    def advance(self, earlier: Weights, gradient: Weights) -> tuple[Weights, Weights]:
+        """Return the new momentum and the move, from the `earlier` momentum. A parameter left out stands for zero."""
+        updates, carries = self.updates, self.carries
+        gains = {name: flat(updates[name].gain) for name in updates if name in gradient}
+        # A momentum that is only the gradient is not copied, and so is not written to.
+        as_given = {name: gradient[name] for name, gain in gains.items() if name not in carries and _is_one(gain)}
+        momentum = multiples(gradient, {name: gains[name] for name in gains if name not in as_given})
+        add_multiples(momentum, earlier, carries)
+
+        diagonals = {name: update.lr.flatten() for name, update in updates.items() if isinstance(update.lr, Tensor)}
+        rates = {name: 1.0 if name in diagonals else float(update.lr) for name, update in updates.items()}
+        move = multiples(momentum | as_given, {name: -rates[name] * u.of_momentum for name, u in updates.items()})
+        add_multiples(move, gradient, {n: -rates[n] * u.of_gradient for n, u in updates.items() if u.of_gradient})
+        multiply(move, diagonals)
+        return earlier | {name: momentum[name] for name in carries if name in momentum}, move

@@ -20,7 +20,7 @@ from lpk._path.given_probes import GivenProbes
 from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.ledger import Ledger
 from lpk._path.ledger.totals import Totals
-from lpk._path.momentum.momenta import Momenta, add_stray_movement
+from lpk._path.momentum.momenta import Momenta, moves_by_other_causes
 from lpk._path.options import LedgerOptions
 from lpk._path.probe_accounts import ProbeAccounts
 from lpk._path.result import ProbeFigures, RunOrigin, build_run
@@ -162,12 +162,13 @@ class Accountant:
             momenta = momenta.drifted_to(step.momentum_found) if self._has_drifted else momenta
             momenta, replaced = momenta.matched_to(step.momentum_found, before.origin.epsilon)
             momenta, moves = momenta.advanced(step, before.snapshot.weights)
-            if add_stray_movement(moves, delta, step.changes.weights) or step.changes.edited:
+            moves, has_strayed = moves_by_other_causes(moves, delta, step.changes.weights)
+            if has_strayed or step.changes.edited:
                 notes.append("update")
             if replaced:
                 notes.append("momentum")
             if probes is not None:
-                restarted = replace(step, preconditioner=step.preconditioner.restarted(replaced))
+                restarted = replace(step, preconditioner=step.preconditioner.restarted(replaced)) if replaced else step
                 probes = probes.after(restarted, delta, moves, self._options.steps)
                 sandbox = probes.probes.engine.sandbox
                 notes += ["half_base"] * (

@@ -16,7 +16,7 @@ from lpk._memory import ResourceUse, require_memory
 from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.ledger import Ledger
 from lpk._path.ledger.split import PartSplit
-from lpk._path.momentum.momenta import SAMPLE_CAUSES, ByCause
+from lpk._path.momentum.momenta import ByCause
 from lpk._path.momentum.sweep import WaitingStep, sweep
 from lpk._path.momentum.window import MomentumWindow
 from lpk._path.options import LedgerOptions
@@ -81,11 +81,10 @@ class ProbeAccounts:
             "Pass fewer probes, or group them with probe_groups; or record the run and replay it for a few at a time.",
         )
 
-    def after(self, step: StepRecord, delta: Weights, moves: ByCause, steps_left: float) -> "ProbeAccounts":
-        """Book a step. `delta` is the move of the weights, and `moves` its parts by cause. Raises NotFinite."""
+    def after(self, step: StepRecord, delta: Weights, others: ByCause, steps_left: float) -> "ProbeAccounts":
+        """Book a step that moved the weights by `delta`, of which `others` is not the samples'. Raises NotFinite."""
         integral = self.integrator.integrate(self.point, step.changes, delta, self.ledger, self.mismatched)
         max_elements = self.probes.engine.max_elements
-        others = {cause: move for cause, move in moves.items() if cause not in SAMPLE_CAUSES}
         by_block = [dots([(mean, move) for move in others.values()], max_elements) for mean in integral.means if others]
         amounts = dict(zip(others, map(torch.cat, zip(*by_block, strict=True)), strict=True))
         explained = integral.movement - amounts.get("unattributed", 0.0) + integral.jumps.get("buffers", 0.0)

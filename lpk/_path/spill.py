@@ -21,8 +21,8 @@ _ALIGNMENT = 64
 
 def size_of(value: Any) -> int:
     """The bytes of all tensors in a value that can be stored."""
-    if hasattr(value, "nbytes"):
-        return value.nbytes
+    if (size := getattr(value, "nbytes", None)) is not None:
+        return size
     sizes: list[int] = []
     to_plain(value, lambda tensor: sizes.append(tensor.nbytes))
     return sum(sizes)
@@ -123,7 +123,7 @@ class SpillList(Sequence[_T]):
     def plus(self, item: _T, in_memory: bool = False) -> "SpillList[_T]":
         used = self.bytes_in_memory + size_of(item)
         if in_memory or used <= self._memory_bytes:
-            return replace(self, _items=(*self._items, item), bytes_in_memory=used)
+            return SpillList(self._memory_bytes, self._file, (*self._items, item), used, self._end, self._copies)
         written = self._file.write(item, self._end)
         return replace(self, _items=(*self._items, written), _end=written.end)
 

@@ -1,18 +1,19 @@
 """The gradients of a set of samples with respect to all parameters."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lpk._gradients.forms.norms import squared_norms
 from lpk._gradients.forms.products import gram, paired
-from lpk._gradients.forms.terms import Dense, Factors, Term, merge
+from lpk._gradients.forms.terms import Dense, Term, merge
 from lpk._storage.plain import stored_as
 from lpk._weights import Metric, Weights
+
+# A running sum merges a parameter's terms once it has more, which bounds its memory.
+_MOST_UNMERGED = 3
 
 
 @stored_as("Gradients")
@@ -25,7 +26,7 @@ class Gradients:
 
     @property
     def nbytes(self) -> int:
-        return sum(term.nbytes for terms in self.terms.values() for term in terms)
+        return sum([term.nbytes for terms in self.terms.values() for term in terms])
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         """Move `tensor` to the gradients' device, in one transfer in place of one for each parameter."""
@@ -43,15 +44,6 @@ class Gradients:
         weights = self._on_device(weights)
         return Gradients(self.size, {name: [t.scaled(weights) for t in terms] for name, terms in self.terms.items()})
 
-    def spread(self, rows: Tensor, size: int) -> "Gradients":
-        """Place these gradients at `rows` of a set of `size` samples, whose other gradients are zero."""
-        rows = self._on_device(rows)
-
-        def pad(tensor: Tensor) -> Tensor:
-            return tensor.new_zeros(size, *tensor.shape[1:]).index_copy_(0, rows, tensor)
-
-        return Gradients(size, {name: [term.map(pad) for term in terms] for name, terms in self.terms.items()})
-
     def totals(self) -> Weights:
         """Return each parameter's sum over the samples, flattened."""
         return {name: torch.stack([term.total() for term in terms]).sum(0) for name, terms in self.terms.items()}
@@ -65,13 +57,14 @@ class Gradients:
         """Return each sample's inner product with `direction`: float64 on the CPU, shape (size,)."""
         return dots([(self, direction)], max_elements)[0]
 
-    def _pairs(self, other: "Gradients", metric: Metric | None) -> Iterator[tuple[Term, Term, Tensor | None, float]]:
-        """Yield each term with each of `other`'s for that parameter, and their weight as a diagonal times a number."""
-        for name, terms in self.terms.items():
-            weight = 1.0 if metric is None else metric.get(name, 0.0)
+    def _pairs(self, other: "Gradients", metric: Metric | None) -> list[tuple[Term, Term, Tensor | None, float]]:
+        """Return each term with each of `other`'s for that parameter, and their weight as a diagonal times a number."""
+        pairs = []
+        for name, weight in (dict.fromkeys(self.terms, 1.0) if metric is None else metric).items():
             diagonal, scalar = (weight.flatten(), 1.0) if isinstance(weight, Tensor) else (None, weight)
-            if scalar != 0:
-                yield from ((a, b, diagonal, scalar) for a in terms for b in other.terms.get(name, ()))
+            if scalar != 0 and name in self.terms and name in other.terms:
+                pairs += [(a, b, diagonal, scalar) for a in self.terms[name] for b in other.terms[name]]
+        return pairs
 
     def paired(self, other: "Gradients", metric: Metric, max_elements: int) -> Tensor:
         """Return each sample's inner product with the same sample of `other`, the diagonal of `products`."""
@@ -96,33 +89,49 @@ def add_gradients(summands: Sequence[Gradients]) -> Gradients:
     return Gradients(summands[0].size, {name: merge(terms) for name, terms in collected.items()})
 
 
+class WeightedSum:
+    """A running sum of gradients of `size` samples, each with a weight. What is dense in it is added to in place."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._terms = size, dict[str, list[Term]]()
+
+    def add(self, gradients: Gradients, weights: Tensor, rows: Tensor | None = None) -> None:
+        """Add `gradients` times `weights`. If they are those of only some samples, `rows` says which."""
+        weights, rows = gradients._on_device(weights), None if rows is None else gradients._on_device(rows)
+        column = weights[:, None]
+        for name, terms in gradients.terms.items():
+            own = self._terms.get(name, [])
+            match own, terms:
+                case [Dense() as total], [Dense() as term] if rows is None:
+                    total.values.addcmul_(term.values, column)
+                case [Dense() as total], [Dense() as term] if rows is not None:
+                    total.values.index_add_(0, rows, term.scaled(weights).values)
+                case _:
+                    scaled = [term.scaled(weights) for term in terms]
+                    own = own + (scaled if rows is None else [self._spread(term, rows) for term in scaled])
+                    self._terms[name] = merge(own) if len(own) > _MOST_UNMERGED else own
+
+    def _spread(self, term: Term, rows: Tensor) -> Term:
+        return term.map(lambda tensor: tensor.new_zeros(self._size, *tensor.shape[1:]).index_copy_(0, rows, tensor))
+
+    def total(self) -> Gradients:
+        """Return the sum, which takes over this one's memory."""
+        return Gradients(self._size, {name: merge(terms) for name, terms in self._terms.items()})
+
+
 def dots(pairs: Sequence[tuple[Gradients, Mapping[str, Tensor]]], max_elements: int) -> list[Tensor]:
-    """Return `gradients.dot(direction)` for each of the `pairs`, in one transfer."""
-    products = []
-    for gradients, direction in pairs:
-        vectors = {name: direction[name].reshape(1, -1) for name in gradients.terms if name in direction}
-        products.append([t.dot(vectors[name], max_elements)[:, 0] for name in vectors for t in gradients.terms[name]])
-    columns, sizes = [*itertools.chain(*products)], [gradients.size for gradients, _ in pairs]
-    found = torch.cat(columns or [torch.zeros(0, device="cpu")]).cpu().double()
-    parts = found.split([len(own) * size for own, size in zip(products, sizes, strict=True)])
-    return [part.view(-1, size).sum(0) for part, size in zip(parts, sizes, strict=True)]
-
-
-def dot_both(a: Gradients, b: Gradients, direction: Weights, max_elements: int) -> Sequence[Tensor]:
-    """Return the `dot` of `a` and of `b`. Where they are small beside `direction`, they are joined to read it once."""
-    small = a.nbytes + b.nbytes < sum(vector.nbytes for vector in direction.values())
-    plain = all(isinstance(t, Dense | Factors) for side in (a, b) for terms in side.terms.values() for t in terms)
-    if not small or not plain or _form(a) != _form(b):
-        return dots([(a, direction), (b, direction)], max_elements)
-    joined = {name: list(map(_joined, terms, b.terms[name])) for name, terms in a.terms.items()}
-    return Gradients(a.size + b.size, joined).dot(direction, max_elements).split([a.size, b.size])
-
-
-def _form(gradients: Gradients) -> dict[str, list[Any]]:
-    return {n: [isinstance(t, Factors) and t.left.shape[1:] for t in terms] for n, terms in gradients.terms.items()}
-
-
-def _joined(a: Term, b: Term) -> Term:
-    if isinstance(a, Factors) and isinstance(b, Factors):
-        return Factors(torch.cat([a.left, b.left]), torch.cat([a.right, b.right]), a.height)
-    return Dense(torch.cat([a.dense(), b.dense()]))
+    """Return `gradients.dot(direction)` for each of the `pairs`, which have the same samples, in one transfer."""
+    products: list[list[Tensor]] = [[] for _ in pairs]
+    # Parameter by parameter, so that what several pairs share is still in the cache.
+    for name in {name: None for _, direction in pairs for name in direction}:
+        for own, (gradients, direction) in zip(products, pairs, strict=True):
+            if name in direction and name in gradients.terms:
+                vector = direction[name].flatten()
+                for term in gradients.terms[name]:
+                    if isinstance(term, Dense):
+                        own.append(term.values @ vector)
+                    else:
+                        own.append(term.dot(vector[None], max_elements)[:, 0])
+    rows = [row for own in products for row in own]
+    found = torch.stack(rows) if rows else torch.zeros(0, pairs[0][0].size, device="cpu")
+    return [part.sum(0) for part in found.cpu().double().split([len(own) for own in products])]

@@ -5,11 +5,12 @@ A `metric` is diagonal and flattened. `max_elements` is the number of elements t
 
 import itertools
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
-from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, spans
+from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled, Stack, Term, inner_products, spans
 
 # Forming a gradient costs about as much as so many products with it.
 _COST_OF_FORMING = 64
@@ -33,17 +34,26 @@ def _position_products(a: Factors, b: Factors) -> Tensor:
 
 def _factored_gram(a: Factors, b: Factors, max_elements: int) -> Tensor:
     def block(a: Factors, b: Factors) -> Tensor:
-        products = _position_products(a.as_one_sample(), b.as_one_sample())
-        return products[0] if pair == 1 else products.view(len(a), a.positions, len(b), -1).sum(1).sum(2)
+        products = _position_products(a.as_one_sample(), b.as_one_sample())[0]
+        return products if pair == 1 else products.view(*a.right.shape[:2], *b.right.shape[:2]).sum(1).sum(2)
 
     pair, max_elements = a.positions * b.positions, min(max_elements, CACHE_ELEMENTS)
-    if len(a) * len(b) * pair <= max_elements:
+    if a.right.shape[0] * b.right.shape[0] * pair <= max_elements:
         return block(a, b)
     result = a.right.new_empty(len(a), len(b))
     for columns in spans(len(b), b.positions, int(max_elements**0.5) * 2):
         for rows in spans(len(a), pair * (columns.stop - columns.start), max_elements):
             result[rows, columns] = block(a.take(rows), b.take(columns))
     return result
+
+
+def _suits_factors(a: Factors, b: Factors) -> bool:
+    """Whether a product for each pair of positions is cheaper, without a metric, than forming both sides."""
+    (a_count, a_positions, columns), (b_count, b_positions, _) = a.right.shape, b.right.shape
+    forming = a_count * (8 if a.one_hot else a_positions) + b_count * (8 if b.one_hot else b_positions)
+    pairs = a_count * b_count
+    factored_cost = pairs * a_positions * b_positions * min(a.width, b.width)
+    return a.height == b.height and factored_cost < (forming + pairs) * a.height * columns
 
 
 def _suits_pairs(a: Factors, b: Factors) -> bool:
@@ -75,7 +85,9 @@ def _pairwise_gram(a: Factors, b: Factors, metric: Tensor, max_elements: int) ->
 def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
     """Return the inner products of all pairs of samples, under `metric` if there is one: shape (len(a), len(b))."""
     if metric is None and isinstance(a, Dense) and isinstance(b, Dense):
-        return a.dot(b.values, max_elements)
+        return inner_products(a.values, b.values)
+    if metric is None and isinstance(a, Factors) and isinstance(b, Factors) and _suits_factors(a, b):
+        return _factored_gram(a, b, max_elements)
     if isinstance(b, RowScaled):
         return row_products(a, _times_metric(b.matrix, metric), max_elements) @ b.scales.T
     if isinstance(a, RowScaled):
@@ -84,20 +96,26 @@ def gram(a: Term, b: Term, metric: Tensor | None, max_elements: int) -> Tensor:
         slices = zip(a.slices, b.slices, by_slice(metric, a), strict=True)
         blocks = [gram(x, y, own, max_elements) for xs, ys, own in slices for x in xs for y in ys]
         return sum(blocks, a.like.new_zeros(len(a), len(b)))
-    if metric is None and isinstance(a, Factors) and isinstance(b, Factors) and a.height == b.height:
-        forming = sum(len(term) * (8 if term.one_hot else term.positions) for term in (a, b)) * a.elements
-        pairs = len(a) * len(b)
-        factored_cost = pairs * a.positions * b.positions * min(a.width, b.width)
-        if factored_cost < forming + pairs * a.elements:
-            return _factored_gram(a, b, max_elements)
+    if metric is not None and _can_take_metric(a, max_elements):
+        return gram(a.times(metric), b, None, max_elements)
+    if metric is not None and _can_take_metric(b, max_elements):
+        return gram(a, b.times(metric), None, max_elements)
     if metric is not None and isinstance(a, Factors) and isinstance(b, Factors) and _suits_pairs(a, b):
         return _pairwise_gram(a, b, metric, max_elements)
+    if a is b and len(a) * a.elements <= max_elements:  # one forming serves both sides
+        values = a.dense()
+        return inner_products(values, values if metric is None else values * metric)
     # One side has to be dense: the side that already is, or else the shorter one.
     a_must_be_formed, b_must_be_formed = (not isinstance(term, Dense) or metric is not None for term in (a, b))
     if (b_must_be_formed, len(b)) > (a_must_be_formed, len(a)):
         return gram(b, a, metric, max_elements).T
     formed = (b.take(part).dense() for part in spans(len(b), b.elements, max_elements))
     return torch.cat([a.dot(vectors if metric is None else vectors * metric, max_elements) for vectors in formed], 1)
+
+
+def _can_take_metric(term: Term, max_elements: int) -> TypeGuard[Factors]:
+    """Whether `term` stays factored when it is multiplied by a metric, as lookups do, in a temporary that fits."""
+    return isinstance(term, Factors) and term.one_hot and term.right.numel() <= max_elements
 
 
 def _times_metric(matrix: Tensor, metric: Tensor | None) -> Tensor:

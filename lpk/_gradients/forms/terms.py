@@ -17,12 +17,25 @@ from lpk._storage.plain import stored_as
 
 # Temporaries beyond this many elements fall out of the cache and cost page faults, so larger ones would be slower.
 CACHE_ELEMENTS = 2**21
+# A matrix product is several times slower if its second operand has no more columns than this.
+_FEW_COLUMNS = 8
+# Factors with no more rows than this are contracted on their columns first, which keeps the temporary small.
+_LOW_HEIGHT = 64
+# Products of so many multiplications are worth a read from the device, to leave out the positions that add nothing.
+_WORTH_SKIPPING = 2**28
 
 
 def spans(count: int, each: int, max_elements: int) -> Iterator[slice]:
     """Cut `count` items into slices that are as long as fit in `max_elements`, at `each` elements an item."""
     length = max(1, max_elements // max(1, each))
     return (slice(start, min(count, start + length)) for start in range(0, count, length))
+
+
+def inner_products(values: Tensor, vectors: Tensor) -> Tensor:
+    """Return the inner product of each row of `values` with each row of `vectors`, in the faster order of the two."""
+    fewer, more = (vectors, values) if vectors.shape[0] < values.shape[0] else (values, vectors)
+    first = fewer if fewer.shape[0] <= _FEW_COLUMNS else more
+    return values @ vectors.T if first is values else (vectors @ values.T).T
 
 
 class _TermBase:
@@ -84,7 +97,7 @@ class Dense(_TermBase):
 
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         """Return the inner products with `vectors` of shape (count, elements): shape (samples, count)."""
-        return self.values @ vectors.T
+        return inner_products(self.values, vectors)
 
     def folded(self, rows: Fold, columns: Fold, max_elements: int) -> Tensor:
         """Return each gradient with both axes folded: shape (samples, rows.size, columns.size)."""
@@ -114,12 +127,12 @@ class Factors(_TermBase):
 
     @property
     def elements(self) -> int:
-        return self.height * self.columns
+        return self.height * self.right.shape[2]
 
     @property
     def width(self) -> int:
         """How many numbers are kept for one position."""
-        return self.columns + (1 if self.one_hot else self.height)
+        return self.right.shape[2] + (1 if self.left.ndim == 2 else self.height)
 
     @property
     def nbytes(self) -> int:
@@ -149,12 +162,16 @@ class Factors(_TermBase):
         else:
             values.view(len(self), self.height, -1).baddbmm_(self.left.mT, self.right, alpha=weight)
 
+    def times(self, diagonal: Tensor) -> "Factors":
+        """Return each gradient times `diagonal`, entry by entry. `left` must be one-hot."""
+        return Factors(self.left, self.right * diagonal.reshape(self.height, -1)[self.left], self.height)
+
     def transposed(self) -> "Factors":
         """Return the gradients of the transposed matrix. `left` must not be one-hot."""
         return Factors(self.right, self.left, self.columns)
 
     def as_one_sample(self) -> "Factors":
-        return self.map(lambda tensor: tensor.reshape(1, -1, *tensor.shape[2:]))
+        return Factors(self.left.flatten(0, 1)[None], self.right.flatten(0, 1)[None], self.height)
 
     def total(self) -> Tensor:
         return self.as_one_sample().dense()[0]
@@ -167,18 +184,25 @@ class Factors(_TermBase):
 
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         count, in_cache = vectors.shape[0], min(max_elements, CACHE_ELEMENTS)
-        work = self.positions * (self.columns if self.one_hot else self.elements)
-        if (count - 1) * work > (count + 8) * self.elements:  # forming the gradients once is then the cheaper way
-            parts = spans(len(self), self.elements, in_cache)
-            return torch.cat([self.take(part).dense() @ vectors.T for part in parts])
-        matrices = vectors.view(count, self.height, self.columns)
-        each = self.positions * (self.columns if self.one_hot else self.height)
-        if len(self) * each * count <= in_cache:
+        samples, positions, columns = self.right.shape
+        elements = self.height * columns
+        work = positions * (columns if self.one_hot else elements)
+        if (count - 1) * work > (2 * count + 56) * elements:  # forming the gradients once is then the cheaper way
+            parts = spans(samples, elements, in_cache)
+            return torch.cat([inner_products(self.take(part).dense(), vectors) for part in parts])
+        if positions > 1 and not self.one_hot and count * samples * work >= _WORTH_SKIPPING:
+            owners, places = self.left.abs().amax(2).nonzero().T  # padding has no gradient
+            if 0 < len(owners) < 0.9 * samples * positions:
+                by_position = self.map(lambda tensor: tensor[owners, places, None]).dot(vectors, max_elements)
+                return vectors.new_zeros(samples, count).index_add_(0, owners, by_position)
+        matrices = vectors.view(count, self.height, columns)
+        each = positions * (self.height if self._is_low else columns)
+        if samples * each * count <= in_cache:
             return self._contract(matrices)
-        result = vectors.new_empty(len(self), count)
-        for rows in spans(len(self), each, max_elements):
+        result = vectors.new_empty(samples, count)
+        for rows in spans(samples, each, max_elements):
             part = self.take(rows)
-            for chunk in spans(count, each * len(part), in_cache):
+            for chunk in spans(count, each * len(part), in_cache // 4):
                 result[rows, chunk] = part._contract(matrices[chunk])
         return result
 
@@ -190,14 +214,21 @@ class Factors(_TermBase):
         table = Factors(slots, right.mul_(rows.signs[self.left, None]), rows.size).dense()
         return table.view(len(self), rows.size, columns.size)
 
+    @property
+    def _is_low(self) -> bool:
+        return self.height <= _LOW_HEIGHT and self.height < self.right.shape[2] and not self.one_hot
+
     def _contract(self, matrices: Tensor) -> Tensor:
+        """Return the inner products with `matrices` of shape (count, height, columns), forming no gradient."""
+        count, (samples, positions, columns) = matrices.shape[0], self.right.shape
+        if self._is_low:
+            mapped = (self.right @ matrices.flatten(0, 1).T).view(samples, positions, count, self.height)
+            return mapped.mul_(self.left[:, :, None]).sum((1, 3))
         if self.one_hot:
-            return (matrices[:, self.left] * self.right).sum((2, 3)).T
-        if len(matrices) > 1:
-            mapped = (matrices.flatten(0, 1) @ self.right.flatten(0, 1).T).view(len(matrices), self.height, -1)
-            products = mapped.mul_(self.left.flatten(0, 1).T.contiguous()).sum(1)
-            return products.view(len(matrices), len(self), -1).sum(2).T
-        return (self.right @ matrices[0].T).mul_(self.left).sum((1, 2))[:, None]
+            mapped = matrices[:, self.left]
+        else:
+            mapped = torch.bmm(self.left.flatten(0, 1).expand(count, -1, -1), matrices)
+        return mapped.view(count, samples, positions, columns).mul_(self.right).sum((2, 3)).T
 
 
 @stored_as("RowScaled")
@@ -298,16 +329,18 @@ Term = Dense | Factors | RowScaled | Stack
 
 
 def dense_sum(terms: Sequence[Term]) -> Tensor:
-    if len(terms) == 1:
-        return terms[0].dense()
-    values = terms[0].dense() + terms[1].dense()
-    for term in terms[2:]:
+    values, rest = terms[0].dense(), terms[1:]
+    if rest and isinstance(terms[0], Dense):  # its values are not ours to add to
+        values, rest = values + rest[0].dense(), rest[1:]
+    for term in rest:
         term.add_to(values, 1.0)
     return values
 
 
 def with_term(terms: Sequence[Term], term: Term) -> list[Term]:
     """Return `terms` with `term` added. Many of them, as from a loop over the samples, are merged as they come."""
+    if not terms:
+        return [term]
     return merge([*terms, term]) if len(terms) >= (1 if isinstance(term, Dense) else 15) else [*terms, term]
 
 
@@ -319,17 +352,24 @@ def is_better_factored(samples: int, kept: int, elements: int) -> bool:
 
 def merge(terms: Sequence[Term]) -> list[Term]:
     """Return the sum of `terms` in as few as can hold it, and as one Dense where that is better."""
-    if len(terms) == 1 and isinstance(terms[0], Dense):
-        return list(terms)
+    match terms:
+        case [Dense() as only]:
+            return [only]
+        case [Factors() as only]:
+            samples, positions, columns = only.right.shape
+            stays = is_better_factored(samples, positions * only.width, only.height * columns)
+            return [only if stays else Dense(only.dense())]
     if len(stacks := [term for term in terms if isinstance(term, Stack)]) == len(terms):
         slices = zip(*(stack.slices for stack in stacks), strict=True)
         return [Stack([merge(own) if (own := [*itertools.chain(*found)]) else [] for found in slices])]
     factors = [term for term in terms if isinstance(term, Factors)]
     merged: list[Term] = [term for term in terms if isinstance(term, RowScaled)]
-    samples, elements = len(terms[0]), terms[0].elements
+    if len(factors) + len(merged) < len(terms):
+        return [Dense(dense_sum(terms))]
+    samples = len(terms[0])
     kept = sum(term.positions * term.width for term in factors)  # for each sample
     kept += sum(term.nbytes // term.like.itemsize for term in merged) // max(samples, 4)  # more may join a few
-    if len(factors) + len(merged) < len(terms) or not is_better_factored(samples, kept, elements):
+    if not is_better_factored(samples, kept, terms[0].elements):
         return [Dense(dense_sum(terms))]
     for one_hot in (False, True):
         kind = [term for term in factors if term.one_hot == one_hot]

@@ -13,7 +13,7 @@ def zeros(*shape: int) -> Tensor:
 
 def grown(table: Tensor, rows: int) -> Tensor:
     """`table` with at least `rows` rows; doubling keeps the cost linear when they are asked for a few at a time."""
-    if rows <= len(table):
+    if rows <= table.shape[0]:
         return table
     larger = table.new_zeros(max(rows, 2 * len(table)), *table.shape[1:])
     larger[: len(table)] = table
@@ -52,7 +52,7 @@ class SampleTable:
 
     def draft(self, ids: Tensor) -> "SampleTable":
         """A table whose rows `ids` can be added to."""
-        distinct = np.unique(ids.cpu().numpy())
+        distinct = np.array(sorted(set(ids.tolist())))
         table = self.grown(int(distinct[-1]) + 1)
         table._draft = distinct, torch.from_numpy(table._values.numpy()[distinct])
         return table

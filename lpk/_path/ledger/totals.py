@@ -37,7 +37,8 @@ class Totals:
         return replace(self, samples=samples, per_sample=self.per_sample.grown(samples))
 
     def noting(self, *keys: str) -> "Totals":
-        return replace(self, notes=self.notes | {key: self.steps for key in keys if key not in self.notes})
+        new = {key: self.steps for key in keys if key not in self.notes}
+        return replace(self, notes=self.notes | new) if new else self
 
     def after(self, summary: StepSummary) -> "Totals":
         influence = summary.self_influence.cpu()
@@ -46,13 +47,16 @@ class Totals:
         per_sample.add(summary.ids, slice(None), torch.stack([influence, outputs, torch.ones_like(influence)], 1))
         so_far = self.rows.numpy()[self.steps - 1] if self.steps else 0.0
         (low, high), (step_low, step_high) = self.loss_range, summary.loss_range
-        return replace(
-            self,
+        return Totals(
+            samples=self.samples,
             steps=self.steps + 1,
             per_sample=per_sample,
             rows=appended(self.rows, self.steps, so_far + np.array([summary.time, summary.length, summary.energy])),
             outputs_seen=self.outputs_seen and summary.output_influence is not None,
             loss_range=[min(low, step_low), max(high, step_high)],
+            notes=self.notes,
+            stopped=self.stopped,
+            recording_stopped=self.recording_stopped,
             audits=self.audits.after(self.steps + 1, summary.audit),
         )
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from lpk._errors import LPKError
 from lpk._optimizers.matrices import Sides, applied
 from lpk._path.step_record import StepRecord
+from lpk._torch.multiples import add_multiples, multiples
 from lpk._weights import Weights, add_named, rounding_tolerance
 
 # The samples' momentum is kept in two parts, so that the older can be written off when the sweep lets go of it.
@@ -64,27 +65,25 @@ class Momenta:
 
     def advanced(self, step: StepRecord, weights: Weights) -> tuple["Momenta", ByCause]:
         """The momenta after `step`, and how far each cause moved the parameters from `weights`."""
-        preconditioner, by_cause, moves = step.preconditioner, self._copy(), ByCause()
-        weights = weights | step.changes.edited
-        for name, update in preconditioner.updates.items():
-            gradients = {cause: grads[name] for cause, grads in step.gradients.items() if name in grads}
-            if update.maximize:
-                gradients = {cause: -gradient for cause, gradient in gradients.items()}
-            if update.weight_decay:
-                gradients["weight_decay"] = update.weight_decay * weights[name].flatten()
-            for cause in dict.fromkeys([*gradients, *by_cause]):
-                momentum, move = preconditioner.advance(name, by_cause.get(cause, {}).get(name), gradients.get(cause))
-                if momentum is not None:
-                    by_cause.setdefault(cause, {})[name] = momentum
-                if move is not None:
-                    _add(moves, cause, name, move)
+        preconditioner, by_cause, moves = step.preconditioner, dict(self.by_cause), ByCause()
+        updates, weights, gradients = preconditioner.updates, weights | step.changes.edited, dict(step.gradients)
+        if negated := {name: -1.0 for name, update in updates.items() if update.maximize}:
+            gradients = {cause: gradient | multiples(gradient, negated) for cause, gradient in gradients.items()}
+        decaying = {name: weights[name].flatten() for name, u in updates.items() if u.weight_decay or u.shrink}
+        if decays := {name: update.weight_decay for name, update in updates.items() if update.weight_decay}:
+            gradients["weight_decay"] = multiples(decaying, decays)
+        for cause in gradients | by_cause:
+            momentum, move = preconditioner.advance(by_cause.get(cause, {}), gradients.get(cause, {}))
+            if momentum:
+                by_cause[cause] = momentum
+            if move:
+                moves[cause] = move
         if (matrix := preconditioner.matrix) is not None:
             moves = {cause: applied(matrix, move) for cause, move in moves.items()}
             if isinstance(matrix, Sides):
                 moves["newton_schulz"] = {name: side.rounding for name, side in matrix.by_name.items()}
-        for name, update in preconditioner.updates.items():
-            if update.shrink:
-                _add(moves, "weight_decay", name, -update.shrink * weights[name].flatten())
+        if shrinks := {name: -update.shrink for name, update in updates.items() if update.shrink}:
+            add_multiples(moves.setdefault("weight_decay", {}), decaying, shrinks)
         return Momenta(by_cause), moves
 
     def disowned(self) -> "Momenta":
@@ -106,21 +105,29 @@ class Momenta:
         return Momenta(by_cause)
 
 
-def add_stray_movement(moves: ByCause, delta: Weights, weights: Weights) -> bool:
-    """Add to `moves` what of `delta` they do not explain, where that is more than rounding. Says if there was any."""
-    strays, squares = {}, []
-    for name, step in delta.items():
-        stray = step
-        for move in moves.values():
-            if name in move:
-                stray = step - move[name] if stray is step else stray.sub_(move[name])
-        strays[name] = stray
-        squares += [vector @ vector for vector in (stray, step, weights[name].flatten())]
-    stray_norms, step_norms, weight_norms = np.sqrt(torch.stack(squares).cpu().double().numpy()).reshape(-1, 3).T
-    if np.isnan(stray_norms).any():
+def moves_by_other_causes(moves: ByCause, delta: Weights, weights: Weights) -> tuple[ByCause, bool]:
+    """Return the `moves` that are not the samples', and whether all together miss `delta` by more than rounding.
+
+    Where they do, what they miss is added to the "unattributed" move. The samples' moves are written over.
+    """
+    others = {cause: dict(move) for cause, move in moves.items() if cause not in SAMPLE_CAUSES}
+    excess, ones = dict(moves.get("samples", {})), dict.fromkeys(delta, 1.0)
+    for cause, move in moves.items():
+        if cause != "samples":
+            add_multiples(excess, move, ones)
+    add_multiples(excess, delta, dict.fromkeys(delta, -1.0))
+    vectors = [excess[name] for name in delta] + [weights[name].flatten() for name in delta]
+    excess_norms, weight_norms = _norms(vectors).reshape(2, -1)
+    if np.isnan(excess_norms).any():
         raise LPKError("The optimizer's update rule gave NaN. Its lr and gain must be finite where a gradient is 0.")
     epsilon = np.array([torch.finfo(step.dtype).eps for step in delta.values()])
-    beyond = stray_norms > epsilon * weight_norms + epsilon ** (2 / 3) * step_norms
-    for name in itertools.compress(strays, beyond):
-        _add(moves, "unattributed", name, strays[name])
-    return bool(beyond.any())
+    beyond = excess_norms > epsilon * weight_norms
+    if beyond.any():  # the rounding of the weights is nearly always enough, which spares a pass over the step
+        beyond = excess_norms > epsilon * weight_norms + epsilon ** (2 / 3) * _norms([*delta.values()])
+    for name in itertools.compress(delta, beyond):
+        _add(others, "unattributed", name, -excess[name])
+    return others, bool(beyond.any())
+
+
+def _norms(vectors: list[Tensor]) -> np.ndarray:
+    return np.sqrt(torch.stack([vector @ vector for vector in vectors]).cpu().double().numpy())

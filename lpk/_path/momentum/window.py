@@ -5,8 +5,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
+from torch import Tensor
+
+from lpk._gradients.forms.gradients import Gradients
+from lpk._gradients.forms.terms import Dense, Factors, Term
 from lpk._memory import require_disk
 from lpk._path.momentum.sweep import WaitingStep
 from lpk._path.options import LedgerOptions
@@ -19,8 +23,31 @@ _MOST_STEPS = 100_000
 
 
 def _items(step: WaitingStep) -> Iterator[Any]:
-    """The items that a step is kept as: itself without its means and shares, and then each of those."""
-    return itertools.chain([replace(step, means=(), shares=())], step.means, step.shares)
+    """The items that a step is kept as: itself without its means and shares, and then each of those.
+
+    The sweep needs learning rates only as factors of the means. A table of embeddings has a rate for each entry and
+    means in only a few rows, so those are multiplied now, and its rates need not be kept.
+    """
+    preconditioner, updates, means = step.preconditioner, step.preconditioner.updates, iter(step.means)
+    diagonals = {name: update.lr for name, update in updates.items() if isinstance(update.lr, Tensor)}
+    if diagonals and preconditioner.matrix is None:
+        first = step.means[0].terms
+        rates = {name: lr for name, lr in diagonals.items() if name in first and all(map(_is_lookup, first[name]))}
+        preconditioner = replace(preconditioner, updates=updates | {n: replace(updates[n], lr=1.0) for n in rates})
+        means = (_times(mean, rates) for mean in means)
+    return itertools.chain([WaitingStep(preconditioner, step.factors, step.blocks)], means, step.shares)
+
+
+def _is_lookup(term: Term) -> TypeGuard[Factors]:
+    return isinstance(term, Factors) and term.one_hot
+
+
+def _times(mean: Gradients, rates: dict[str, Tensor]) -> Gradients:
+    terms = dict(mean.terms)
+    for name in rates.keys() & terms.keys():
+        lr = rates[name].flatten()
+        terms[name] = [term.times(lr) if _is_lookup(term) else Dense(term.dense() * lr) for term in terms[name]]
+    return Gradients(mean.size, terms)
 
 
 @dataclass(frozen=True)

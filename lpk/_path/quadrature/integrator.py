@@ -19,6 +19,7 @@ from lpk._path.step_record import ModelChanges
 from lpk._ranks import Ranks
 from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import Evaluation, SampleSet
+from lpk._torch.multiples import interpolated
 from lpk._weights import Weights
 
 
@@ -110,5 +111,5 @@ class Integrator:
 
 def _between(start: GradientsAtWeights, end: GradientsAtWeights, changes: ModelChanges, fraction: float) -> ModelValues:
     """The model's values at a `fraction` of the straight line from `start` to `end`."""
-    moved = {name: torch.lerp(start.values.weights[name], weight, fraction) for name, weight in changes.weights.items()}
+    moved = interpolated(start.values.weights, changes.weights, fraction)
     return ModelValues(start.values.weights | moved, end.values.buffers)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk._gradients.forms.gradients import Gradients, add_gradients, dot_both
+from lpk._gradients.forms.gradients import Gradients, WeightedSum, dots
 from lpk._samples.sample_set import Evaluation
 from lpk._storage.plain import stored_as
 from lpk._weights import Weights
@@ -111,8 +111,7 @@ class _Refinement:
 
     def __init__(self, evaluate: Callable[[float, np.ndarray], _Node], tolerance: Tolerance, size: int) -> None:
         self.evaluate, self.tolerance = evaluate, tolerance
-        self.summands: list[Gradients] = []
-        self.movement = np.zeros(size)
+        self.mean, self.movement = WeightedSum(size), np.zeros(size)
 
     def panel(self, start: _Node, end: _Node, rows: np.ndarray, low: float, high: float) -> None:
         """Try the trapezoid rule, then Simpson's, then the two halves."""
@@ -143,19 +142,17 @@ class _Refinement:
     def retire(self, node: _Node) -> None:
         """Add a node, whose weights are now final, to the sums."""
         self.movement += node.weights * node.slopes
-        summand = node.gradients.scaled(torch.from_numpy(node.weights[node.rows]))
-        if len(node.rows) < len(node.weights):
-            summand = summand.spread(torch.from_numpy(node.rows), len(node.weights))
-        self.summands.append(summand)
-        if len(self.summands) > 3:
-            self.summands = [add_gradients(self.summands)]
+        rows = torch.from_numpy(node.rows) if len(node.rows) < len(node.weights) else None
+        self.mean.add(node.gradients, torch.from_numpy(node.weights[node.rows]), rows)
 
 
 def fixed_rule(nodes: list[Evaluation], step: Weights, max_elements: int) -> Integral:
     """Integrate with equal weights: the left rule with one node, and the trapezoid rule with two."""
-    mean = add_gradients([node.gradients for node in nodes])
-    if len(nodes) > 1:
-        mean = mean.scaled(torch.full((mean.size,), 1 / len(nodes), device="cpu"))
+    size = nodes[0].gradients.size
+    summed, weights = WeightedSum(size), torch.full((size,), 1 / len(nodes), device="cpu")
+    for node in nodes:
+        summed.add(node.gradients, weights)
+    mean = summed.total()
     return Integral(mean, mean.dot(step, max_elements), 0)
 
 
@@ -176,10 +173,10 @@ def adaptive_rule(
         return _Node(evaluation, evaluation.gradients.dot(step, max_elements), rows, size)
 
     refinement = _Refinement(evaluate, tolerance, size)
-    first_slopes, last_slopes = dot_both(start.gradients, end.gradients, step, max_elements)
+    first_slopes, last_slopes = dots([(start.gradients, step), (end.gradients, step)], max_elements)
     first, last = _Node(start, first_slopes, rows, size), _Node(end, last_slopes, rows, size)
     refinement.panel(first, last, rows, 0.0, 1.0)
     refinement.retire(first)
     refinement.retire(last)
     movement, nodes = torch.from_numpy(refinement.movement), nodes_before - tolerance.nodes_left
-    return Integral(add_gradients(refinement.summands), movement, nodes, tolerance.mismatched)
+    return Integral(refinement.mean.total(), movement, nodes, tolerance.mismatched)
