@@ -117,9 +117,17 @@ def write_all(path: Path, owner: str, kind: str, values: Iterable[Any]) -> int:
     for number, value in enumerate(values):
         header = append(path, offset, Place(owner, kind, number, link), value, synced=False)
         offset, link = offset + header.entry_bytes, header.link
+        _start_writing_back(path)
     with path.open("r+b") as file:
         os.fsync(file.fileno())
     return link
+
+
+def _start_writing_back(path: Path) -> None:
+    """Have the disk take what is written so far while the next entry is made, and free the cache of what it has."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def readers_of_all(path: Path, last_link: int) -> list[Reader]:
