@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.terms import Dense, Term, dense_sum, spans
-from lpk._optimizers.preconditioner import Diagonal, Preconditioner, Update, flat, product
+from lpk._optimizers.preconditioner import Diagonal, Preconditioner, Update
 from lpk._weights import Metric
 
 
@@ -75,19 +75,29 @@ class Adjoint:
         metric: dict[str, Diagonal] = {}
         for name, update in self._step.updates.items():
             if name in factors and name in self._names and (found := self._direction(name, update)) is not None:
-                signed_factor = product(flat(factors[name]), 1.0 if update.maximize else -1.0)
-                vectors[name], metric[name] = found[0], product(found[1], signed_factor)
+                vectors[name], metric[name] = found[0], _product(*found[1], factors[name], 1 if update.maximize else -1)
         return Gradients(self._mean.size, vectors), metric
 
-    def _direction(self, name: str, update: Update) -> tuple[list[Term], Diagonal] | None:
-        mean, lr, gain = self._mean.terms.get(name), flat(update.lr), flat(update.gain)
+    def _direction(self, name: str, update: Update) -> tuple[list[Term], list[Diagonal]] | None:
+        """Return gain u + lr of_gradient mean for one parameter, as terms and the diagonals that multiply them."""
+        mean = self._mean.terms.get(name)
         if name not in self._step.carries:  # the mean can stay factored
-            rate = product(gain, update.of_momentum) + update.of_gradient
-            return None if mean is None else (mean, product(lr, rate))
+            return None if mean is None else (mean, [update.lr, update.gain * update.of_momentum + update.of_gradient])
         carried = self._carried[name]
         if carried.values is None:
             return None
-        scaled_gain = product(gain, carried.scale)
         if update.of_gradient and mean is not None:
-            return [Dense(carried.values * scaled_gain + dense_sum(mean) * (lr * update.of_gradient))], 1.0
-        return [Dense(carried.values)], scaled_gain
+            at_once = dense_sum(mean) * _product(update.lr, update.of_gradient)
+            return [Dense(at_once.add_(carried.values * _product(update.gain, carried.scale)))], []
+        return [Dense(carried.values)], [update.gain, carried.scale]
+
+
+def _product(*diagonals: Diagonal) -> Diagonal:
+    """Return the product of `diagonals`, flattened. The numbers among them cost one pass over a tensor at most."""
+    number, tensor = 1.0, None
+    for diagonal in diagonals:
+        if not isinstance(diagonal, Tensor):
+            number *= diagonal
+        else:
+            tensor = diagonal.flatten() if tensor is None else tensor * diagonal.flatten()
+    return number if tensor is None else tensor if number == 1 else tensor * number

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lpk._optimizers.matrices import SymmetricMap, side_by_side
 from lpk._storage.plain import stored_as
-from lpk._torch.multiples import add_multiples, multiples, multiply
+from lpk._torch.multiples import add_multiples, multiples
 from lpk._weights import Weights
 
 # A number, or a tensor with an entry for each element of a parameter.
@@ -16,10 +16,6 @@ Diagonal = float | Tensor
 
 def flat(value: Diagonal) -> Diagonal:
     return value.flatten() if isinstance(value, Tensor) else value
-
-
-def _is_one(value: Diagonal) -> bool:
-    return not isinstance(value, Tensor) and value == 1
 
 
 def product(a: Diagonal, b: Diagonal) -> Diagonal:
@@ -73,18 +69,22 @@ class Preconditioner:
         """Return this step with no momentum carried into it for the parameters `names`, whose momentum was replaced."""
         return replace(self, carries=self.carries | dict.fromkeys(names, 0.0))
 
-    def advance(self, earlier: Weights, gradient: Weights) -> tuple[Weights, Weights]:
-        """Return the new momentum and the move, from the `earlier` momentum. A parameter left out stands for zero."""
+    def advance(self, earlier: Weights, gradient: Weights, move: Weights) -> Weights:
+        """Return the momentum after the step, from the `earlier` one, and add the step's move to `move` in place.
+
+        A parameter that is left out of any of them stands for zero.
+        """
         updates, carries = self.updates, self.carries
-        gains = {name: flat(updates[name].gain) for name in updates if name in gradient}
-        # A momentum that is only the gradient is not copied, and so is not written to.
-        as_given = {name: gradient[name] for name, gain in gains.items() if name not in carries and _is_one(gain)}
+        gains = {name: flat(update.gain) for name, update in updates.items() if name in gradient}
+        # Where the momentum is only the gradient, it needs no copy.
+        as_given = {n: gradient[n] for n, g in gains.items() if n not in carries and isinstance(g, float) and g == 1}
         momentum = multiples(gradient, {name: gains[name] for name in gains if name not in as_given})
         add_multiples(momentum, earlier, carries)
 
         diagonals = {name: update.lr.flatten() for name, update in updates.items() if isinstance(update.lr, Tensor)}
         rates = {name: 1.0 if name in diagonals else float(update.lr) for name, update in updates.items()}
-        move = multiples(momentum | as_given, {name: -rates[name] * u.of_momentum for name, u in updates.items()})
-        add_multiples(move, gradient, {n: -rates[n] * u.of_gradient for n, u in updates.items() if u.of_gradient})
-        multiply(move, diagonals)
-        return earlier | {name: momentum[name] for name in carries if name in momentum}, move
+        of_momentum = {name: -rates[name] * update.of_momentum for name, update in updates.items()}
+        add_multiples(move, momentum | as_given, of_momentum, diagonals)
+        if of_gradient := {name: -rates[name] * u.of_gradient for name, u in updates.items() if u.of_gradient}:
+            add_multiples(move, gradient, of_gradient, diagonals)
+        return earlier | {name: momentum[name] for name in carries if name in momentum}

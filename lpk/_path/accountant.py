@@ -177,7 +177,7 @@ class Accountant:
                 notes += ["mismatch"] * probes.mismatched + ["grew"] * (probes.jumped and not step.changes.edited)
                 if step.preconditioner.carries and probes.window.is_due(momenta.by_cause.get("older_samples", ())):
                     probes, momenta = probes.with_window_turned(), momenta.aged()
-        totals = before.totals.after(step.summary).noting(*notes)
+        totals = before.totals.after(step.summary, notes)
         return Accounts(before.origin, before.snapshot.after(step.changes), totals, momenta, probes)
 
     def book_drift(self, real: ModelSnapshot) -> None:

@@ -80,7 +80,7 @@ class _File:
 
     def read(self, item: _OnDisk, copy: bool) -> Any:
         assert self._file is not None
-        mapped = np.memmap(self._file, np.uint8, "c", item.start, (item.end - item.start,))
+        mapped = np.asarray(np.memmap(self._file, np.uint8, "c", item.start, (item.end - item.start,)))
 
         def read_tensor(entry: dict[str, Any]) -> Tensor:
             start, stop, dtype, shape = entry[TENSOR]

@@ -19,21 +19,28 @@ def multiples(vectors: Mapping[str, Tensor], factors: Mapping[str, float | Tenso
     return found
 
 
-def add_multiples(sums: dict[str, Tensor], vectors: Mapping[str, Tensor], factors: Mapping[str, float]) -> None:
-    """Add to `sums`, in place, each of the `vectors` that has one of the `factors` times that factor."""
-    by_factor: dict[float, list[str]] = defaultdict(list)
+def add_multiples(
+    sums: dict[str, Tensor],
+    vectors: Mapping[str, Tensor],
+    factors: Mapping[str, float],
+    diagonals: Mapping[str, Tensor] | None = None,
+) -> None:
+    """Add to `sums`, in place, each of the `vectors` that has one of the `factors`, times that and any diagonal."""
+    diagonals, new = diagonals or {}, {name: factors[name] for name in factors if name in vectors and name not in sums}
+    alike: dict[tuple[float, bool], list[str]] = defaultdict(list)
     for name in factors:
         if name in vectors and name in sums:
-            by_factor[factors[name]] += [name]
-    for factor, names in by_factor.items():
-        torch._foreach_add_([sums[name] for name in names], [vectors[name] for name in names], alpha=factor)
-    sums |= multiples(vectors, {name: factors[name] for name in factors if name not in sums})
-
-
-def multiply(vectors: Mapping[str, Tensor], factors: Mapping[str, Tensor]) -> None:
-    """Multiply, in place, each of the `vectors` that has one of the `factors` by that factor."""
-    if names := [name for name in factors if name in vectors]:
-        torch._foreach_mul_([vectors[name] for name in names], [factors[name] for name in names])
+            alike[factors[name], name in diagonals] += [name]
+    for (factor, has_diagonal), names in alike.items():
+        targets, sources = [sums[name] for name in names], [vectors[name] for name in names]
+        if has_diagonal:
+            torch._foreach_addcmul_(targets, sources, [diagonals[name] for name in names], factor)
+        else:
+            torch._foreach_add_(targets, sources, alpha=factor)
+    if new:
+        sums |= multiples(vectors, new)
+        if names := [name for name in new if name in diagonals]:
+            torch._foreach_mul_([sums[name] for name in names], [diagonals[name] for name in names])
 
 
 def interpolated(start: Mapping[str, Tensor], end: Mapping[str, Tensor], fraction: float) -> dict[str, Tensor]:

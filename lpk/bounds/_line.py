@@ -9,7 +9,7 @@ from torch import Tensor
 from lpk._data.batches import Batch
 from lpk._errors import NotFinite
 from lpk._gradients.engine import Engine
-from lpk._gradients.forms.gradients import Gradients, add_gradients
+from lpk._gradients.forms.gradients import Gradients, WeightedSum
 from lpk._isolation.values import PRESENT, ModelValues
 from lpk._weights import Weights, working_dtype
 
@@ -60,11 +60,9 @@ class Line:
 
     def _mean_gradients(self, batch: Batch, nodes: int) -> Gradients:
         places, weights = np.polynomial.legendre.leggauss(nodes)
-        summands: list[Gradients] = []
+        mean = WeightedSum(batch.size)
         for place, weight in zip(((places + 1) / 2).tolist(), (weights / 2).tolist(), strict=True):
             at = ModelValues({name: start.add(self.delta[name], alpha=place) for name, start in self._start.items()})
             losses, gradients = self._engine.gradients(batch, at)
-            summands.append(gradients.scaled(torch.full_like(losses, weight)))
-            if len(summands) >= FIRST_NODES:
-                summands = [add_gradients(summands)]
-        return add_gradients(summands)
+            mean.add(gradients, torch.full_like(losses, weight))
+        return mean.total()

@@ -34,7 +34,8 @@ def _position_products(a: Factors, b: Factors) -> Tensor:
 
 def _factored_gram(a: Factors, b: Factors, max_elements: int) -> Tensor:
     def block(a: Factors, b: Factors) -> Tensor:
-        products = _position_products(a.as_one_sample(), b.as_one_sample())[0]
+        flat = a.as_one_sample()
+        products = _position_products(flat, flat if a is b else b.as_one_sample())[0]
         return products if pair == 1 else products.view(*a.right.shape[:2], *b.right.shape[:2]).sum(1).sum(2)
 
     pair, max_elements = a.positions * b.positions, min(max_elements, CACHE_ELEMENTS)

@@ -17,10 +17,12 @@ from lpk._storage.plain import stored_as
 
 # Temporaries beyond this many elements fall out of the cache and cost page faults, so larger ones would be slower.
 CACHE_ELEMENTS = 2**21
-# A matrix product is several times slower if its second operand has no more columns than this.
-_FEW_COLUMNS = 8
+# A CPU's matrix product runs several times faster with up to this many rows in its first operand than in its second.
+_FEW_ROWS = 8
 # Factors with no more rows than this are contracted on their columns first, which keeps the temporary small.
 _LOW_HEIGHT = 64
+# Writing an element of a gradient and reading it again takes about as long as so many multiplications.
+_COST_OF_WRITING = 40
 # Products of so many multiplications are worth a read from the device, to leave out the positions that add nothing.
 _WORTH_SKIPPING = 2**28
 
@@ -34,7 +36,10 @@ def spans(count: int, each: int, max_elements: int) -> Iterator[slice]:
 def inner_products(values: Tensor, vectors: Tensor) -> Tensor:
     """Return the inner product of each row of `values` with each row of `vectors`, in the faster order of the two."""
     fewer, more = (vectors, values) if vectors.shape[0] < values.shape[0] else (values, vectors)
-    first = fewer if fewer.shape[0] <= _FEW_COLUMNS else more
+    count = fewer.shape[0]
+    if count == 2 * _FEW_ROWS == more.shape[0] and more.is_cpu and more.shape[1] > 2048:  # as for 16 probes' kernel
+        return torch.cat([half @ vectors.T for half in values.chunk(2)])
+    first = fewer if count <= _FEW_ROWS else more
     return values @ vectors.T if first is values else (vectors @ values.T).T
 
 
@@ -185,16 +190,18 @@ class Factors(_TermBase):
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         count, in_cache = vectors.shape[0], min(max_elements, CACHE_ELEMENTS)
         samples, positions, columns = self.right.shape
-        elements = self.height * columns
-        work = positions * (columns if self.one_hot else elements)
-        if (count - 1) * work > (2 * count + 56) * elements:  # forming the gradients once is then the cheaper way
-            parts = spans(samples, elements, in_cache)
-            return torch.cat([inner_products(self.take(part).dense(), vectors) for part in parts])
-        if positions > 1 and not self.one_hot and count * samples * work >= _WORTH_SKIPPING:
-            owners, places = self.left.abs().amax(2).nonzero().T  # padding has no gradient
-            if 0 < len(owners) < 0.9 * samples * positions:
+        elements, size = self.height * columns, samples * self.height * columns
+        # The cost of each way, in multiplications for each element of each gradient.
+        work = positions / self.height if self.one_hot else positions
+        forming, contracting = work + 2 * count + _COST_OF_WRITING, count * work
+        if positions > 1 and not self.one_hot and _WORTH_SKIPPING <= contracting * size < 2 * forming * size:
+            owners, places = self.left.abs().amax(2).nonzero().T  # padding has no gradient, and can be left out
+            if 0 < count * len(owners) < 0.9 * samples * min(forming, contracting):
                 by_position = self.map(lambda tensor: tensor[owners, places, None]).dot(vectors, max_elements)
                 return vectors.new_zeros(samples, count).index_add_(0, owners, by_position)
+        if forming < contracting:
+            parts = spans(samples, elements, in_cache)
+            return torch.cat([inner_products(self.take(part).dense(), vectors) for part in parts])
         matrices = vectors.view(count, self.height, columns)
         each = positions * (self.height if self._is_low else columns)
         if samples * each * count <= in_cache:
@@ -359,20 +366,25 @@ def merge(terms: Sequence[Term]) -> list[Term]:
             samples, positions, columns = only.right.shape
             stays = is_better_factored(samples, positions * only.width, only.height * columns)
             return [only if stays else Dense(only.dense())]
-    if len(stacks := [term for term in terms if isinstance(term, Stack)]) == len(terms):
-        slices = zip(*(stack.slices for stack in stacks), strict=True)
-        return [Stack([merge(own) if (own := [*itertools.chain(*found)]) else [] for found in slices])]
-    factors = [term for term in terms if isinstance(term, Factors)]
-    merged: list[Term] = [term for term in terms if isinstance(term, RowScaled)]
-    if len(factors) + len(merged) < len(terms):
+        case [Stack(), *_] if len(stacks := [term for term in terms if isinstance(term, Stack)]) == len(terms):
+            slices = zip(*(stack.slices for stack in stacks), strict=True)
+            return [Stack([merge(own) if (own := [*itertools.chain(*found)]) else [] for found in slices])]
+    merged: list[Term] = []
+    by_kind: dict[bool, list[Factors]] = {False: [], True: []}  # by whether they are one-hot
+    samples, kept, shared = terms[0].like.shape[0], 0, 0  # how many numbers each sample keeps, and all together
+    for term in terms:
+        match term:
+            case Factors():
+                by_kind[term.one_hot] += [term]
+                kept += term.right.shape[1] * term.width
+            case RowScaled():
+                merged += [term]
+                shared += term.nbytes // term.like.itemsize
+            case _:
+                return [Dense(dense_sum(terms))]
+    if not is_better_factored(samples, kept + shared // max(samples, 4), terms[0].elements):  # more may join a few
         return [Dense(dense_sum(terms))]
-    samples = len(terms[0])
-    kept = sum(term.positions * term.width for term in factors)  # for each sample
-    kept += sum(term.nbytes // term.like.itemsize for term in merged) // max(samples, 4)  # more may join a few
-    if not is_better_factored(samples, kept, terms[0].elements):
-        return [Dense(dense_sum(terms))]
-    for one_hot in (False, True):
-        kind = [term for term in factors if term.one_hot == one_hot]
+    for kind in by_kind.values():
         if len(kind) > 1:
             left, right = torch.cat([t.left for t in kind], 1), torch.cat([t.right for t in kind], 1)
             kind = [Factors(left, right, kind[0].height)]

@@ -53,7 +53,7 @@ class SampleTable:
     def draft(self, ids: Tensor) -> "SampleTable":
         """A table whose rows `ids` can be added to."""
         distinct = np.array(sorted(set(ids.tolist())))
-        table = self.grown(int(distinct[-1]) + 1)
+        table = SampleTable(grown(self.values, int(distinct[-1]) + 1))
         table._draft = distinct, torch.from_numpy(table._values.numpy()[distinct])
         return table
 

@@ -1,6 +1,7 @@
 """The figures of a run that need no probes, summed over its steps."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -37,10 +38,10 @@ class Totals:
         return replace(self, samples=samples, per_sample=self.per_sample.grown(samples))
 
     def noting(self, *keys: str) -> "Totals":
-        new = {key: self.steps for key in keys if key not in self.notes}
-        return replace(self, notes=self.notes | new) if new else self
+        return replace(self, notes=self.notes | {key: self.steps for key in keys if key not in self.notes})
 
-    def after(self, summary: StepSummary) -> "Totals":
+    def after(self, summary: StepSummary, notes: Iterable[str] = ()) -> "Totals":
+        """The totals with one more step, which has shown these `notes`."""
         influence = summary.self_influence.cpu()
         outputs = torch.zeros_like(influence) if summary.output_influence is None else summary.output_influence.cpu()
         per_sample = self.per_sample.draft(summary.ids)
@@ -54,7 +55,7 @@ class Totals:
             rows=appended(self.rows, self.steps, so_far + np.array([summary.time, summary.length, summary.energy])),
             outputs_seen=self.outputs_seen and summary.output_influence is not None,
             loss_range=[min(low, step_low), max(high, step_high)],
-            notes=self.notes,
+            notes=self.notes | {key: self.steps + 1 for key in notes if key not in self.notes},
             stopped=self.stopped,
             recording_stopped=self.recording_stopped,
             audits=self.audits.after(self.steps + 1, summary.audit),

@@ -64,7 +64,7 @@ class Momenta:
         return Momenta(by_cause)
 
     def advanced(self, step: StepRecord, weights: Weights) -> tuple["Momenta", ByCause]:
-        """The momenta after `step`, and how far each cause moved the parameters from `weights`."""
+        """The momenta after `step`, and how far each cause, with all "samples" as one, moved the `weights`."""
         preconditioner, by_cause, moves = step.preconditioner, dict(self.by_cause), ByCause()
         updates, weights, gradients = preconditioner.updates, weights | step.changes.edited, dict(step.gradients)
         if negated := {name: -1.0 for name, update in updates.items() if update.maximize}:
@@ -73,11 +73,10 @@ class Momenta:
         if decays := {name: update.weight_decay for name, update in updates.items() if update.weight_decay}:
             gradients["weight_decay"] = multiples(decaying, decays)
         for cause in gradients | by_cause:
-            momentum, move = preconditioner.advance(by_cause.get(cause, {}), gradients.get(cause, {}))
-            if momentum:
+            move = moves.setdefault("samples" if cause in SAMPLE_CAUSES else cause, {})
+            if momentum := preconditioner.advance(by_cause.get(cause, {}), gradients.get(cause, {}), move):
                 by_cause[cause] = momentum
-            if move:
-                moves[cause] = move
+        moves = {cause: move for cause, move in moves.items() if move}
         if (matrix := preconditioner.matrix) is not None:
             moves = {cause: applied(matrix, move) for cause, move in moves.items()}
             if isinstance(matrix, Sides):
@@ -108,13 +107,12 @@ class Momenta:
 def moves_by_other_causes(moves: ByCause, delta: Weights, weights: Weights) -> tuple[ByCause, bool]:
     """Return the `moves` that are not the samples', and whether all together miss `delta` by more than rounding.
 
-    Where they do, what they miss is added to the "unattributed" move. The samples' moves are written over.
+    Where they do, what they miss is added to the "unattributed" move. The samples' move is written over.
     """
-    others = {cause: dict(move) for cause, move in moves.items() if cause not in SAMPLE_CAUSES}
-    excess, ones = dict(moves.get("samples", {})), dict.fromkeys(delta, 1.0)
-    for cause, move in moves.items():
-        if cause != "samples":
-            add_multiples(excess, move, ones)
+    others = {cause: dict(move) for cause, move in moves.items() if cause != "samples"}
+    excess = dict(moves.get("samples", {}))
+    for move in others.values():
+        add_multiples(excess, move, dict.fromkeys(delta, 1.0))
     add_multiples(excess, delta, dict.fromkeys(delta, -1.0))
     vectors = [excess[name] for name in delta] + [weights[name].flatten() for name in delta]
     excess_norms, weight_norms = _norms(vectors).reshape(2, -1)

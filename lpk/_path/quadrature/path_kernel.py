@@ -1,6 +1,6 @@
 """The kernel among the probes, summed over steps on nodes that all probes share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -46,9 +46,9 @@ class PathKernel:
             elif (earlier := kernel.put_off) is not None and earlier.point is point:
                 ratio = earlier.weight / weight
                 both = {name: _added(metric.get(name, 0.0), value, ratio) for name, value in earlier.metric.items()}
-                kernel = replace(kernel, put_off=_Term(point, metric | both, weight))
+                kernel = PathKernel(kernel.total, kernel.history, _Term(point, metric | both, weight))
             else:
-                kernel = replace(kernel.settled(), put_off=_Term(point, metric, weight))
+                kernel = PathKernel(kernel.settled().total, kernel.history, _Term(point, metric, weight))
         if self.history is None:
             return kernel
         total = kernel.settled().total
@@ -58,10 +58,10 @@ class PathKernel:
         """The kernel with the term that was put off added. That may run the model."""
         if (term := self.put_off) is None:
             return self
-        return replace(self._plus(term.point.gram(metric=term.metric), term.weight), put_off=None)
+        return PathKernel(self._plus(term.point.gram(metric=term.metric), term.weight).total, self.history)
 
     def _plus(self, products: Tensor, weight: float) -> "PathKernel":
-        return replace(self, total=torch.add(self.total, products, alpha=weight, out=products))
+        return PathKernel(torch.add(self.total, products, alpha=weight, out=products), self.history, self.put_off)
 
     def require_memory(self, steps: int) -> None:
         if self.history is not None:
