@@ -7,11 +7,13 @@ With mean_t a probe's mean gradient along step t, the coefficients of `Update`, 
 a gradient g in step t moves the probe's loss by -<gain_t u_t + lr_t of_gradient_t mean_t, g>.
 """
 
+from collections.abc import Collection
+
 from torch import Tensor
 
 from lpk._gradients.forms.gradients import Gradients
 from lpk._gradients.forms.terms import Dense, Term, dense_sum, spans
-from lpk._optimizers.preconditioner import Diagonal, Preconditioner, Update, flat, product
+from lpk._optimizers.preconditioner import Diagonal, Preconditioner, Update
 from lpk._weights import Metric
 
 
@@ -25,8 +27,8 @@ class _Carried:
     def add(self, mean: list[Term], update: Update) -> None:
         weight, first = update.of_momentum / self.scale, mean[0]
         if self.values is None:
-            self.values = dense_sum(mean) * (flat(update.lr) * weight)
-        elif not isinstance(update.lr, Tensor):
+            self.values = first.like.new_zeros(len(first), first.elements)
+        if not isinstance(update.lr, Tensor):
             for term in mean:
                 term.add_to(self.values, update.lr * weight)
         else:
@@ -42,9 +44,13 @@ class _Carried:
 
 
 class Adjoint:
-    """Goes through steps backward in time, and keeps u. Call `enter` for each step, and then `directions`."""
+    """Goes through steps backward in time, and keeps u for the parameters `names`.
 
-    def __init__(self) -> None:
+    Call `enter` for each step, and then `directions`.
+    """
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
         self._carried: dict[str, _Carried] = {}
         self._later: dict[str, float] = {}
 
@@ -52,12 +58,13 @@ class Adjoint:
         """Go back to `step`, along which the probes had the gradients `mean`."""
         for name, carry in self._later.items():
             self._carried[name].decay(carry)
-        self._step, self._later = step, step.carries
+        self._step, self._later = step, {name: step.carries[name] for name in self._names if name in step.carries}
         self._mean = mean if step.matrix is None else step.matrix.apply(mean)
-        for name in step.carries:
-            carried = self._carried.setdefault(name, _Carried())
+        for name in self._later:
+            if name not in self._carried:
+                self._carried[name] = _Carried()
             if name in self._mean.terms:
-                carried.add(self._mean.terms[name], step.updates[name])
+                self._carried[name].add(self._mean.terms[name], step.updates[name])
 
     def directions(self, factors: Metric) -> tuple[Gradients, Metric]:
         """Return vectors, and a metric under which their inner product with a share of this step is its credit.
@@ -67,20 +74,30 @@ class Adjoint:
         vectors: dict[str, list[Term]] = {}
         metric: dict[str, Diagonal] = {}
         for name, update in self._step.updates.items():
-            if name in factors and (found := self._direction(name, update)) is not None:
-                signed_factor = product(flat(factors[name]), 1.0 if update.maximize else -1.0)
-                vectors[name], metric[name] = found[0], product(found[1], signed_factor)
+            if name in factors and name in self._names and (found := self._direction(name, update)) is not None:
+                vectors[name], metric[name] = found[0], _product(*found[1], factors[name], 1 if update.maximize else -1)
         return Gradients(self._mean.size, vectors), metric
 
-    def _direction(self, name: str, update: Update) -> tuple[list[Term], Diagonal] | None:
-        mean, lr, gain = self._mean.terms.get(name), flat(update.lr), flat(update.gain)
+    def _direction(self, name: str, update: Update) -> tuple[list[Term], list[Diagonal]] | None:
+        """Return gain u + lr of_gradient mean for one parameter, as terms and the diagonals that multiply them."""
+        mean = self._mean.terms.get(name)
         if name not in self._step.carries:  # the mean can stay factored
-            rate = product(gain, update.of_momentum) + update.of_gradient
-            return None if mean is None else (mean, product(lr, rate))
+            return None if mean is None else (mean, [update.lr, update.gain * update.of_momentum + update.of_gradient])
         carried = self._carried[name]
         if carried.values is None:
             return None
-        scaled_gain = product(gain, carried.scale)
         if update.of_gradient and mean is not None:
-            return [Dense(carried.values * scaled_gain + dense_sum(mean) * (lr * update.of_gradient))], 1.0
-        return [Dense(carried.values)], scaled_gain
+            at_once = dense_sum(mean) * _product(update.lr, update.of_gradient)
+            return [Dense(at_once.add_(carried.values * _product(update.gain, carried.scale)))], []
+        return [Dense(carried.values)], [update.gain, carried.scale]
+
+
+def _product(*diagonals: Diagonal) -> Diagonal:
+    """Return the product of `diagonals`, flattened. The numbers among them cost one pass over a tensor at most."""
+    number, tensor = 1.0, None
+    for diagonal in diagonals:
+        if not isinstance(diagonal, Tensor):
+            number *= diagonal
+        else:
+            tensor = diagonal.flatten() if tensor is None else tensor * diagonal.flatten()
+    return number if tensor is None else tensor if number == 1 else tensor * number

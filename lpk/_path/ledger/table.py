@@ -13,7 +13,7 @@ def zeros(*shape: int) -> Tensor:
 
 def grown(table: Tensor, rows: int) -> Tensor:
     """`table` with at least `rows` rows; doubling keeps the cost linear when they are asked for a few at a time."""
-    if rows <= len(table):
+    if rows <= table.shape[0]:
         return table
     larger = table.new_zeros(max(rows, 2 * len(table)), *table.shape[1:])
     larger[: len(table)] = table
@@ -52,8 +52,8 @@ class SampleTable:
 
     def draft(self, ids: Tensor) -> "SampleTable":
         """A table whose rows `ids` can be added to."""
-        distinct = np.unique(ids.cpu().numpy())
-        table = self.grown(int(distinct[-1]) + 1)
+        distinct = np.array(sorted(set(ids.tolist())))
+        table = SampleTable(grown(self.values, int(distinct[-1]) + 1))
         table._draft = distinct, torch.from_numpy(table._values.numpy()[distinct])
         return table
 

@@ -1,6 +1,7 @@
 """The figures of a run that need no probes, summed over its steps."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -39,20 +40,24 @@ class Totals:
     def noting(self, *keys: str) -> "Totals":
         return replace(self, notes=self.notes | {key: self.steps for key in keys if key not in self.notes})
 
-    def after(self, summary: StepSummary) -> "Totals":
+    def after(self, summary: StepSummary, notes: Iterable[str] = ()) -> "Totals":
+        """The totals with one more step, which has shown these `notes`."""
         influence = summary.self_influence.cpu()
         outputs = torch.zeros_like(influence) if summary.output_influence is None else summary.output_influence.cpu()
         per_sample = self.per_sample.draft(summary.ids)
         per_sample.add(summary.ids, slice(None), torch.stack([influence, outputs, torch.ones_like(influence)], 1))
         so_far = self.rows.numpy()[self.steps - 1] if self.steps else 0.0
         (low, high), (step_low, step_high) = self.loss_range, summary.loss_range
-        return replace(
-            self,
+        return Totals(
+            samples=self.samples,
             steps=self.steps + 1,
             per_sample=per_sample,
             rows=appended(self.rows, self.steps, so_far + np.array([summary.time, summary.length, summary.energy])),
             outputs_seen=self.outputs_seen and summary.output_influence is not None,
             loss_range=[min(low, step_low), max(high, step_high)],
+            notes=self.notes | {key: self.steps + 1 for key in notes if key not in self.notes},
+            stopped=self.stopped,
+            recording_stopped=self.recording_stopped,
             audits=self.audits.after(self.steps + 1, summary.audit),
         )
 
