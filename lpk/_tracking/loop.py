@@ -76,7 +76,7 @@ class TrackedLoop:
         self.phase, self._batches, self._updates = Phase.GATHERING, batches, list[OptimizerUpdate]()
         self.paths, self.warns_if_stopped = dict[str, str](), True
         self._why_no_shares: str | None = None
-        self._saw_backward = self._saw_step = False
+        self._saw_backward = self._saw_step = self._is_audited = False
         self.closed = self.has_successor = self._owes_ranks_a_report = self._knows_footprint = False
         self._on_same_model = _OPEN.setdefault(self._model.module, weakref.WeakSet())
         for older in self._on_same_model:
@@ -107,21 +107,24 @@ class TrackedLoop:
 
     # A step.
 
+    @uninterrupted()
     def before_backward(self, backward: BackwardPass) -> bool:
         """Return whether the shares of this pass are wanted. Those of a closure's later runs inside a step are not."""
         self.catch_up()
         if not self.is_tracking or self.phase is not Phase.GATHERING:
             return False
-        with self.guarded():
-            if self._batches.was_cleared(self._model):
-                self._batches = self._batches.thrown_away()
-            backward.audited = is_audited(self.accountant.totals.steps + 1)
-            backward.by_token = self._batches.by_token is not None
-            backward.steady_loss = self._steady_loss
-            self.capture.clips = None if self._batches.passes is None else []
-            self._backward, self._saw_backward = backward, True
-            self._advance(Event.BACKWARD_BEGAN)
-        return self.phase is Phase.BACKWARD
+        if self._batches.batches:
+            with self.guarded():
+                if self._batches.was_cleared(self._model):
+                    self._batches = self._batches.thrown_away()
+            if not self.is_tracking:
+                return False
+        backward.audited = self._is_audited = is_audited(self.accountant.totals.steps + 1)
+        backward.by_token, backward.steady_loss = self._batches.by_token is not None, self._steady_loss
+        self.capture.clips = None if self._batches.passes is None else []
+        self._backward, self._saw_backward = backward, True
+        self._advance(Event.BACKWARD_BEGAN)
+        return True
 
     def after_backward(self) -> None:
         """Add the shares of the backward pass that has ended to those that wait for an optimizer."""
@@ -149,15 +152,14 @@ class TrackedLoop:
             if not found.paths.items() <= self.paths.items():
                 self.paths |= {name: path for name, path in found.paths.items() if self.paths.get(name) != "general"}
 
-    @uninterrupted()
     def step_begins(self, optimizer: Optimizer) -> None:
         """Finish the last step, unless this optimizer is yet to have its turn in it."""
         self._saw_step = True
-        if self.phase is Phase.GATHERING:
-            return
-        self._finish_interrupted_update()
-        if self.phase is not Phase.STEPPED or any(update.optimizer is optimizer for update in self._updates):
-            self._finish_step()
+        if self.phase is not Phase.GATHERING:
+            with uninterrupted():
+                self._finish_interrupted_update()
+                if self.phase is not Phase.STEPPED or any(update.optimizer is optimizer for update in self._updates):
+                    self._finish_step()
 
     @uninterrupted()
     def before_update(self, optimizer: Optimizer, frame: FrameType) -> None:
@@ -250,7 +252,7 @@ class TrackedLoop:
         self._advance(Event.BOOKING_BEGAN)
         try:
             with self.guarded(raises_mistakes=False):
-                is_booked = self.accountant.book(self._record, self._builder.delta, is_audited(before.steps + 1))
+                is_booked = self.accountant.book(self._record, self._builder.delta, self._is_audited)
                 self._end_step()
         finally:
             if self.phase is Phase.BOOKING:

@@ -166,7 +166,7 @@ class Capture(CallTracer):
         if mark is not None:
             if self._modules or self.calls:
                 self.matcher.saw(mark)
-            elif isinstance(result, Tensor | tuple | list):
+            elif self.running is None and isinstance(result, Tensor | tuple | list):
                 self._safely(self.matcher.pass_on, mark, function, args, kwargs, result)
         if self.calls and not self._modules:
             self._safely(self._tag_forward)

@@ -83,7 +83,7 @@ class Tagger:
     def tag(self, output: TracedOutput, origin: LayerCall | ModuleCall, batch: TrainingBatch | LPKError) -> None:
         tag = Tag(batch, origin, output.key, output.shape, output.edge.output_nr)
         node: Any = output.edge.node
-        node.metadata.setdefault(self._key, []).append(tag)
+        node.metadata[self._key] = [*node.metadata.get(self._key, ()), tag]
 
     def tags_in(self, graph: Graph) -> dict[TracedOutput, Tag]:
         tagged = [
