@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lpk._gradients.forms.terms import Factors, Term
-from lpk._gradients.layers.registry import Arguments, register
+from lpk._gradients.layers.registry import Arguments, outer_products, register
 from lpk._gradients.rows.layouts import Rows, by_sample
 
 _MAX_MODE = 2  # torch.embedding_bag's number for mode="max"
@@ -53,21 +53,25 @@ def _bag_weight(arguments: Arguments, grad: Tensor, rows: Rows) -> Term | None:
     table, mode, padding = arguments["weight"], arguments.get("mode", "mean"), arguments.get("padding_idx")
     words, starts, bags = _bags(arguments, len(grad))
     weights = grad.new_ones(len(words)) if padding is None else (words != padding % len(table)).to(grad)
-    sizes = grad.new_zeros(len(grad)).index_add_(0, bags, weights)
-    places = rows.places(grad.shape[:1]).to(grad.device)[bags]
+    places = rows.places(grad.shape[:1]).to(grad.device)
     if mode == "max":  # each feature goes to the word that it came from, which may be in the bag several times
         chosen = torch.embedding_bag(table, words, starts, False, _MAX_MODE, False, None, False, padding)[3]
         is_chosen = (words[:, None] == chosen[bags]) * weights[:, None]
         shares = grad / torch.zeros_like(grad).index_add_(0, bags, is_chosen).clamp_(min=1)
-        index, values = by_sample(places, rows.size, words[:, None], is_chosen.mul_(shares[bags]))
+        index, values = by_sample(places[bags], rows.size, words[:, None], is_chosen.mul_(shares[bags]))
         return Factors(index[..., 0], values, len(table))
     if mode == "mean":
-        weights /= sizes.clamp(min=1)[bags]
+        weights /= grad.new_zeros(len(grad)).index_add_(0, bags, weights).clamp_(min=1)[bags]
     if arguments.get("per_sample_weights") is not None:
         weights *= arguments["per_sample_weights"].flatten()[: len(words)]
     if arguments.get("scale_grad_by_freq"):
         weights *= _frequency_factors(F.embedding_bag, arguments)[words, 0]
-    index, own_bags, own_weights = by_sample(places, rows.size, words[:, None], bags[:, None], weights[:, None])
+    # Long bags from a short table are a linear map of each bag's counts, which take less room than a row for each word
+    # does once samples are padded to the longest.
+    if len(grad) * len(table) <= 2 * len(words) * grad.shape[1]:
+        counts = grad.new_zeros(len(grad) * len(table)).index_add_(0, bags * len(table) + words, weights)
+        return outer_products(counts.view(len(grad), -1), grad, rows)
+    index, own_bags, own_weights = by_sample(places[bags], rows.size, words[:, None], bags[:, None], weights[:, None])
     # As bags of one word each, the gradient's rows are looked up and weighted in one pass.
     values = F.embedding_bag(own_bags.view(-1, 1), grad, mode="sum", per_sample_weights=own_weights.view(-1, 1))
     return Factors(index[..., 0], values.view(rows.size, -1, grad.shape[1]), len(table))

@@ -122,6 +122,16 @@ def test_bags_of_any_kind(mode, form, padding):
     check(Net(forward, bag=bag, out=nn.Linear(12, 3)).double(), repeats, adam if padding else sgd)
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_long_bags_from_a_short_table(mode):
+    def forward(m, x):
+        bags = x.view(-1, 3)
+        return m.out(m.bag(bags, None, bags.double().sin() if mode == "sum" else None).view(len(x), -1))
+
+    bag = nn.EmbeddingBag(11, 12, mode=mode, padding_idx=2)
+    check(Net(forward, bag=bag, out=nn.Linear(24, 3)).double(), tokens(6))
+
+
 def test_a_table_that_is_indexed():
     model = Net(lambda m, x: m.out(m.table[x - 3].flatten(1)), table=torch.randn(50, 5), out=nn.Linear(20, 3))
     check(model.double(), tokens(4))
