@@ -42,10 +42,10 @@ class ReusedTwin:
     """A `twin` of `model`, as the `isolated` model of a sandbox. Raises TouchedOriginalModel if it cannot serve."""
 
     def __init__(self, model: TrackedModel, twin: Twin, loss_fn: LossFn, placement: Placement, widens: bool) -> None:
+        self.twin, self._widens = twin, widens
         if not all(id(parameter) in twin.copies for parameter in model.parameters.values()):
             raise TouchedOriginalModel  # `loss_fn` can reach a parameter outside the model only by a closure
         parameters = {name: twin.copies[id(parameter)] for name, parameter in model.parameters.items()}
-        self.twin, self._widens = twin, widens
         self.isolated = IsolatedModel(twin.model, parameters, placement.around(twin.redirected(loss_fn)))
         copies = [twin.copies[id(part)] for part in twin.originals]
         self._parameters = [part for part in copies if isinstance(part, nn.Parameter)]
@@ -57,6 +57,9 @@ class ReusedTwin:
         )
         self._contents = Contents([*containers_of(copies), *map(vars, self._parameters)])
         self._setters: dict[tuple[int, ...], ValueSetter] = {}
+
+    def __del__(self) -> None:
+        self.twin.retire()
 
     def prepare(self, at: ModelValues, training: Collection[nn.Module]) -> None:
         """Give the twin the values `at`, and put the copies of the modules in `training` in that mode."""

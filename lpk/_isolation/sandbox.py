@@ -14,7 +14,7 @@ from torch import nn
 from lpk import _torch
 from lpk._data.batches import Batch, LossFn, map_tensors
 from lpk._errors import LPKError
-from lpk._interrupts import interruptible
+from lpk._interrupts import interruptible, uninterrupted
 from lpk._isolation.borrowing import borrowed
 from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.own_work import own_work, uncached_autocast
@@ -71,11 +71,10 @@ class Sandbox:
             self._state = ModelState(self.model)
         return self._state
 
+    @uninterrupted()
     def release(self) -> None:
         """Let go of the twins, which hold the model's tensors."""
-        twins, self._twins, self._state = self._twins, {}, None
-        for reused in twins.values():
-            reused.twin.retire()
+        self._twins, self._state = {}, None
 
     def placed(self, data: Any) -> Any:
         """`data` on the model's device, but for what `loss_fn` needs on the CPU. The first call finds that out."""
@@ -140,25 +139,17 @@ class Sandbox:
 
     def _run_on_twin(self, work: Callable[[IsolatedModel], _T], at: ModelValues, training: Collection[nn.Module]) -> _T:
         """Raises TouchedOriginalModel. That is looked for in the first pass, and when the model holds new functions."""
-        state, in_training, is_fit = None if self._fixed else self.state(), bool(training), False
+        state, in_training = None if self._fixed else self.state(), bool(training)
         if (reused := self._twins.pop(in_training, None)) is None:  # while it is out, a pass inside gets another
-            reused = self._new_twin(in_training)
-        try:
-            reused.prepare(at, training)
-            functions = [*map(id, reused.twin.functions)]
-            is_proven = self._proven.get(in_training) == functions
-            watching = _NOTHING if is_proven else tripwire(self.model, reused.twin, self.loss_fn)
-            with without_drawing(self.model.device), watching, interruptible():
-                result = work(reused.isolated)
-            self._proven[in_training] = functions
-            is_fit = self._fixed or reused.finish() and state is self._state
-            return result
-        finally:
-            if is_fit:
-                self._twins[in_training] = reused
-            else:
-                reused.twin.retire()
-
-    def _new_twin(self, in_training: bool) -> ReusedTwin:
-        twin = Twin(self.model.module, _LARGEST_COPY[in_training])
-        return ReusedTwin(self.model, twin, self.loss_fn, self._placement, self.widens)
+            twin = Twin(self.model.module, _LARGEST_COPY[in_training])
+            reused = ReusedTwin(self.model, twin, self.loss_fn, self._placement, self.widens)
+        reused.prepare(at, training)
+        functions = [*map(id, reused.twin.functions)]
+        is_proven = self._proven.get(in_training) == functions
+        watching = _NOTHING if is_proven else tripwire(self.model, reused.twin, self.loss_fn)
+        with without_drawing(self.model.device), watching, interruptible():
+            result = work(reused.isolated)
+        self._proven[in_training] = functions
+        if self._fixed or reused.finish() and state is self._state:
+            self._twins[in_training] = reused
+        return result

@@ -251,7 +251,9 @@ class Transfers(TorchFunctionMode):
     ("case", "optimizer", "probes", "reads"),
     [("conv2d", sgd, False, 2), ("tied", momentum, False, 2), ("mlp", sgd, True, 7), ("mlp", momentum, True, 6)],
 )
-def test_a_steady_step_reads_little_and_puts_no_float64_on_the_device(case, optimizer, probes, reads):
+def test_a_steady_step_reads_little_and_puts_no_float64_on_the_device(case, optimizer, probes, reads, monkeypatch):
+    if probes:  # on the CPU, a transfer is no operation that their tape could hold
+        monkeypatch.setattr("lpk._tapes.passes.TapedPasses.run", lambda self, key, passes, *_: passes())
     model, (x, y) = CASES[case].build(), CASES[case].data(4)
     batch, optimizer = (x.float() if x.is_floating_point() else x, y), optimizer(model.parameters())
     device = Device([*model.parameters()])

@@ -162,6 +162,17 @@ def test_a_model(device, name):
     device.run(compare, training, torch.float32, name)
 
 
+def training_on_tapes(on, name):
+    tracker = on.tracked(*on.problem(name, 4), CASES[name].loss_fn, loop={"epochs": 9})
+    assert tracker._accountant._accounts.probes.probes.tapes.replays and tracker._loop._steady_loss.tapes.replays
+    return [*entries(run := tracker.result()), run.notes]
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "tied"])
+def test_the_short_path(device, name):
+    device.run(compare, training_on_tapes, torch.float32, name)
+
+
 def adam_with_a_sweep_from_disk(on):
     options = {"memory_budget": 1, "spill_dir": on.folder, "quadrature": "adaptive", "kernel": "history"}
     with mock.patch("tempfile.TemporaryFile", wraps=tempfile.TemporaryFile) as spill:

@@ -1,5 +1,6 @@
 """A real SIGINT at each place where lpk calls a function of its own, and faults at a sample of those."""
 
+import collections
 import contextlib
 import copy
 import inspect
@@ -32,7 +33,8 @@ RECORDERS = ("writer", "recorder", "batch_recorder")
 
 @pytest.fixture(autouse=True)
 def _steps_that_are_alike(monkeypatch, request):
-    """Every step is audited, or none."""
+    """Every step is audited, or none; and none has tapes, unless a test is of those."""
+    monkeypatch.setattr("lpk._tapes.cache.RUNS_BEFORE_TAPING", 0 if "tape" in request.node.name else 10**6)
     monkeypatch.setattr(audit, "FIRST_STEPS", 0)
     monkeypatch.setattr(audit, "SHARE_OF_STEPS", float("closure" in request.node.name))
 
@@ -197,6 +199,34 @@ def test_ctrl_c_at_any_call_leaves_the_model_alone_and_tracking_goes_on(name):
     assert_same_ledger(run := training.tracker.result(), calm.tracker.result())
     assert run.stopped is None and not run.notes
     assert not has_global_hooks() and not torch.overrides._get_current_function_mode_stack()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("number", [1, 2, 4], ids=["recorded", "checked", "replayed"])
+def test_ctrl_c_while_tapes_are_at_work(number):
+    def make():
+        training = Training(plain, quadrature="trapezoid")
+        training.model.log = collections.deque(maxlen=0)  # so that the model stays the same
+        return training
+
+    by_step = []
+    with (calm := make()).tracker:
+        for step in range(number + 2):
+            with Tripping() as counting:
+                calm.step(step)
+            by_step.append(counting.places)
+    targets = first_in("cache", "passes", "recorder", "tape", "steady_loss", "reusing", "contents")(by_step[number])
+    for target in random.Random(number).sample(targets, 12):
+        with (training := make()).tracker:
+            for step in range(number):
+                training.step(step)
+            before, start = training.surroundings(), training.weights()
+            with pytest.raises(KeyboardInterrupt), Tripping(target):
+                training.step(number)
+            assert training.surroundings() == before and not torch._C._len_torch_dispatch_stack()
+            for step in range(number + (not torch.equal(start, training.weights())), number + 2):
+                training.step(step)
+        assert_same_ledger(training.tracker.result(), calm.tracker.result())
 
 
 @pytest.mark.parametrize("then", ["step", "result", "resume"])
