@@ -190,12 +190,14 @@ class Factors(_TermBase):
     def dot(self, vectors: Tensor, max_elements: int) -> Tensor:
         count, in_cache = vectors.shape[0], min(max_elements, CACHE_ELEMENTS)
         samples, positions, columns = self.right.shape
-        elements, size = self.height * columns, samples * self.height * columns
+        elements = self.height * columns
         # The cost of each way, in multiplications for each element of each gradient.
         work = positions / self.height if self.one_hot else positions
         forming, contracting = work + 2 * count + _COST_OF_WRITING, count * work
-        if positions > 1 and not self.one_hot and _WORTH_SKIPPING <= contracting * size < 2 * forming * size:
-            owners, places = self.left.abs().amax(2).nonzero().T  # padding has no gradient, and can be left out
+        # Padding has no gradient. Contracting a copy without it pays in a large product, unless forming is far ahead.
+        is_large = contracting * samples * elements >= _WORTH_SKIPPING and positions > 1 and not self.one_hot
+        if is_large and contracting < 2 * forming and samples * positions * self.width <= max_elements:
+            owners, places = self.left.abs().amax(2).nonzero().T
             if 0 < count * len(owners) < 0.9 * samples * min(forming, contracting):
                 by_position = self.map(lambda tensor: tensor[owners, places, None]).dot(vectors, max_elements)
                 return vectors.new_zeros(samples, count).index_add_(0, owners, by_position)
