@@ -54,8 +54,10 @@ class Accounts:
 
     def confirmed(self, may_have_changed: bool = False) -> "Accounts":
         """The accounts after `ProbeAccounts.confirmed`."""
-        probes, note = (None, None) if self.probes is None else self.probes.confirmed(may_have_changed)
-        return replace(self, probes=probes, totals=self.totals.noting(note) if note else self.totals)
+        probes = self.probes and self.probes.confirmed(may_have_changed)
+        return replace(
+            self, probes=probes, totals=self.totals.noting("stale") if probes and probes.was_stale else self.totals
+        )
 
 
 class Accountant:
@@ -150,8 +152,8 @@ class Accountant:
     def book(self, step: StepRecord, delta: Weights | None = None, audited: bool = False) -> bool:
         """Book `step` whole or not at all, and on all ranks or on none. `delta` is the weights' move, if known.
 
-        If the step is `audited`, so are the probes' tapes.
-        Returns False, and changes nothing, if a signal handler of the user's has changed the accounts meanwhile.
+        If the step is `audited`, so are the probes' tapes. Returns False, and changes nothing, if a signal handler of
+        the user's has changed the accounts meanwhile.
         """
         before = self._accounts
         with interruptible():
@@ -218,6 +220,7 @@ class Accountant:
     def result(self, *notes: str) -> Run:
         """The Run so far, with `notes` for it alone. Call `settle` first, and call this on every rank."""
         accounts, options = self._accounts, self._options
+        notes += ("changed_afterwards",) if accounts.probes and accounts.probes.outdated else ()
         totals, figures = accounts.totals.noting(*notes).joined(self._ranks), None
         if (probes := accounts.probes) is not None:
             credits, self._swept = self._credits_so_far(probes, totals.samples), None  # the Run takes them over

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,6 +47,8 @@ class ProbeAccounts:
     mismatched: bool = False  # whether the gradient has been seen not to be the loss's derivative
     jumped: bool = False  # whether parameters that joined or were edited in the last step changed the losses
     replays: int = 0  # of the probes' tapes, when they were last compared with the model
+    was_stale: bool = False  # whether they have ever differed from it
+    outdated: bool = False  # whether the model has been found to give other losses than it did at the last step
 
     @staticmethod
     def opened(probes: SampleSet, start: ModelValues, options: LedgerOptions, ranks: Ranks) -> "ProbeAccounts":
@@ -109,32 +112,35 @@ class ProbeAccounts:
             kernel=self.kernel and self.kernel.after(integral.nodes, step.preconditioner),
             window=window,
             mismatched=integral.mismatched,
+            outdated=False,
             jumped=jump is not None and bool(jump.norm() > rounding_tolerance(self.probes.epsilon) * losses.norm()),
         )
 
-    def confirmed(self, may_have_changed: bool = False) -> "tuple[ProbeAccounts, str | None]":
-        """The accounts with the last step's end measured without tapes, and the key of a note if that differs.
+    def confirmed(self, may_have_changed: bool = False) -> "ProbeAccounts":
+        """The accounts with the last step's end measured without tapes, since a stale tape would agree with itself.
 
-        A stale tape would agree with itself. If the model `may_have_changed` since that step, though, a difference
-        says nothing of the tapes, and is not booked.
+        If the model `may_have_changed` since that step, a difference says nothing of the tapes, and is not booked.
         """
         if (tapes := self.probes.tapes) is None or tapes.replays == self.replays:
-            return self, None
-        may_have_changed |= tapes.has_model_changed()
-        measured = GradientsAtWeights(self.probes.untaped(), self.point.values, self.probes.engine.budget.point())
-        try:
-            is_same = all(_agree(self.point, measured, block) for block in range(len(self.probes.blocks)))
-        except Exception:
-            if not may_have_changed:
-                raise
+            return self
+        point, blocks, epsilon = self.point, range(len(self.probes.blocks)), self.probes.epsilon
+        measured = GradientsAtWeights(self.probes.untaped(), point.values, self.probes.engine.budget.point())
+        if may_have_changed or tapes.has_model_changed():
             is_same = False
-        if not is_same and may_have_changed:
-            return replace(self, replays=tapes.replays), "changed_afterwards"
-        if not is_same:
-            tapes.stop()
-        ledger = self.ledger.after_jump("quadrature" if is_same else "unattributed", measured.losses())
-        point = self.point if is_same else measured
-        return replace(self, point=point, ledger=ledger, replays=tapes.replays), None if is_same else "stale"
+            with suppress(Exception):  # it may no longer run at all
+                is_same = agree([point.losses()], [measured.losses()], epsilon)
+            if not is_same:
+                return replace(self, replays=tapes.replays, outdated=True)
+        else:
+            both = ((tensors_in(point.evaluate(block)), tensors_in(measured.evaluate(block))) for block in blocks)
+            is_same = all(agree(*pair, epsilon) for pair in both) and agree(
+                [point.losses()], [measured.losses()], epsilon
+            )
+        if is_same:
+            return replace(self, ledger=self.ledger.after_jump("quadrature", measured.losses()), replays=tapes.replays)
+        tapes.stop()
+        ledger = self.ledger.after_jump("unattributed", measured.losses())
+        return replace(self, point=measured, ledger=ledger, replays=tapes.replays, was_stale=True)
 
     def after_drift(self, real: ModelSnapshot) -> "ProbeAccounts":
         """The accounts at the `real` values of a model that had drifted from them."""
@@ -222,8 +228,3 @@ class ProbeAccounts:
             kernel=None if total is None else PathKernel(total, None if history is None else tuple(history)),
             window=window.restored(state["window"], lambda item: build(item, device)),
         )
-
-
-def _agree(a: GradientsAtWeights, b: GradientsAtWeights, block: int) -> bool:
-    one, other, epsilon = a.evaluate(block), b.evaluate(block), a.samples.epsilon
-    return agree([one.losses], [other.losses], epsilon) and agree(tensors_in(one), tensors_in(other), epsilon)
