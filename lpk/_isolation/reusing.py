@@ -14,6 +14,9 @@ from lpk._isolation.tripwire import TouchedOriginalModel
 from lpk._isolation.twin import GENERATORS, Twin, containers_of
 from lpk._isolation.values import PRESENT, ModelValues, ValueSetter
 
+# Lightning sets this attribute around each of a module's hooks, so it is never the same for long.
+_RUNNING_HOOK = "_current_fx_name"
+
 
 class ModelState:
     """The Python state of `model` as it is now: every attribute that a twin copies.
@@ -26,14 +29,18 @@ class ModelState:
         self._model, self._parameters = model, model.parameters
         self._modules = [part for part in twin.originals if isinstance(part, nn.Module)]
         self._classes = [*map(type, self._modules)]
-        self._modes = [(module, module.training) for module in self._modules]
+        self._modes, self._hooks = (
+            [(vars(module), name, vars(module)[name]) for module in self._modules if name in vars(module)]
+            for name in ("training", _RUNNING_HOOK)
+        )
         attributes = [vars(part) for part in twin.originals if isinstance(part, nn.Parameter)]
         self._contents = Contents([model.parameters, *containers_of(twin.originals), *attributes])
         self.tensors = [*{id(item): item for item in self._contents.items if isinstance(item, Tensor)}.values()]
 
     def is_present(self, in_any_mode: bool = False) -> bool:
         """Whether the model is in this state now. With `in_any_mode`, `train()` and `eval()` make no difference."""
-        switched = sum(module.training is not mode for module, mode in self._modes) if in_any_mode else 0
+        ignored = self._hooks + self._modes if in_any_mode else self._hooks
+        switched = sum(attributes.get(name) is not value for attributes, name, value in ignored) if ignored else 0
         is_alike = self._model.parameters is self._parameters and [*map(type, self._modules)] == self._classes
         return is_alike and self._contents.differences() == switched
 

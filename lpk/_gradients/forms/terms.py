@@ -36,10 +36,7 @@ def spans(count: int, each: int, max_elements: int) -> Iterator[slice]:
 def inner_products(values: Tensor, vectors: Tensor) -> Tensor:
     """Return the inner product of each row of `values` with each row of `vectors`, in the faster order of the two."""
     fewer, more = (vectors, values) if vectors.shape[0] < values.shape[0] else (values, vectors)
-    count = fewer.shape[0]
-    if count == 2 * _FEW_ROWS == more.shape[0] and more.is_cpu and more.shape[1] > 2048:  # as for 16 probes' kernel
-        return torch.cat([half @ vectors.T for half in values.chunk(2)])
-    first = fewer if count <= _FEW_ROWS else more
+    first = fewer if fewer.shape[0] <= _FEW_ROWS else more
     return values @ vectors.T if first is values else (vectors @ values.T).T
 
 
@@ -59,7 +56,7 @@ class _TermBase:
 
     def sketch(self: Any, signs: Tensor) -> Tensor:
         """Return the sum of the gradients, as a matrix, times the vector `signs`: shape (height,)."""
-        return self.total().view(-1, len(signs)) @ signs
+        return self.total().view(-1, signs.shape[0]) @ signs
 
 
 @stored_as("Dense")
