@@ -80,15 +80,17 @@ class uninterrupted:
         if (outer := _thread.gate) is not None:
             was_open, outer.is_open = outer.is_open, False
             self._reopened = outer if was_open else None
-        elif threading.get_ident() == threading.main_thread().ident:
-            self._installed = gate = _Gate()
-            try:
-                _thread.gate = gate
-                for number in gate.handlers:
-                    _signal.signal(number, gate)
-            except BaseException:  # from a handler that was yet to be replaced
+            return
+        self._installed = gate = _Gate()
+        try:
+            _thread.gate = gate
+            for number in gate.handlers:
+                _signal.signal(number, gate)
+        except BaseException:  # from a handler that was yet to be replaced, or since this is not the main thread
+            if threading.current_thread() is threading.main_thread():
                 uninterrupted.__exit__(self, None, None, None)
                 raise
+            gate.handlers = {}
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> Any:
         if self._reopened is not None:

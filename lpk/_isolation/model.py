@@ -28,6 +28,7 @@ class ModuleTree:
     def __init__(self, module: nn.Module) -> None:
         self.modules, self.parameters = dict(module.named_modules()), dict(module.named_parameters())
         self.names = {id(own): name for name, own in self.modules.items()}
+        self.batch_norms = [own for own in self.modules.values() if isinstance(own, _torch.BatchNorm)]
         self.buffer_slots = [
             (f"{prefix}.{key}".lstrip("."), _torch.buffer_slots(own), key)
             for prefix, own in self.modules.items()

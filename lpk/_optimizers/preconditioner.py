@@ -63,7 +63,8 @@ class Preconditioner:
 
     def metric(self) -> dict[str, Diagonal]:
         """Return each parameter's learning rate, over the root of its second moment if it has one, flattened."""
-        return {name: flat(u.lr * u.gain if isinstance(u.gain, Tensor) else u.lr) for name, u in self.updates.items()}
+        rates = {name: u.lr * u.gain if isinstance(u.gain, Tensor) else u.lr for name, u in self.updates.items()}
+        return {name: rate if type(rate) is float else flat(rate) for name, rate in rates.items()}
 
     def restarted(self, names: Collection[str]) -> "Preconditioner":
         """Return this step with no momentum carried into it for the parameters `names`, whose momentum was replaced."""

@@ -18,7 +18,7 @@ Signatures = dict[str, tuple[float, int]]
 
 def copies(parameters: Mapping[str, Tensor]) -> Weights:
     return {
-        name: tensor.detach().to(working_dtype(tensor.dtype), memory_format=torch.contiguous_format, copy=True)
+        name: tensor.data.to(working_dtype(tensor.dtype), memory_format=torch.contiguous_format, copy=True)
         for name, tensor in parameters.items()
     }
 
@@ -61,9 +61,10 @@ class ModelWatcher:
 
     def _new_buffers(self, known: Weights) -> Weights:
         """Copies of the buffers that differ from those `known`. With several ranks, those of rank 0 stand for all."""
-        buffers = self._model.buffers() if self._whole else {}
+        if not self._whole or not (buffers := self._model.buffers()):
+            return {}
         changed = {name: buffers[name].detach().clone() for name in differing(buffers, known)}
-        return self._ranks.first(changed, self._model.device) if buffers else changed
+        return self._ranks.first(changed, self._model.device)
 
     def _edited(self, now: Signatures) -> list[str]:
         return [name for name, signature in now.items() if (self._known or {}).get(name, signature) != signature]

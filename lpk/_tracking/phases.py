@@ -4,10 +4,10 @@ Ctrl-C is held back from the start of each event's work to the change of phase, 
 these phases, and `TrackedLoop.catch_up` can go on from there.
 """
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     GATHERING = auto()  # Batches are announced and run forward. Those that have run backward wait for an optimizer.
     BACKWARD = auto()  # A backward pass has begun, and its shares are not yet collected.
     UPDATING = auto()  # An optimizer's gradient has been copied, and the optimizer is at work.
@@ -17,7 +17,7 @@ class Phase(Enum):
     BOOKING = auto()  # The probes are being followed along the step. This is long, and Ctrl-C may abandon it.
 
 
-class Event(Enum):
+class Event(IntEnum):
     BACKWARD_BEGAN = auto()
     SHARES_COLLECTED = auto()
     GRADIENT_COPIED = auto()

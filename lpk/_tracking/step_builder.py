@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lpk import _torch
 from lpk._errors import NotFinite
 from lpk._gradients.engine import Engine
 from lpk._optimizers.matrices import SymmetricMap, applied
@@ -134,11 +133,10 @@ class StepBuilder:
         """The keys of `lpk._run.notes` that this step shows, with those that its batches have `noticed`."""
         decays = [name for name, update in preconditioner.updates.items() if update.weight_decay or update.shrink]
         cause = ([key for key in _GRADIENT_CAUSES if key in noticed] or ["gradient"])[0]
-        kinds = set(map(type, self._model.training_modules()))
         seen = {
             "optimizer": not self._is_sgd or any(preconditioner.carries.values()),
             "regularizer": "penalty" in outcome.gradients or bool(decays),
-            "batch_statistics": any(issubclass(kind, _torch.BatchNorm) for kind in kinds),
+            "batch_statistics": any(norm.training for norm in self._model.tree().batch_norms),
             "other_loss": not same_loss,
             cause: "unattributed" in outcome.gradients,
             "precision": min({parameter.itemsize for parameter in self._model.parameters.values()}) < 4,

@@ -100,6 +100,10 @@ class Blocks(Rows):
             return None
         return Dense(self.split(tensor).sum_to_size(self.size, *shape).reshape(self.size, -1))
 
+    def positions(self, tensor: Tensor, width: int) -> Tensor:
+        is_in_order = self.axis == 0 and tensor.shape[0] == self.size * self.run
+        return (tensor if is_in_order else self.split(tensor)).reshape(self.size, -1, width)
+
     def owners(self, shape: Sequence[int]) -> Tensor:
         return torch.arange(math.prod(shape), device="cpu").view(shape) // self.stride(shape) % self.size
 

@@ -156,18 +156,17 @@ class BatchMatcher:
 
     def pass_on(self, mark: Mark, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Mark the `result` of a call outside the model. `mark` is the highest of its arguments'."""
-        first, name = self.marked(args[:1]), getattr(function, "__name__", "")
+        first, (is_cast, is_fresh) = self.marked(args[:1]), _what_it_takes(getattr(function, "__name__", ""))
         with _torch.NoFunctionModes():
             may_cut = first is not None and first.has_rows and function in TAKING_ROWS and first.batch.may_be_cut
             if first is not None and may_cut and (parts := rows_taken(function, args, kwargs)) is not None:
                 for rows, tensor in zip(parts, tensors(result), strict=False):
                     self.mark(tensor, first.batch.part(rows))
-            elif first is not None and (name.endswith("_as") or name == "to"):  # the other gives only a shape or dtype
+            elif first is not None and is_cast:
                 self.mark(result, first.batch, first.has_rows)
             elif mark.batch.whole is not None and args and isinstance(args[0], list | tuple):
                 self.mark(result, self._joined(args[0], result, mark.batch))
             else:
-                is_fresh = name.endswith("_like") or name.startswith("new_")
                 self.mark(result, mark.batch, mark.has_rows and not is_fresh)
 
     def _joined(self, pieces: Any, result: Any, part: TrainingBatch) -> TrainingBatch:
@@ -204,6 +203,12 @@ class BatchMatcher:
             self._matched = set() if is_latest else self._matched | {batch.number}
             self.current, self._fetched_since_forward, self._stepped = batch, False, False
         return self.current or LPKError("A training pass ran on no known batch; use tracker.watch or tracker.observe.")
+
+
+@functools.cache
+def _what_it_takes(name: str) -> tuple[bool, bool]:
+    """Whether the function `name` takes only a shape or a dtype from its second argument; and whether from any."""
+    return name.endswith("_as") or name == "to", name.endswith("_like") or name.startswith("new_")
 
 
 def _bytes_of(tensor: Tensor | None) -> int:

@@ -282,7 +282,8 @@ class Capture(CallTracer):
             self.unknown.add(key)
 
     def _copied(self, returned: _Returned) -> ModuleCall:
-        args, kwargs = map_tensors(Tensor.detach, returned.arguments)
+        args, kwargs = returned.arguments
+        args, kwargs = map_tensors(Tensor.detach, args), kwargs and map_tensors(Tensor.detach, kwargs)
         result = map_tensors(lambda tensor: tensor.detach().clone(), returned.output, objects=False)
         unchanged = all(_torch.version(leaf) == version for leaf, _, version in returned.leaves)
         before, after = returned.random_states

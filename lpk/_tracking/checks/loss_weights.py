@@ -54,11 +54,7 @@ class LossWeights:
 
     def common(self) -> tuple[float, float]:
         """The one weight that best fits all samples, and the cosine of that fit. Both are NaN without a gradient."""
-        product, live, own = (
-            float(np.add.reduce(self.product)),
-            float(self.live @ self.live),
-            float(self.own @ self.own),
-        )
+        product, live, own = map(float, (self.product.sum(), self.live @ self.live, self.own @ self.own))
         return (product / own, product / (live * own) ** 0.5) if live * own > 0 else (np.nan, np.nan)
 
     def known(self) -> int:
