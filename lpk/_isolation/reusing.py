@@ -12,10 +12,10 @@ from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.placement import Placement
 from lpk._isolation.tripwire import TouchedOriginalModel
 from lpk._isolation.twin import GENERATORS, Twin, containers_of
-from lpk._isolation.values import PRESENT, ModelValues, ValueSetter
+from lpk._isolation.values import ModelValues, ValueSetter
 
 # Lightning sets this attribute around each of a module's hooks, so it is never the same for long.
-_RUNNING_HOOK = "_current_fx_name"
+RUNNING_HOOK = "_current_fx_name"
 
 
 class ModelState:
@@ -25,13 +25,13 @@ class ModelState:
     """
 
     def __init__(self, model: TrackedModel) -> None:
-        (twin := Twin(model.module, 0)).retire()  # only to list the parts
+        twin = Twin(model.module, 0).retire_when_dropped()  # only to list the parts
         self._model, self._parameters = model, model.parameters
         self._modules = [part for part in twin.originals if isinstance(part, nn.Module)]
         self._classes = [*map(type, self._modules)]
         self._modes, self._hooks = (
             [(vars(module), name, vars(module)[name]) for module in self._modules if name in vars(module)]
-            for name in ("training", _RUNNING_HOOK)
+            for name in ("training", RUNNING_HOOK)
         )
         attributes = [vars(part) for part in twin.originals if isinstance(part, nn.Parameter)]
         self._contents = Contents([model.parameters, *containers_of(twin.originals), *attributes])
@@ -39,10 +39,12 @@ class ModelState:
 
     def is_present(self, in_any_mode: bool = False) -> bool:
         """Whether the model is in this state now. With `in_any_mode`, `train()` and `eval()` make no difference."""
+        if self._model.parameters is not self._parameters or [*map(type, self._modules)] != self._classes:
+            return False
+        if not (differences := self._contents.differences()):
+            return True
         ignored = self._hooks + self._modes if in_any_mode else self._hooks
-        switched = sum(attributes.get(name) is not value for attributes, name, value in ignored) if ignored else 0
-        is_alike = self._model.parameters is self._parameters and [*map(type, self._modules)] == self._classes
-        return is_alike and self._contents.differences() == switched
+        return differences == sum(attributes.get(name) is not value for attributes, name, value in ignored)
 
 
 class ReusedTwin:
@@ -65,22 +67,21 @@ class ReusedTwin:
         self._contents = Contents([*containers_of(copies), *map(vars, self._parameters)])
         self._setters: dict[tuple[int, ...], ValueSetter] = {}
 
-    def __del__(self) -> None:
-        self.twin.retire()
-
     def prepare(self, at: ModelValues, training: Collection[nn.Module]) -> None:
         """Give the twin the values `at`, and put the copies of the modules in `training` in that mode."""
         if (modes := (*map(id, training),)) not in self._setters:
             self._setters[modes] = ValueSetter(self.isolated, self.twin.original_of, training, self._widens)
         self._setter = self._setters[modes]
         self._setter.set(at)
-        self._has_other_values = at is not PRESENT or self._widens
         for own, original in self._plain if self._is_watchable else ():
             own.data = original.data.clone()
         self._contents.note_items()
 
     def finish(self) -> bool:
-        """Let go of the last pass's values. Return whether that pass has left the twin fit for another."""
-        if self._has_other_values:
+        """Return whether the last pass has left the twin fit for another, and if so let go of that pass's values."""
+        is_fit = self._is_watchable and not self._contents.differences() and not _torch.have_hooks(self._parameters)
+        if is_fit:
             self._setter.unset()
-        return self._is_watchable and not self._contents.differences() and not _torch.have_hooks(self._parameters)
+            for own, original in self._plain:
+                own.data = original.data
+        return is_fit

@@ -14,7 +14,7 @@ from torch import nn
 from lpk import _torch
 from lpk._data.batches import Batch, LossFn, map_tensors
 from lpk._errors import LPKError
-from lpk._interrupts import interruptible, uninterrupted
+from lpk._interrupts import interruptible
 from lpk._isolation.borrowing import borrowed
 from lpk._isolation.model import IsolatedModel, TrackedModel
 from lpk._isolation.own_work import own_work, uncached_autocast
@@ -71,7 +71,6 @@ class Sandbox:
             self._state = ModelState(self.model)
         return self._state
 
-    @uninterrupted()
     def release(self) -> None:
         """Let go of the twins, which hold the model's tensors."""
         self._twins, self._state = {}, None
@@ -141,7 +140,7 @@ class Sandbox:
         """Raises TouchedOriginalModel. That is looked for in the first pass, and when the model holds new functions."""
         state, in_training = None if self._fixed else self.state(), bool(training)
         if (reused := self._twins.pop(in_training, None)) is None:  # while it is out, a pass inside gets another
-            twin = Twin(self.model.module, _LARGEST_COPY[in_training])
+            twin = Twin(self.model.module, _LARGEST_COPY[in_training]).retire_when_dropped()
             reused = ReusedTwin(self.model, twin, self.loss_fn, self._placement, self.widens)
         reused.prepare(at, training)
         functions = [*map(id, reused.twin.functions)]

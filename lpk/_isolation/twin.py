@@ -9,6 +9,7 @@ import functools
 import operator
 import random
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
@@ -79,10 +80,13 @@ class Twin:
     def original_of(self, part: Any) -> Any:
         return self._by_copy.get(id(part), part)
 
-    def retire(self) -> None:
-        """Drop each module's own `forward`. It refers back to the twin, whose weights would wait for the collector."""
-        for module in self._with_forward:
-            vars(module).pop("forward", None)
+    def retire_when_dropped(self) -> "Twin":
+        """Have each module's own `forward` go with this object: it would keep the twin's weights for the collector.
+
+        No Python code runs then, since Ctrl-C would be lost there.
+        """
+        self._retiring = [weakref.ref(self, functools.partial(vars(m).pop, "forward")) for m in self._with_forward]
+        return self
 
     def _fill(self, module: nn.Module) -> None:
         attributes = vars(self.copies[id(module)])

@@ -85,5 +85,7 @@ class ValueSetter:
 
     def unset(self) -> None:
         """Let go of the values that were set. Only for a twin."""
+        for _, slots, key, present in self._buffers:
+            slots[key] = present
         for _, own, original, _, _ in self._parameters:
             own.data = original.data

@@ -52,7 +52,7 @@ class Accounts:
         """The accounts with no sample to be credited for the present momentum, as when no step waits for it."""
         return self if self.probes is None else replace(self, momenta=self.momenta.disowned())
 
-    def confirmed(self, may_have_changed: bool = False) -> "Accounts":
+    def confirmed(self, may_have_changed: bool) -> "Accounts":
         """The accounts after `ProbeAccounts.confirmed`."""
         probes = self.probes and self.probes.confirmed(may_have_changed)
         return replace(
@@ -158,7 +158,7 @@ class Accountant:
         before = self._accounts
         with interruptible():
             accounts = self._accounts_after(before, step, delta)
-            accounts = accounts.confirmed() if audited else accounts
+            accounts = accounts.confirmed(may_have_changed=False) if audited else accounts
             self._ranks.confirm()
         if is_current := self._accounts is before:
             self._accounts, self._swept = accounts, None
@@ -208,9 +208,9 @@ class Accountant:
         if (probes := self._accounts.probes) is not None and probes.kernel is not None:
             self._change(probes=replace(probes, kernel=probes.kernel.settled()))
 
-    def measure_final_loss(self, may_have_changed: bool = False) -> None:
+    def measure_final_loss(self) -> None:
         """Have the model itself give the probes' present losses, where a tape has. Call it before a result is made."""
-        self._accounts = self._accounts.confirmed(may_have_changed)
+        self._accounts = self._accounts.confirmed(may_have_changed=True)
 
     def drop_kernel(self) -> None:
         """Give up the kernel, for when `settle` has failed."""

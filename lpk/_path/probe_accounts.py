@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from lpk._data.sequences import sequence_marks
-from lpk._errors import LPKError
+from lpk._errors import LPKError, is_out_of_memory
 from lpk._gradients.forms.gradients import dots
 from lpk._isolation.model import TrackedModel
 from lpk._isolation.values import ModelValues
@@ -116,26 +115,23 @@ class ProbeAccounts:
             jumped=jump is not None and bool(jump.norm() > rounding_tolerance(self.probes.epsilon) * losses.norm()),
         )
 
-    def confirmed(self, may_have_changed: bool = False) -> "ProbeAccounts":
+    def confirmed(self, may_have_changed: bool) -> "ProbeAccounts":
         """The accounts with the last step's end measured without tapes, since a stale tape would agree with itself.
 
-        If the model `may_have_changed` since that step, a difference says nothing of the tapes, and is not booked.
+        If the model `may_have_changed` since that step, a difference is booked only if the tapes still make it.
         """
-        if (tapes := self.probes.tapes) is None or tapes.replays == self.replays:
+        if (tapes := self.probes.tapes) is None or tapes.replays == self.replays or not self.ledger.steps:
             return self
-        point, blocks, epsilon = self.point, range(len(self.probes.blocks)), self.probes.epsilon
-        measured = GradientsAtWeights(self.probes.untaped(), point.values, self.probes.engine.budget.point())
-        if may_have_changed or tapes.has_model_changed():
-            is_same = False
-            with suppress(Exception):  # it may no longer run at all
-                is_same = agree([point.losses()], [measured.losses()], epsilon)
-            if not is_same:
-                return replace(self, replays=tapes.replays, outdated=True)
-        else:
-            both = ((tensors_in(point.evaluate(block)), tensors_in(measured.evaluate(block))) for block in blocks)
-            is_same = all(agree(*pair, epsilon) for pair in both) and agree(
-                [point.losses()], [measured.losses()], epsilon
-            )
+        measured = GradientsAtWeights(self.probes.untaped(), self.point.values, self.probes.engine.budget.point())
+        try:
+            is_same = _agree(self.point, measured)
+            is_outdated = not is_same and may_have_changed and _agree(self.integrator.point(measured.values), measured)
+        except Exception as error:
+            if not may_have_changed or is_out_of_memory(error):
+                raise
+            is_same, is_outdated = False, True  # as after a cast or a move of the model
+        if is_outdated:
+            return replace(self, replays=tapes.replays, outdated=True)
         if is_same:
             return replace(self, ledger=self.ledger.after_jump("quadrature", measured.losses()), replays=tapes.replays)
         tapes.stop()
@@ -224,7 +220,17 @@ class ProbeAccounts:
         return replace(
             self,
             point=self.integrator.point(values),
+            replays=self.probes.tapes.replays if self.probes.tapes else 0,
+            was_stale=False,
+            outdated=False,
             ledger=build(state["ledger"], "cpu"),
             kernel=None if total is None else PathKernel(total, None if history is None else tuple(history)),
             window=window.restored(state["window"], lambda item: build(item, device)),
         )
+
+
+def _agree(a: GradientsAtWeights, b: GradientsAtWeights) -> bool:
+    """Whether two evaluations at the same weights have the same losses and gradients, within rounding."""
+    epsilon, blocks = a.samples.epsilon, range(len(a.samples.blocks))
+    both = ((tensors_in(a.evaluate(block)), tensors_in(b.evaluate(block))) for block in blocks)
+    return all(agree(*pair, epsilon) for pair in both) and agree([a.losses()], [b.losses()], epsilon)

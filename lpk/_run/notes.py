@@ -47,9 +47,9 @@ CAUSES = {
         "rounding). Credit follows the gradient; a larger rtol accepts the difference"
     ),
     "stale": (
-        "the probes' loss had changed through Python state outside the model's own attributes, such as a global. lpk "
-        "saw that only at this step, and the steps since its last audit followed the earlier loss. Keep the probes' "
-        "loss the same throughout, or track the stages apart"
+        "the probes' loss was another than lpk had been following, through Python state that it cannot watch, such as "
+        "a file's contents. That changed after the audit before, and perhaps after the last step. Keep what changes "
+        "the loss in an attribute of the model"
     ),
     "precision": "the weights are in half precision, which rounds each update. Use float32 weights and autocast",
 }
@@ -94,8 +94,8 @@ NOTICES = {
         "time. Such steps are booked as usual, and do not count as audited."
     ),
     "stale_loss": (
-        "By step {step}, loss_fn had changed through Python state outside the model, such as a global. Since the "
-        "audit before that step, self_influence and the bound may rest on the earlier loss_fn."
+        "By step {step}, loss_fn had changed through Python state that lpk cannot watch, such as a file's contents. "
+        "In up to 8 batches before, self_influence and the bound rest on the earlier loss_fn."
     ),
     "new_dataset": "From step {step}, the trainer used a new dataset, and sample ids are indices into that one.",
     "superseded": "After step {step}, a newer tracker followed the model, and this one was closed.",

@@ -19,6 +19,8 @@ _T = TypeVar("_T")
 RUNS_BEFORE_TAPING = 3
 _MOST_ENTRIES = 4096
 _MOST_MISSES = 3
+# A tape takes about a kilobyte for each of its operations.
+_MOST_OPERATIONS = 2**15
 _FORM = operator.attrgetter("shape", "dtype", "device", "__class__")
 
 
@@ -36,10 +38,11 @@ class Tapes:
     """The tapes of some functions on `device`. `replays` counts the results that have come from them."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._entries, self.replays = device, dict[Hashable, _Entry](), 0
+        self._device, self.replays = device, 0
+        self.clear()
 
     def clear(self) -> None:
-        self._entries = {}
+        self._entries, self._operations = dict[Hashable, _Entry](), 0
 
     def run(self, key: Hashable, function: Callable[[], _T], inputs: Sequence[Tensor]) -> _T:
         """Return `function()`, perhaps without calling it. Call this without gradients.
@@ -63,12 +66,10 @@ class Tapes:
             return function()
         if entry is None:
             if len(self._entries) >= _MOST_ENTRIES:  # shapes that never recur
-                self._entries = {key: entry for key, entry in self._entries.items() if entry.tape is not None}
-                if len(self._entries) >= _MOST_ENTRIES // 2:
-                    self.clear()
+                self.clear()
             entry = self._entries[key] = _Entry()
         entry.runs += 1
-        if entry.runs == RUNS_BEFORE_TAPING + 1:
+        if entry.runs == RUNS_BEFORE_TAPING + 1 and self._operations < _MOST_OPERATIONS:
             result, entry.tape = self._recorded(function, inputs)
             return result
         result = function()
@@ -89,6 +90,7 @@ class Tapes:
             return function(), None
         with uninterrupted(), recorder, EscapeWatch(recorder):
             result = function()
+        self._operations += len(recorder.recording.operations)
         try:
             with _torch.NoFunctionModes():
                 return result, None if recorder.refusal else tape_of(recorder.recording, result, recorder.view_of)

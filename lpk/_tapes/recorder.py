@@ -14,12 +14,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from lpk import _torch
+from lpk._data.batches import tensors
 from lpk._isolation.randomness import random_state
 from lpk._torch import operators
 
 # Through these, a tensor's values reach other code without any operation that could be written down.
 _ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "apply_", "map_", "__array__", "__dlpack__"}
 _ESCAPES |= {"__deepcopy__", "__reduce_ex__", *operators.READ_VALUES_UNSEEN}
+# These read the tensors in a list in that way.
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
+# These usually show as an operation.
+_AS_NUMBERS = {"item", "__index__", "__int__", "__float__", "__bool__"}
 
 
 class Untapeable(Exception):
@@ -186,9 +191,19 @@ class EscapeWatch(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(function, "__name__", "")) in _ESCAPES:
+        name, kwargs, operations = getattr(function, "__name__", ""), kwargs or {}, self._recorder.recording.operations
+        before, result = len(operations), function(*args, **kwargs)
+        is_unseen = name in _AS_NUMBERS and len(operations) == before  # as inside `torch.LongTensor([t])`
+        if name in _ESCAPES or is_unseen or name in _FROM_LISTS and _has_listed_tensor([*args, *kwargs.values()], name):
             self._recorder.refusal = f"{name} reads a tensor's values"
-        return function(*args, **(kwargs or {}))
+        return result
+
+
+def _has_listed_tensor(arguments: list[Any], function: str) -> bool:
+    """Whether `function` is to make a tensor of a list of tensors. An index that is a tuple has one for each axis."""
+    if function.endswith("item__") and isinstance(arguments[1], tuple):
+        arguments = [*arguments[1], *arguments[2:]]
+    return any(tensors(argument) for argument in arguments if isinstance(argument, list | tuple))
 
 
 def _storage_of(tensor: Tensor) -> StorageWeakRef:

@@ -169,6 +169,7 @@ LossModule: Any = nn.MSELoss.__base__
 # The attributes in which every module keeps its parameters, buffers, children and hooks.
 REGISTRIES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
 STATE_DICT_HOOKS = frozenset(name for name in REGISTRIES if "state_dict" in name)
+FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 
 
 def synchronizes(module: nn.Module) -> bool:

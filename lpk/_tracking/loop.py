@@ -347,8 +347,8 @@ class TrackedLoop:
             try:
                 with interruptible():
                     self.accountant.settle()
-                    if self.accountant.has_probes and self.accountant.totals.stopped is None:
-                        self.accountant.measure_final_loss(may_have_changed=self.watcher.has_edits())
+                    if self.accountant.totals.stopped is None:
+                        self.accountant.measure_final_loss()
             except Exception as error:
                 self.accountant.drop_kernel()
                 self.fail(error)
@@ -388,6 +388,7 @@ class TrackedLoop:
         self._end_step()
         self._builder.delta = {}
         self.engine.sandbox.release()
+        self.capture.tapes.clear()
         if self._steady_loss is not None:
             self._steady_loss.tapes.release()
         with suppress(OSError):

@@ -88,14 +88,10 @@ class ModelWatcher:
         buffers = self._new_buffers(before.buffers)
         return ModelChanges(weights, buffers, before.joined, values | moved), bool(edited or moved)
 
-    def has_edits(self) -> bool:
-        """Whether a parameter that is not tracked has been changed since the last step."""
-        return bool(self._edited(self._signatures()))
-
     def has_changed(self, snapshot: ModelSnapshot) -> bool:
         """Whether the model differs from the `snapshot` of its last step."""
         buffers = self._model.buffers() if self._whole and self._ranks.rank == 0 else {}
-        changed = self.has_edits() or differing(self._model.parameters, snapshot.weights)
+        changed = self._edited(self._signatures()) or differing(self._model.parameters, snapshot.weights)
         return bool(changed or differing(buffers, snapshot.buffers))
 
 

@@ -69,6 +69,9 @@ UNTAPED = [
     writing_outside,
     lambda x: x * x.tolist()[0][0],
     lambda x: x * float(x[0, 0]),
+    lambda x: x[0] * torch.tensor([(x < 9).sum()]),
+    lambda x: x[0] * torch.LongTensor([(x < 9).sum()]),
+    lambda x: x[:, [(x > 9).sum()]],
     lambda x: x.to_sparse().sum(),
     lambda x: x.view(torch.int32) + 1,
 ]

@@ -21,6 +21,7 @@ _PIECE_ELEMENTS = CACHE_ELEMENTS // 4
 _CHANNELS_FOR_GROUPS, _POSITIONS_FOR_GROUPS = 8, 6
 # The CPU copies patches a line of positions at a time. For lines up to this long, looking up each element is faster.
 _SHORT_LINE = 14
+_MOST_NUMBERS = 2**16  # in a table for that, since the tables are kept
 # The CPU's products are slow if the result has fewer columns than its vector registers hold.
 _FEW_COLUMNS = 16
 
@@ -69,7 +70,8 @@ def _pixel_numbers(window: _Window, shape: torch.Size, groups: int) -> Tensor:
 def _patch_rows(images: Tensor, window: _Window, groups: int) -> Tensor:
     """Return the patches of `images`, which are split by sample: shape (samples * groups, positions, columns)."""
     matrices, positions = images.shape[0] * groups, images.shape[1] * math.prod(window.positions)
-    if images.is_cpu and window.positions[-1] <= _SHORT_LINE:
+    numbers = positions * images.shape[2] * math.prod(window.kernel)
+    if images.is_cpu and window.positions[-1] <= _SHORT_LINE and numbers <= _MOST_NUMBERS:
         pixels = F.pad(images.flatten(1), (1, 0))  # number 0 is the padding
         return pixels.index_select(1, _pixel_numbers(window, images.shape[1:], groups)).view(matrices, positions, -1)
     return window.patches(images).reshape(matrices, -1, positions).mT

@@ -94,12 +94,13 @@ class Capture(CallTracer):
     training mode then. `unwrapped` says that the model ran inside a wrapper other than `wrapper`, and `scales_the_mean`
     that a parameter has been applied to the loss after the mean over the batch. `clips` is a list if clipping is noted.
     `before_forward` is a weak reference to what is called as a forward pass begins, with whether it has gradients.
+    `tapes` are those of the layer rules.
     """
 
     def __init__(self, sandbox: Sandbox, wrapper: nn.Module, owner: Owner) -> None:
         super().__init__(sandbox.model, set())
         self.interceptor, self.matcher = Interceptor(self), BatchMatcher()
-        self._sandbox, self._tagger, self._tapes = sandbox, Tagger(), Tapes(sandbox.model.device)
+        self._sandbox, self._tagger, self.tapes = sandbox, Tagger(), Tapes(sandbox.model.device)
         self.unknown: set[OutputKey] = set()
         self.training_when_unknown: list[nn.Module] = []
         self.unwrapped = self.scales_the_mean = False
@@ -322,7 +323,7 @@ class Capture(CallTracer):
             return
         try:
             with own_work(self.model.device):
-                for batch, hook in backward.hooks(self._sandbox, self._tapes, graph, self._tagger.tags_in(graph)):
+                for batch, hook in backward.hooks(self._sandbox, self.tapes, graph, self._tagger.tags_in(graph)):
                     take = functools.partial(self._take, backward, batch, hook)
                     self._handles.append(hook[0].edge.node.register_prehook(take))
         except Exception as error:

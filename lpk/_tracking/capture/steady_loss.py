@@ -20,6 +20,8 @@ from lpk._tracking.checks.loss_weights import LossWeights, weights_at_outputs
 from lpk._weights import rounding_tolerance
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
+# A change that the loop's gradient does not show, such as an added constant, is looked for so often.
+_REPLAYS_BETWEEN_CHECKS = 8
 
 
 class SteadyLoss:
@@ -52,11 +54,12 @@ class SteadyLoss:
     ) -> tuple[LossWeights | None, bool]:
         """The samples' weights, from the loop's gradient `at_outputs`; and whether a tape had gone stale unnoticed.
 
-        If `own` came from a tape, `loss_fn` is run after all where the weights are new, or the step is `audited`.
+        If `own` came from a tape, `loss_fn` is run after all where the weights are new, the step is `audited`, or
+        that is due.
         """
         measured, was_unnoticed = weights_at_outputs(own, at_outputs), False
         is_predicted = self._is_predicted(measured, epsilon)
-        if own.is_taped and (audited or not is_predicted):
+        if own.is_taped and (audited or not is_predicted or self.tapes.replays % _REPLAYS_BETWEEN_CHECKS == 0):
             if not _is_same(own, real := own_loss(live), epsilon):
                 self.tapes.stop()
                 was_unnoticed = is_predicted or own.rows != real.rows
@@ -77,6 +80,7 @@ class SteadyLoss:
 def _described(live: LiveOutputs) -> tuple[tuple[Any, ...], list[Tensor]] | None:
     """A key for all that `loss_fn` gets but for tensors, and those tensors. None if the batch holds other objects."""
     key: list[Any] = [live.batch.batch.size, live.autocasts_head and live.autocast, live.batch.choices.cuts]
+    key += [live.sandbox.model.module.training]
     inputs, calls = [], live.calls
     for number, tree in enumerate([live.batch.batch.data, *(call.result for call in calls)]):
         for path, leaf in leaves(tree, objects=False):
