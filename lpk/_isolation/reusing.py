@@ -1,6 +1,7 @@
 """Using one twin for pass after pass, for as long as it is what a new one would be."""
 
 from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 from torch import Tensor, nn
@@ -48,14 +49,14 @@ class ModelState:
 
 
 class ReusedTwin:
-    """A `twin` of `model`, as the `isolated` model of a sandbox. Raises TouchedOriginalModel if it cannot serve."""
+    """A `twin` of `model`, for the passes of a sandbox. Raises TouchedOriginalModel if it cannot serve."""
 
     def __init__(self, model: TrackedModel, twin: Twin, loss_fn: LossFn, placement: Placement, widens: bool) -> None:
         self.twin, self._widens = twin, widens
         if not all(id(parameter) in twin.copies for parameter in model.parameters.values()):
             raise TouchedOriginalModel  # `loss_fn` can reach a parameter outside the model only by a closure
         parameters = {name: twin.copies[id(parameter)] for name, parameter in model.parameters.items()}
-        self.isolated = IsolatedModel(twin.model, parameters, placement.around(twin.redirected(loss_fn)))
+        self._isolated = partial(IsolatedModel, twin.model, parameters, placement.around(twin.redirected(loss_fn)))
         copies = [twin.copies[id(part)] for part in twin.originals]
         self._parameters = [part for part in copies if isinstance(part, nn.Parameter)]
         pairs = zip(copies, twin.originals, strict=True)
@@ -67,15 +68,17 @@ class ReusedTwin:
         self._contents = Contents([*containers_of(copies), *map(vars, self._parameters)])
         self._setters: dict[tuple[int, ...], ValueSetter] = {}
 
-    def prepare(self, at: ModelValues, training: Collection[nn.Module]) -> None:
-        """Give the twin the values `at`, and put the copies of the modules in `training` in that mode."""
+    def prepare(self, at: ModelValues, training: Collection[nn.Module]) -> IsolatedModel:
+        """Return the twin with the values `at`, and with the copies of the modules in `training` in that mode."""
+        isolated = self._isolated()
         if (modes := (*map(id, training),)) not in self._setters:
-            self._setters[modes] = ValueSetter(self.isolated, self.twin.original_of, training, self._widens)
+            self._setters[modes] = ValueSetter(isolated, self.twin.original_of, training, self._widens)
         self._setter = self._setters[modes]
         self._setter.set(at)
         for own, original in self._plain if self._is_watchable else ():
             own.data = original.data.clone()
         self._contents.note_items()
+        return isolated
 
     def finish(self) -> bool:
         """Return whether the last pass has left the twin fit for another, and if so let go of that pass's values."""
@@ -84,4 +87,5 @@ class ReusedTwin:
             self._setter.unset()
             for own, original in self._plain:
                 own.data = original.data
+            self._contents.note_items()
         return is_fit

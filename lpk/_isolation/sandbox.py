@@ -142,12 +142,12 @@ class Sandbox:
         if (reused := self._twins.pop(in_training, None)) is None:  # while it is out, a pass inside gets another
             twin = Twin(self.model.module, _LARGEST_COPY[in_training]).retire_when_dropped()
             reused = ReusedTwin(self.model, twin, self.loss_fn, self._placement, self.widens)
-        reused.prepare(at, training)
+        isolated = reused.prepare(at, training)
         functions = [*map(id, reused.twin.functions)]
         is_proven = self._proven.get(in_training) == functions
         watching = _NOTHING if is_proven else tripwire(self.model, reused.twin, self.loss_fn)
         with without_drawing(self.model.device), watching, interruptible():
-            result = work(reused.isolated)
+            result = work(isolated)
         self._proven[in_training] = functions
         if self._fixed or reused.finish() and state is self._state:
             self._twins[in_training] = reused
