@@ -13,6 +13,8 @@ from lpk._gradients.forms.terms import CACHE_ELEMENTS, Dense, Factors, RowScaled
 _PIECE_ELEMENTS = CACHE_ELEMENTS // 8
 # A piece has some rows of at least this many samples, which then read those rows of the metric from the cache.
 _SAMPLES_IN_PIECE = 4
+# The CPU multiplies by a transposed matrix about three times as fast if the other one has no more rows than this.
+_FEW_ROWS = 15
 # Under a metric, a product for each pair of positions beats forming the gradients up to this many positions.
 _PAIRED = 4
 
@@ -79,7 +81,16 @@ def _by_positions(left: Tensor, right: Tensor, max_elements: int) -> Tensor:
     if (most := max(1, min(max_elements, CACHE_ELEMENTS) // max(1, positions**2))) < samples:
         pieces = zip(left.split(most), right.split(most), strict=True)
         return torch.cat([_by_positions(*piece, max_elements) for piece in pieces])
-    return (left @ left.mT).mul_(right @ right.mT).sum((1, 2)).clamp_(min=0)
+
+    def products(p: slice, q: slice) -> Tensor:
+        return (left[:, p] @ left[:, q].mT).mul_(right[:, p] @ right[:, q].mT)
+
+    if not (left.is_cpu and _FEW_ROWS < positions <= 2 * _FEW_ROWS):
+        return products(slice(None), slice(None)).sum((1, 2)).clamp_(min=0)
+    first, second = slice(positions // 2), slice(positions // 2, None)
+    upper = products(first, slice(None))
+    upper[:, :, second] *= 2  # for the products of the second half with the first, which are the same
+    return (upper.sum((1, 2)) + products(second, second).sum((1, 2))).clamp_(min=0)
 
 
 def _by_pairs_of_terms(terms: Sequence[Term], metric: Tensor | None, max_elements: int) -> Tensor | None:

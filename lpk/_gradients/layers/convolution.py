@@ -60,10 +60,10 @@ def _per_axis(value: Any, axes: int) -> tuple[int, ...]:
     return values * axes if len(values) == 1 else values
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=32)
 def _pixel_numbers(window: _Window, shape: torch.Size, groups: int) -> Tensor:
     """Number a sample's pixels from 1, and return the numbers in its patches, in the order of `_patch_rows`."""
-    numbers = torch.arange(1, shape.numel() + 1, dtype=torch.int32, device="cpu").view(1, *shape)
+    numbers = torch.arange(1, shape.numel() + 1, device="cpu").view(1, *shape)
     return window.patches(numbers).reshape(groups, -1, shape[0] * math.prod(window.positions)).mT.flatten()
 
 
@@ -73,7 +73,9 @@ def _patch_rows(images: Tensor, window: _Window, groups: int) -> Tensor:
     numbers = positions * images.shape[2] * math.prod(window.kernel)
     if images.is_cpu and window.positions[-1] <= _SHORT_LINE and numbers <= _MOST_NUMBERS:
         pixels = F.pad(images.flatten(1), (1, 0))  # number 0 is the padding
-        return pixels.index_select(1, _pixel_numbers(window, images.shape[1:], groups)).view(matrices, positions, -1)
+        return pixels.gather(1, _pixel_numbers(window, images.shape[1:], groups).expand(len(pixels), -1)).view(
+            matrices, positions, -1
+        )
     return window.patches(images).reshape(matrices, -1, positions).mT
 
 
