@@ -98,8 +98,7 @@ class LayerCall:
             terms, owned = self._closed_forms(keys, place, grad, rows), copying([grad, *self.borrowed])
             return [terms[key].map(owned) if key in terms else None for key in ids]
 
-        # Labels depend on the data, and a recurrent layer would have a long tape for each length.
-        if type(rows) is Blocks and self.function in RULES:
+        if type(rows) is Blocks:  # labels depend on the data
             which = self.function, self.autocast, place, rows.size, rows.axis, rows.run, *map(keys.__contains__, ids)
             found = tapes.run((*which, *self.settings), by_tensor, [grad, *self.tensors])
         else:
