@@ -6,7 +6,7 @@ import peers
 import torch
 from workloads import NAMES, adam, cosine_momentum, interleaved, parser, sgd, training, workload
 
-RESNET_STEPS = 6 * 47  # six epochs
+RESNET_EPOCH = 47  # steps
 
 
 def settings(work, optimizer):
@@ -51,13 +51,14 @@ def main():
     arguments.add_argument("--workloads", nargs="+", choices=(*NAMES, "resnet"), default=(*NAMES, "resnet"))
     arguments.add_argument("--parts", nargs="+", choices=("sgd", "peers", "adam"), default=("sgd", "peers", "adam"))
     arguments.add_argument("--steps", type=int, default=100, help="twice as many for mlp")
+    arguments.add_argument("--epochs", type=int, default=6, help="for resnet")
     args = arguments.parse_args()
     print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads")
     for name in args.workloads:
         print(name)
         work, steps = workload(name, args.data, args.device), args.steps * (2 if name == "mlp" else 1)
         if name == "resnet":
-            measure(work, RESNET_STEPS, cosine_momentum(RESNET_STEPS))
+            measure(work, args.epochs * RESNET_EPOCH, cosine_momentum(args.epochs * RESNET_EPOCH))
             continue
         if "sgd" in args.parts:
             measure(work, steps, sgd)

@@ -34,9 +34,9 @@ class Engine:
 
     @staticmethod
     def of(model: nn.Module, loss_fn: LossFn, memory_budget: int | None, only: Collection[str] = ()) -> "Engine":
-        """An engine for a model that nothing else changes: for its trainable parameters, or `only` for those named."""
+        """An engine for the trainable parameters of `model`, or `only` for those named."""
         named = {name: parameter for name, parameter in model.named_parameters() if name in only} if only else None
-        return Engine(Sandbox(TrackedModel.of(model, named), loss_fn, fixed=True), Budget.of(memory_budget))
+        return Engine(Sandbox(TrackedModel.of(model, named), loss_fn), Budget.of(memory_budget))
 
     def forget_rule_choices(self) -> None:
         """Have the self-check run again, as it must when the set of parameters has changed."""

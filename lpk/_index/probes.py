@@ -67,7 +67,7 @@ class Probes:
         """Each row's mean measure under another `model`, in eval mode: float64 on the CPU."""
         module = unwrapped(model)
         first = dict([pair for pair in module.named_parameters() if pair[1].is_floating_point()][:1])
-        engine = Engine(Sandbox(TrackedModel.of(module, first), self._measure, fixed=True), Budget())
+        engine = Engine(Sandbox(TrackedModel.of(module, first), self._measure), Budget())
         cutter = Cutter(engine, "probes")
         pieces = (piece for batch in self._batches for _, piece in cutter.pieces(batch, BATCH_SIZE))
         with blaming_loss_fn("the probes, with the model that retrain returned,"):

@@ -36,14 +36,13 @@ _NOTHING = nullcontext()
 class Sandbox:
     """Runs passes on an isolated copy of `model`. One copy serves until the model or a pass changes its state.
 
-    If the model is `fixed`, neither is looked for. If the sandbox `widens`, each pass gets float32 copies of the
-    weights and buffers that are in half precision.
+    If the sandbox `widens`, each pass gets float32 copies of the weights and buffers that are in half precision.
     """
 
-    def __init__(self, model: TrackedModel, loss_fn: LossFn, fixed: bool = False, widens: bool = False) -> None:
+    def __init__(self, model: TrackedModel, loss_fn: LossFn, widens: bool = False) -> None:
         if not callable(loss_fn):
             raise LPKError(f"loss_fn is a {type(loss_fn).__name__}; it must be a function of (model, batch).")
-        self.model, self.loss_fn, self._fixed, self.widens = model, loss_fn, fixed, widens
+        self.model, self.loss_fn, self.widens = model, loss_fn, widens
         self._twins: dict[bool, ReusedTwin] = {}  # those not in use, for eval and for training mode
         self._state: ModelState | None = None
         self._must_borrow, self._has_placed, self._placement = False, False, Placement()
@@ -55,7 +54,7 @@ class Sandbox:
         return Sandbox(TrackedModel(self.model.module, self.model.parameters | others), self.loss_fn)
 
     def widened(self) -> "Sandbox":
-        return Sandbox(self.model, self.loss_fn, self._fixed, widens=True)
+        return Sandbox(self.model, self.loss_fn, widens=True)
 
     def bytes_to_widen(self) -> int:
         """The size of the float32 copies that a `widened` sandbox makes, or 0 if it would be of no use.
@@ -138,7 +137,7 @@ class Sandbox:
 
     def _run_on_twin(self, work: Callable[[IsolatedModel], _T], at: ModelValues, training: Collection[nn.Module]) -> _T:
         """Raises TouchedOriginalModel. That is looked for in the first pass, and when the model holds new functions."""
-        state, in_training = None if self._fixed else self.state(), bool(training)
+        state, in_training = self.state(), bool(training)
         if (reused := self._twins.pop(in_training, None)) is None:  # while it is out, a pass inside gets another
             twin = Twin(self.model.module, _LARGEST_COPY[in_training]).retire_when_dropped()
             reused = ReusedTwin(self.model, twin, self.loss_fn, self._placement, self.widens)
@@ -149,6 +148,6 @@ class Sandbox:
         with without_drawing(self.model.device), watching, interruptible():
             result = work(isolated)
         self._proven[in_training] = functions
-        if self._fixed or reused.finish() and state is self._state:
+        if reused.finish() and state is self._state:
             self._twins[in_training] = reused
         return result

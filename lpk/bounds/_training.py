@@ -43,7 +43,7 @@ def seeded(*keys: int) -> Iterator[None]:
 def measured_losses(model: nn.Module, loss_fn: LossFn, data: Any, what: str) -> Tensor:
     """Each sample's loss in eval mode: float64 on the CPU, shape (samples,). `data` is a batch or a DataLoader."""
     require_module(model)
-    sandbox = Sandbox(TrackedModel.of(model, dict(model.named_parameters())), loss_fn, fixed=True)
+    sandbox = Sandbox(TrackedModel.of(model, dict(model.named_parameters())), loss_fn)
 
     def losses(batch: Any) -> Tensor:
         measure = torch.no_grad()(lambda isolated: counted_losses(isolated, guessed(batch, what)))
