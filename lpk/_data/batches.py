@@ -50,7 +50,7 @@ def _children(tree: Any) -> Mapping[Any, Any] | None:
     if (kind := _kind_of(type(tree))) == "mapping":
         return tree
     if kind == "sequence":
-        return None if _is_column(tree) else dict(enumerate(tree))
+        return None if tree and type(tree[0]) is not Tensor and _is_column(tree) else dict(enumerate(tree))
     if kind == "dataclass":
         return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     return None

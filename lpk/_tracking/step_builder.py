@@ -88,7 +88,8 @@ class StepBuilder:
         loss_scale = abs(outcome.common * total_weight)  # the optimizer's gradient over that of the mean loss
         if outcome.gradients.keys() - {"samples", "rounding"}:
             energies = to_host([_squares(gradient | outcome.gradients["samples"], diagonals, matrix)])
-        energy = (energies * norms.scalars)[[name in outcome.factors for name in metric]].sum()
+        is_credited = [name in outcome.factors for name in metric]
+        energy = energies[is_credited] @ norms.scalars[is_credited]
         if masked := {name: product(metric[name], mask) for name, mask in kept.items()}:
             weighted = norms.weighted.copy()
             weighted[[name in masked for name in metric]] = self._sketcher.measure(batches.shares, masked).weighted

@@ -82,19 +82,20 @@ class GradientComparison:
 
     def _scalar_factors(self, expected: np.ndarray, found: np.ndarray, lengths: np.ndarray) -> list[float] | None:
         """A factor for each piece that takes `expected` to `found`, if there are such."""
-        squares, products = _sums(expected * expected, lengths), _sums(expected * found, lengths)
+        squares = _sums(expected * expected, lengths)
         allowed = self._allowed(norms := np.sqrt(squares))
 
         def fits(factors: np.ndarray) -> np.ndarray:
             return piece_norms(found - factors.repeat(lengths) * expected, lengths) <= np.abs(factors) * allowed
 
-        common = products.sum() / squares.sum() if squares.any() else 1.0
+        common = expected @ found / whole if (whole := expected @ expected) else 1.0
         # Rounding blurs the fit, and loss scales and "no factor" are powers of two.
         power = 2.0 ** round(np.log2(common)) if common > 0 else 1.0
         is_power = abs(common / power - 1) < min(16 * self.epsilon, 1e-3)
         factors = np.full(len(lengths), power if is_power else common)
         if (fitted := fits(factors)).all():
             return factors.tolist()
+        products = _sums(expected * found, lengths)
         own = np.divide(products, squares, out=np.ones_like(squares), where=(squares > 0) & ~self.cancel(norms))
         factors = np.where(fits(np.ones_like(own)), 1.0, np.where(fitted, factors, own))
         return factors.tolist() if fits(factors).all() else None

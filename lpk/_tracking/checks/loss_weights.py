@@ -71,7 +71,7 @@ class LossWeights:
         """Whether the loop's loss is `loss_fn` up to a weight for each sample."""
         trained = self.live > 0
         along = self.product[trained] / self.live[trained]
-        across = float((self.own[trained] ** 2 - along**2).sum())
+        across = float((self.own[trained] - along) @ (self.own[trained] + along))
         tolerance = max(1e-2, 4 * rounding_tolerance(epsilon))
         epsilon = torch.finfo(torch.float32).eps if self.is_alike else epsilon
         rounding = len(trained) * (8 * epsilon) ** 2  # the gradient of a saturated loss is mostly rounding
