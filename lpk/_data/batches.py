@@ -18,6 +18,7 @@ from lpk._errors import LPKError, WrongCount
 from lpk._torch.devices import moved
 
 LossFn = Callable[[Any, Any], Tensor]
+PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 
 _SCALAR_REMEDY = (
     'Pass reduction="none". A model that returns its own .loss has already averaged it: compute the losses from its '
@@ -124,7 +125,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any, objects: bool = Tr
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:
-    if type(leaf) is Tensor or isinstance(leaf, Tensor | np.ndarray):
+    if isinstance(leaf, Tensor | np.ndarray):
         return tuple(leaf.shape)
     return (len(leaf),) if _is_column(leaf) else ()
 

@@ -63,7 +63,7 @@ class ReusedTwin:
         self._plain = [(own, part) for own, part in pairs if isinstance(part, Tensor) and type(own) is not nn.Parameter]
         # A change inside these would go unnoticed.
         self._is_watchable = not any(isinstance(part, (np.ndarray, *GENERATORS)) for part in copies) and all(
-            type(own) is Tensor and own.layout is part.layout and not own.is_sparse for own, part in self._plain
+            type(own) is Tensor and not own.is_sparse for own, _ in self._plain
         )
         self._contents = Contents([*containers_of(copies), *map(vars, self._parameters)])
         self._setters: dict[tuple[int, ...], ValueSetter] = {}

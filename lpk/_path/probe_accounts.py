@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lpk._data.batches import tensors
 from lpk._data.sequences import sequence_marks
 from lpk._errors import LPKError, is_out_of_memory
 from lpk._gradients.forms.gradients import dots
@@ -28,7 +29,6 @@ from lpk._samples.at_weights import GradientsAtWeights
 from lpk._samples.sample_set import SampleSet
 from lpk._storage.entries import Reader
 from lpk._tapes.cache import agree
-from lpk._tapes.tape import tensors_in
 from lpk._weights import Weights, rounding_tolerance
 
 
@@ -232,5 +232,5 @@ class ProbeAccounts:
 def _agree(a: GradientsAtWeights, b: GradientsAtWeights) -> bool:
     """Whether two evaluations at the same weights have the same losses and gradients, within rounding."""
     epsilon, blocks = a.samples.epsilon, range(len(a.samples.blocks))
-    both = ((tensors_in(a.evaluate(block)), tensors_in(b.evaluate(block))) for block in blocks)
+    both = ((tensors(a.evaluate(block)), tensors(b.evaluate(block))) for block in blocks)
     return all(agree(*pair, epsilon) for pair in both) and agree([a.losses()], [b.losses()], epsilon)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lpk import _torch
+from lpk._data.batches import tensors
 from lpk._interrupts import uninterrupted
 from lpk._tapes.recorder import EscapeWatch, Recorder, Untapeable
-from lpk._tapes.tape import Tape, tape_of, tensors_in
+from lpk._tapes.tape import Tape, tape_of
 from lpk._weights import rounding_tolerance
 
 _T = TypeVar("_T")
@@ -74,7 +75,7 @@ class Tapes:
             return result
         result = function()
         if replayed is not None:  # the first replay: code that is not torch's may have had a part in the result
-            entry.is_checked = agree(tensors_in(replayed), tensors_in(result))
+            entry.is_checked = agree(tensors(replayed), tensors(result))
             entry.tape = entry.tape if entry.is_checked else None
         elif entry.tape is not None:
             entry.misses += 1

@@ -16,20 +16,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lpk._data.batches import PLAIN_TYPES
 from lpk._isolation.contents import Contents
 from lpk._isolation.twin import MOST_ITEMS, SMALL_TENSOR_BYTES
 
 _MOST_DEPTH = 10
 # Their functions read nothing of a user's but what they are given.
 _LIBRARIES = frozenset({"torch", "numpy", "lpk", *sys.stdlib_module_names}) - {"__main__", "test"}
-_PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 
 
 class Reach:
     """The values that are within reach of the `roots` now, if their methods of these `names` are called."""
 
     def __init__(self, roots: Iterable[Any], names: Iterable[str], ignored: Iterable[str]) -> None:
-        self._names, self._ignored, self._depths = set(names), set(ignored), dict[int, tuple[Any, int]]()
+        self._names, self._ignored = set(names), set(ignored)
+        self._seen: dict[int, Any] = {}  # held, so that no id comes up again
         self._attributes: dict[tuple[int, str], tuple[Mapping[str, Any], str]] = {}
         self._containers, self._cells, self._arrays = list[Any](), list[types.CellType](), list[np.ndarray]()
         self._tables: list[tuple[Mapping[str, Any], int]] = []
@@ -37,8 +38,8 @@ class Reach:
         while waiting:
             while waiting:
                 value, depth = waiting.popleft()
-                if type(value) not in _PLAIN and id(value) not in self._depths and depth < _MOST_DEPTH:
-                    self._depths[id(value)] = value, depth
+                if type(value) not in PLAIN_TYPES and id(value) not in self._seen and depth < _MOST_DEPTH:
+                    self._seen[id(value)] = value
                     waiting += [(part, depth + 1) for part in self._parts(value, depth)]
             for table, depth in self._tables:  # later functions may have named more of their attributes
                 waiting += [(part, depth + 1) for part in self._named(table, self._names)]

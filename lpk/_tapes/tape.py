@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lpk._data.batches import tensors
 from lpk._tapes.recorder import Operation, Recording, Untapeable, View
 from lpk._torch import operators
 
@@ -15,7 +16,7 @@ Tape = Callable[..., Any]
 
 def tape_of(recording: Recording, result: Any, view_of: Callable[[Tensor], View]) -> Tape:
     """The function that makes `result` again: tensors and plain values in tuples, lists, dicts and dataclasses."""
-    views = {id(tensor): view_of(tensor) for tensor in tensors_in(result)}
+    views = {id(tensor): view_of(tensor) for tensor in tensors(result)}
     returned = {view.buffer for view in views.values()}
     operations = _needed(recording.operations, returned)
     writer = _Writer(recording)
@@ -27,14 +28,6 @@ def tape_of(recording: Recording, result: Any, view_of: Callable[[Tensor], View]
             if last_use[buffer] == number and buffer not in returned:
                 writer.free(buffer)
     return writer.function(writer.expression(result, views))
-
-
-def tensors_in(result: Any) -> list[Tensor]:
-    if isinstance(result, Tensor):
-        return [result]
-    parts = vars(result) if dataclasses.is_dataclass(result) else result
-    parts = parts.values() if isinstance(parts, dict) else parts if isinstance(parts, list | tuple) else ()
-    return [tensor for part in parts for tensor in tensors_in(part)]
 
 
 def _needed(operations: list[Operation], returned: set[int]) -> list[Operation]:

@@ -5,8 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lpk._data.batches import tensors
 from lpk._gradients.forms.terms import Factors
-from lpk._tapes.cache import Tapes, tensors_in
+from lpk._tapes.cache import Tapes
 
 OUTSIDE = torch.zeros(3)
 
@@ -86,8 +87,8 @@ def test_each_result_is_the_functions_own(function):
             OUTSIDE.copy_(x[1])
             results.append((tapes.run("key", lambda: function(x), [x]), function(x)))  # noqa: B023
     for found, expected in results:
-        assert type(found) is type(expected) and len(tensors_in(found)) == len(tensors_in(expected)) > 0
-        assert all(map(torch.equal, tensors_in(found), tensors_in(expected)))
+        assert type(found) is type(expected) and len(tensors(found)) == len(tensors(expected)) > 0
+        assert all(map(torch.equal, tensors(found), tensors(expected)))
     assert function in BY_VALUE or tapes.replays == (35 if function in TAPED else 0)
 
 

@@ -118,7 +118,7 @@ class LayerCall:
 
     @property
     def can_run_again(self) -> bool:
-        return self.function not in RECURRENT or not draws_in_cudnn(self.function, self.args)
+        return not draws_in_cudnn(self.function, self.args)
 
     def data(self) -> list[Tensor]:
         """The arguments that are not sources, without a norm's running statistics."""

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lpk import _torch
-from lpk._data.batches import leaves, tensor_arguments, tensors
+from lpk._data.batches import PLAIN_TYPES, leaves, tensor_arguments, tensors
 from lpk._gradients.layers.registry import KINDS, RULES
 from lpk._gradients.layers.scaling import Scaling
 from lpk._gradients.rows.outputs import OutputKey, TracedOutput
@@ -23,7 +23,6 @@ from lpk._isolation.randomness import random_state
 _COPIES = frozenset(
     getattr(Tensor, name) for name in ("to", "type_as", "float", "double", "half", "bfloat16", "clone", "contiguous")
 )
-_PLAIN = frozenset({int, float, bool, str, type(None)})
 # For each module's name, the keys of some of its outputs, by their place and their number of axes.
 KnownOutputs = dict[str, dict[tuple[Any, int], OutputKey]]
 # A tensor that a module returned, its key, and its version at the time.
@@ -124,7 +123,7 @@ class CallTracer(CallListener):
         """`values` cut off from the graph. What they hold is added to `call`."""
         found, tensors, borrowed, settings = list[Any](), call.tensors, call.borrowed, call.settings
         for value, source in zip(values, map(self.sources.get, map(id, values)), strict=True):
-            if type(value) in _PLAIN or type(value) is tuple and {*map(type, value)} <= _PLAIN:
+            if type(value) in PLAIN_TYPES or type(value) is tuple and {*map(type, value)} <= PLAIN_TYPES:
                 settings += [value]
             elif type(value) in (list, tuple):
                 settings += [(Ellipsis, len(value))]

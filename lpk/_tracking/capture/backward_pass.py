@@ -118,9 +118,8 @@ class BatchGradients:
     def _add(self, name: str, term: Term, by_rule: bool) -> None:
         if self.tokens is not None and not by_rule:
             self.tokens.add_unplaced(name, term)
-        is_first = name not in self.terms
-        self.terms[name] = [term] if is_first else with_term(self.terms[name], term)
-        self.paths[name] = "fast" if by_rule and (is_first or self.paths[name] == "fast") else "general"
+        self.terms[name] = with_term(self.terms.get(name, []), term)
+        self.paths[name] = "fast" if by_rule and self.paths.get(name, "fast") == "fast" else "general"
 
     def _add_call(self, output: TracedOutput, call: LayerCall, rows: Rows, grad: Tensor) -> None:
         """Add the shares of a call's parameters, from the `grad` at its `output`. This is where layer rules run."""
@@ -148,9 +147,8 @@ class BatchGradients:
         shares = shares if self.inputs is None else [share for share in shares if self._is_wanted(share[0])]
         for share in shares:
             self._add(*share)
-        if grad.itemsize <= 2:
-            errors = running_sum_errors(call, grad, rows, model, self.general | rerun)
-            self.sum_errors += [(name, error) for name, error in errors if self._is_wanted(name)]
+        errors = running_sum_errors(call, grad, rows, model, self.general | rerun)
+        self.sum_errors += [(name, error) for name, error in errors if self._is_wanted(name)]
         if self.tokens is not None:
             by_rules = [(name, term) for name, term, by_rule in shares if by_rule]
             self.tokens.add_call(call, grad, rows, by_rules, copying([grad, *call.borrowed]))

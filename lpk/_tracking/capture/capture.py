@@ -206,8 +206,7 @@ class Capture(CallTracer):
 
     def enter_module(self, module: nn.Module, frame: FrameType) -> None:
         if (key := id(module)) in self._names:
-            if self._modules and not _torch.is_running(self._modules[-1].frame):
-                self._end_abandoned_forward()
+            self._end_abandoned_forward()
             if not self._modules:
                 self._take_arrivals()
                 self._announce_forward(may_train=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lpk._data.batches import leaves
+from lpk._data.batches import PLAIN_TYPES, leaves
 from lpk._gradients.rows.outputs import TracedOutput
 from lpk._isolation.sandbox import Sandbox
 from lpk._isolation.values import PRESENT
@@ -19,7 +19,6 @@ from lpk._tracking.capture.own_loss import LiveOutputs, OwnLoss, own_loss
 from lpk._tracking.checks.loss_weights import LossWeights, weights_at_outputs
 from lpk._weights import rounding_tolerance
 
-_PLAIN = frozenset({int, float, bool, str, type(None)})
 # A change that the loop's gradient does not show, such as an added constant, is looked for so often.
 _REPLAYS_BETWEEN_CHECKS = 8
 
@@ -86,9 +85,9 @@ def _described(live: LiveOutputs) -> tuple[tuple[Any, ...], list[Tensor]] | None
         for path, leaf in leaves(tree, objects=False):
             if type(leaf) is Tensor:
                 inputs += [leaf]
-            elif type(leaf) not in _PLAIN and not number:
+            elif type(leaf) not in PLAIN_TYPES and not number:
                 return None
-            key += [(number, path, leaf if type(leaf) in _PLAIN else type(leaf))]
+            key += [(number, path, leaf if type(leaf) in PLAIN_TYPES else type(leaf))]
     return (*key, *[call.module for call in calls], *[output.key for output in live.outputs]), inputs
 
 
