@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lpk._run.label_check import LabelCheck
 from lpk._run.tokens import Tokens
 from lpk._storage.plain import stored_as
 
@@ -66,13 +67,15 @@ class Source:
     probes: list[str]
     names: list[str] | None
     labels: list[str] | None
+    label_check: LabelCheck | None = None
 
     def fits(self, probes: int, samples: int) -> bool:
         texts = [own for own in (self.names, self.labels) if own is not None]
         are_rows = all(type(row) is int and 0 <= row < self.total for row in self.rows)
         are_texts = all(isinstance(text, str) for own in (self.probes, *texts) for text in own)
         are_whole = len(self.rows) == samples and all(len(own) == samples for own in texts)
-        return are_rows and are_texts and are_whole and len(self.probes) == probes
+        check_fits = self.label_check is None or self.label_check.fits(self.total)
+        return are_rows and are_texts and are_whole and check_fits and len(self.probes) == probes
 
 
 @stored_as("Details")

@@ -27,7 +27,8 @@ RECORDS = {
         "method quadrature rtol epsilon notes stopped loss_range quadrature_error output_influence recording_stopped "
         "audits parts part_of tokens whole_change source"
     ),
-    "Source": "rows total probes names labels",
+    "Source": "rows total probes names labels label_check",
+    "LabelCheck": "rows scores labels suggestions names method",
     "Audits": "steps failed_step failed_parameter",
     "Tokens": "credit marks unplaced lengths parameters",
     "Score": "loss complexity parameters diverged baseline",
@@ -184,6 +185,11 @@ def _rank_2(rank: Any) -> Any:
     return rank | {"accounts": rank["accounts"] | {"probes": probes}}
 
 
+def _run_4(run: Any) -> Any:
+    source = run["_details"]["source"]
+    return _with_details({"source": source and source | {"label_check": None}}, run)
+
+
 def _batch_step_4(step: Any) -> Any:
     passes = [one | {"losses": None} for one in step["passes"]]
     return step | {"passes": passes, "buffer_digests": {}, "number": 0, "exact_on": None}
@@ -206,6 +212,7 @@ _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
     },
     3: {"run": partial(_with_details, {"source": None}), "recording": lambda start: start | {"record_as": "shares"}},
     4: {
+        "run": _run_4,
         "recording": lambda start: start | {"file_per_step": True, "floats": []},
         "batch step": _batch_step_4,
         "rank state": _rank_4,
