@@ -84,7 +84,7 @@ def _parser() -> _Parser:
     add("--id", metavar="COLUMN", help="a column of ids or names; it labels the report, and is not trained on")
     add("--ignore", action="append", metavar="COLUMN", help="a column to leave out; it may be repeated")
     add("--separator", metavar="CHARACTER", help='between the cells, or "tab" (found from the header)')
-    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or , (.)")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, . or , (.); the other is thousands")
     add("--skip-rows", type=int, metavar="N", help="lines above the header (0)")
     add("--encoding", help="of the text (utf-8)")
     add("--missing", action="append", metavar="TEXT", help="what stands for a missing cell; it may be repeated")
