@@ -1,6 +1,6 @@
 """The files and folders named on the command line, and the limits on their size."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lpk._errors import LPKError
@@ -48,16 +48,16 @@ def read_lines(path: Path | None, count: int, members: str) -> list[str] | None:
     return lines[:count]
 
 
-def require_replaceable(path: Path, beginning: str, what: str, inputs: Iterable[Path | None]) -> None:
-    """Refuse to overwrite `path` unless it is empty or has the `beginning` of its kind, and is none of `inputs`."""
+def require_replaceable(path: Path, beginnings: Sequence[str], what: str, inputs: Iterable[Path | None]) -> None:
+    """Refuse to overwrite `path` unless it is empty or has one of the `beginnings`, and is none of `inputs`."""
     if not path.exists():
         return
     if any(source and path.samefile(source) for source in inputs):
         raise LPKError(f"The {what} would replace {path}, which it is made from. Name another file.")
     if path.is_file():
         with path.open("rb") as file:
-            found = file.read(len(expected := beginning.encode()))
-        if found.lower() in (b"", expected):
+            found = file.read(max(map(len, expected := tuple(text.encode() for text in beginnings))))
+        if not found or found.lower().startswith(expected):
             return
     raise LPKError(f"{path} exists, and is not an earlier {what}. Name another file, or remove that one.")
 

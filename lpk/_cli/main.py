@@ -10,8 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from lpk._cli import arrays, checks, files, function, network, page, report, scores, summary, tables
+from lpk._cli import arrays, checks, files, function, labels_to_check, network, page, report, scores, summary, tables
 from lpk._cli.captions import Captions
+from lpk._cli.label_checking import with_label_check
 from lpk._errors import LPKError, require_count, require_fraction, require_positive
 from lpk._run.run import Run
 
@@ -73,7 +74,7 @@ def _parser() -> _Parser:
     add("--data", type=Path, metavar="FILE", help="for the two-layer network: a table, or an .npz with x and y")
     add("--task", choices=("classes", "regression"), help="what the data's target is (chosen from its values)")
     add("--held-out", type=float, metavar="FRACTION", help="the share of the data to hold out (a third); it may be 0")
-    add("--out", type=Path, metavar="DIR", help="write the figure and the runs there")
+    add("--out", type=Path, metavar="DIR", help="write the figure and the runs there, with the labels to check")
     add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
     add("--rtol", type=float, help="the relative error to accept (1e-5 for a flow, 1e-3 with kinks, 1e-2 for SGD)")
     add("--samples", type=int, help=f"most samples to train on ({network.SAMPLES}; {function.SAMPLES} for a function)")
@@ -120,7 +121,9 @@ def _checks(options: argparse.Namespace) -> tuple[str, list[checks.Check]]:
     """Check what the options name. Returns its description, and the results."""
     subject, training = options.subject, (options.steps, options.lr, options.rtol)
     if subject is None:
-        problem = network.problem(_data(options), options.samples, options.held_out, options.task)
+        problem = network.problem(data := _data(options), options.samples, options.held_out, options.task)
+        if options.out:  # only a saved run can show them
+            problem = with_label_check(problem, data, options.task)
         return problem.description, checks.train_and_check(problem, *training)
     _refuse_flags(options, ("task", "held_out", *_TABLE_FLAGS), f"is for --data, and {subject} brings its own")
     if options.data is not None:
@@ -171,17 +174,21 @@ def _report(options: argparse.Namespace) -> int:
     captions = Captions.read(run, *lists)
     if out.is_dir() or not out.suffix:
         out = out / options.run.with_suffix(".html").name
-    files.require_replaceable(out, page.BEGINNING, "page", (options.run, *lists))
+    files.require_replaceable(out, [page.BEGINNING], "page", (options.run, *lists))
     if options.csv is not None:
         if options.csv.resolve() == out.resolve():
             raise LPKError(f"--csv and --out both name {out}; give each a file of its own.")
-        files.require_replaceable(options.csv, scores.FIRST_CELL, "table of scores", (options.run, *lists))
+        beginnings = scores.FIRST_CELL, *labels_to_check.BEGINNINGS
+        files.require_replaceable(options.csv, beginnings, "table of scores", (options.run, *lists))
         files.make_folder(options.csv.parent)
     files.make_folder(out.parent)
     report.write(run, options.run.name, captions, out)
     if options.csv is not None:
         scores.write(run, captions, options.csv)
-    print(*(f"Wrote {path}" for path in (out, options.csv) if path), sep="\n")
+    lines = [f"Wrote {path}" for path in (out, options.csv) if path]
+    if (check := labels_to_check.stored_check(run)) is not None:  # last, so that it gives way to --csv
+        lines.append(labels_to_check.write(check, captions, out, (options.run, *lists)))
+    print(*lines, sep="\n")
     return PASSED
 
 

@@ -35,21 +35,28 @@ class Data:
     names: np.ndarray | None = None
     remarks: str = ""
 
+    def usable_rows(self) -> np.ndarray:
+        return np.arange(len(self.targets)) if self.usable is None else self.usable
+
+    def shuffled_rows(self) -> np.ndarray:
+        """The usable rows in a random order that is always the same, so that a larger draw includes a smaller one."""
+        return np.random.default_rng(0).permutation(self.usable_rows())
+
 
 def problem(data: Data, samples: int | None, held_out: float | None, task: str | None) -> Problem:
     """Make the network, and split `data` at random. At most `samples` are trained on; fewer are then held out too."""
-    usable = np.arange(len(data.targets)) if data.usable is None else data.usable
+    usable = data.shuffled_rows()
     share = HELD_OUT if held_out is None else Fraction(str(held_out))
     count = min(samples or SAMPLES, math.ceil((1 - share) * len(usable)))
     if count < 2:
         raise LPKError(f"--samples and --held-out leave {count} of {len(usable)} rows to train on; it takes 2 or more.")
-    drawn = usable[np.random.default_rng(0).permutation(len(usable))[: count + math.ceil(count * share / (1 - share))]]
+    drawn = usable[: count + math.ceil(count * share / (1 - share))]
     train, others = np.sort(drawn[:count]), np.sort(drawn[count:])
-    rows, (task, reason) = np.concatenate([train, others]), _task(data.targets[usable], task, data.source)
+    rows, (task, reason) = np.concatenate([train, others]), task_of(data, task)
     inputs = _scaled(data.features(rows), count)
     if task == "classes":
         targets, outputs = _classes(data.targets[rows], data.source)
-        labels = [str(int(y) if isinstance(y, float) and y.is_integer() else y) for y in data.targets[train].tolist()]
+        labels = label_texts(data.targets[train])
     else:
         targets, outputs, labels = _standardized(data.targets[rows], count, data.source), 1, None
     names = None if data.names is None else data.names[train].tolist()
@@ -73,8 +80,14 @@ def problem(data: Data, samples: int | None, held_out: float | None, task: str |
     )
 
 
-def _task(targets: np.ndarray, asked: str | None, source: str) -> tuple[str, str]:
+def label_texts(targets: np.ndarray) -> list[str]:
+    """The targets as a report shows them. Whole numbers have no decimal point."""
+    return [str(int(y) if isinstance(y, float) and y.is_integer() else y) for y in targets.tolist()]
+
+
+def task_of(data: Data, asked: str | None) -> tuple[str, str]:
     """Choose "classes" or "regression", and return that with the sentence that says so."""
+    targets, source = data.targets[data.usable_rows()], data.source
     values, is_text = np.unique(targets), targets.dtype.kind not in "biuf"
     if asked == "regression" and is_text:
         raise LPKError(f"The target in {source} has text, such as {str(values[-1])[:40]!r}; regression needs numbers.")

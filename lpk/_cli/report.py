@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from lpk import influence, plot
-from lpk._cli import page
+from lpk import plot
+from lpk._cli import labels_to_check, page
 from lpk._cli.captions import Captions
 from lpk._cli.checks import judge
 from lpk._cli.page import figure, header, row, table, tag
-from lpk._cli.top_samples import sample_table, top_samples
+from lpk._cli.top_samples import top_samples
 from lpk._index.scores import Scores, query_of
 from lpk._run.figures import ledger_terms
 from lpk._run.run import Run
@@ -54,7 +54,7 @@ def _of_run(run: Run, name: str, captions: Captions) -> list[str]:
         parts += top_samples(run, run.final_loss, f"{_UNIT} {_CAVEAT}", captions)
     else:
         parts += _bound(run)
-    return [*parts, *_label_errors(run, captions)]
+    return [*parts, *labels_to_check.section(run, captions)]
 
 
 def _verdict(run: Run, name: str) -> str:
@@ -89,11 +89,3 @@ def _bound(run: Run) -> list[str]:
         items = "".join(tag("li", assumption) for assumption in bound.assumptions_not_met)
         lines += [tag("p", "Assumptions not met:"), f"<ul>{items}</ul>"]
     return [tag("h2", "Bound"), row(f"<div>{''.join(lines)}</div>", figure(plot.bound, run))]
-
-
-def _label_errors(run: Run, captions: Captions) -> list[str]:
-    scores = influence.label_errors(run)
-    ids = scores.argsort(descending=True, stable=True)[:10].tolist()
-    about = "The labels that training resisted most. A high score marks a wrong label, or a sample that is only hard."
-    highest = sample_table("Highest scores", ids, [f"{scores[sample]:.4g}" for sample in ids], captions)
-    return [tag("h2", "Labels to check"), tag("p", about), row(highest)]

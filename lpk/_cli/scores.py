@@ -2,8 +2,10 @@
 
 import csv
 import io
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,9 +24,14 @@ FIRST_CELL = '\ufeff"sample",'  # the mark tells Excel that it is UTF-8
 def write(result: Result, captions: Captions, path: Path) -> None:
     samples, numbers = _numbers(result)
     given = {"name": captions.names, "label": captions.labels}
-    texts = {name: [_without_formula(column[i]) for i in samples] for name, column in given.items() if column}
-    columns = {"sample": [captions.rows[i] for i in samples], **texts}
+    texts = {name: [without_formula(column[i]) for i in samples] for name, column in given.items() if column}
+    columns: dict[str, list[Any]] = {"sample": [captions.rows[i] for i in samples], **texts}
     columns |= {name: column.tolist() for name, column in numbers.items()}
+    write_columns(columns, path)
+
+
+def write_columns(columns: dict[str, list[Any]], path: Path) -> None:
+    """Write a CSV file that a spreadsheet opens as UTF-8. Users' texts must have passed `without_formula`."""
     content = io.StringIO()
     csv.writer(content, quoting=csv.QUOTE_NONNUMERIC).writerows([columns, *zip(*columns.values(), strict=True)])
     write_atomically(path, content.getvalue().encode("utf-8-sig", errors="replace"))
@@ -33,7 +40,9 @@ def write(result: Result, captions: Captions, path: Path) -> None:
 def _numbers(result: Result) -> tuple[Sequence[int], dict[str, Tensor]]:
     """The sample of each row, and the columns of numbers. Scores that were kept with `top` have a row for each."""
     if isinstance(result, Run):
-        numbers = {"label_error_score": influence.label_errors(result), "self_influence": result.self_influence}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # on samples seen too rarely, which `times_seen` shows
+            numbers = {"label_error_score": influence.label_errors(result), "self_influence": result.self_influence}
         if len(result.contributions):
             numbers["contribution_to_mean_loss"] = result.contributions.mean(0)
         return range(len(result.times_seen)), numbers | {"times_seen": result.times_seen}
@@ -45,6 +54,6 @@ def _numbers(result: Result) -> tuple[Sequence[int], dict[str, Tensor]]:
     return result.samples.flatten().tolist(), {"probe": probes, f"estimated_{query.by}": result.values.flatten()}
 
 
-def _without_formula(text: str) -> str:
+def without_formula(text: str) -> str:
     """`text`, after an apostrophe if it begins like a formula: a spreadsheet runs such a cell, quoted or not."""
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@＝＋－＠")) or text.startswith(("\t", "\r")) else text
