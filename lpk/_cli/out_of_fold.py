@@ -14,6 +14,7 @@ from lpk._progress import progress_bar
 
 _FOLDS = 5
 _TREES, _LEAF_ROWS, _SPLIT_FEATURES = 60, 3, 24
+_MOST_TREE_ROWS = 2_000_000  # trees x rows: on many rows a tree costs more, so there are fewer
 _PENALTIES, _ITERATIONS = (100.0, 10.0, 1.0), 50
 # Among so many distinct rows, a few equal ones are copies. Otherwise they are separate cases of few categories.
 _MANY_DISTINCT, _FEW_COPIES = 50, 10
@@ -92,11 +93,11 @@ def _trees(x: np.ndarray, y: np.ndarray, unseen: np.ndarray) -> np.ndarray:
     features = min(x.shape[1], max(_SPLIT_FEATURES, math.isqrt(x.shape[1])))
     kind = ExtraTreeRegressor if y.dtype.kind == "f" else ExtraTreeClassifier
     tree = kind(min_samples_leaf=_LEAF_ROWS, max_features=features, random_state=np.random.RandomState(0))
-    x, total = np.asfortranarray(x), np.zeros(())
-    for _ in range(_TREES):
+    x, total, count = np.asfortranarray(x), np.zeros(()), min(_TREES, _MOST_TREE_ROWS // len(x))
+    for _ in range(count):
         tree.fit(x, y, check_input=False)
         total = total + (tree.predict(unseen)[:, None] if y.dtype.kind == "f" else tree.predict_proba(unseen))
-    return total / _TREES
+    return total / count
 
 
 def _loss(predicted: np.ndarray, y: np.ndarray) -> float:

@@ -56,6 +56,7 @@ def test_the_page_is_whole_and_users_words_stay_text(tracked):
     assert [base64.b64decode(source.removeprefix("data:image/png;base64,"))[1:4] for source in sources] == [b"PNG"] * 5
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_failed_run_leads_with_its_cause(tracked):
     run = tracked(quadrature="left", kernel="none", probes=1)
     run.save("run")

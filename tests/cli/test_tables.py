@@ -115,6 +115,7 @@ def make():
     [("(x, y)", 60), ("(x, y)", 40), ("data", 40), ("DataLoader(data, 7, shuffle=True, collate_fn=backward)", 60)],
 )
 @pytest.mark.usefixtures("blank_figures")
+@pytest.mark.filterwarnings("ignore:Most samples were seen only once")
 def test_a_report_blames_the_rows_that_were_corrupted(train, samples, verify, refusal):
     Path("mine.py").write_text(CORRUPTED.format(train))
     Path("names.txt").write_text("\n".join(f"line-{row}" for row in range(60)))

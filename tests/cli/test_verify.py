@@ -13,7 +13,8 @@ from lpk._cli import files
 from lpk._cli.main import main
 
 
-def test_the_built_in_check_agrees_with_the_runs_it_saves(verify):
+def test_the_built_in_check_agrees_with_the_runs_it_saves(verify, monkeypatch):
+    monkeypatch.setattr("lpk._cli.label_checking.MOST_ROWS", 30)
     result = verify("--samples", "60", "--steps", "20", "--out", "new/folder")
     assert result["passed"]
     for name, rtol in (("flow", 1e-5), ("sgd", 1e-2)):
@@ -25,11 +26,12 @@ def test_the_built_in_check_agrees_with_the_runs_it_saves(verify):
         assert check["bound"] == run.bound().value > check["chord"]["value"] > check["gap"]
         assert run.history.time[-1] == pytest.approx(10) and change.mean() < -0.05
     flow, sgd = (lpk.load(path) for path in result["files"][1:])
-    assert flow.fingerprints == sgd.fingerprints
+    assert flow.fingerprints == sgd.fingerprints and "30 of the 1797 rows" in result["subject"]
     assert result["relative_error"] == max(check["relative_error"] for check in result["checks"].values())
     assert matplotlib.image.imread("new/folder/equivalence.png").shape[:2] == (660, 1100)
 
 
+@pytest.mark.usefixtures("few_flow_rows")
 def test_the_text_has_the_residuals_and_the_bound_beside_the_gap(capfd):
     assert main(["verify", "--samples", "20", "--steps", "2"]) == 0
     text = capfd.readouterr().out
