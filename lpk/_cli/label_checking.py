@@ -11,7 +11,7 @@ from lpk._cli.problem import Problem
 from lpk._run.label_check import LabelCheck
 
 MOST_ROWS = 100_000
-# The most for rows x features, rows x classes, and rows x features x classes. Each takes a minute or two on one core.
+# The most for rows x features, rows x classes, and rows x features x classes. Each takes up to 80 s on one core.
 _MOST_VALUES, _MOST_PROBABILITIES, _MOST_PRODUCTS = 20_000_000, 2_000_000, 200_000_000
 # The texts go into a safetensors header, which may not pass 100 MB. The last length always fits.
 _MOST_TEXT_BYTES, _TEXT_LENGTHS = 40_000_000, (1000, 200, 50, 8)
