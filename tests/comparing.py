@@ -1,8 +1,13 @@
-"""Assertions that two runs are the same."""
+"""Assertions that two runs are the same, and what went wrong in one."""
 
 import dataclasses
 
 import torch
+
+from lpk._run.figures import details_of
+from lpk._run.selection import early_row
+
+CLOSE = {"rtol": 1e-9, "atol": 1e-12}
 
 
 def assert_same(a, b):
@@ -28,5 +33,13 @@ def assert_same_ledger(replayed, live):
         "times_seen",
         "final_loss",
     ):
-        torch.testing.assert_close(getattr(replayed, name), getattr(live, name), rtol=1e-9, atol=1e-12)
+        torch.testing.assert_close(getattr(replayed, name), getattr(live, name), **CLOSE)
+    torch.testing.assert_close(*(details_of(run).loss_sums for run in (replayed, live)), **CLOSE)
+    for probe in range(len(live.final_loss)):
+        torch.testing.assert_close(early_row(replayed, probe), early_row(live, probe), **CLOSE)
     assert replayed.fingerprints == live.fingerprints and str(replayed.bound()) == str(live.bound())
+
+
+def mishaps(run):
+    """The run's notes, but for the one that any Adam without a warm-up gets."""
+    return [note for note in run.notes if "warm-up" not in note]

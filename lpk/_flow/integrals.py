@@ -15,6 +15,7 @@ from lpk._path.ledger.split import PartSplit
 from lpk._path.ledger.table import SampleTable
 from lpk._path.ledger.totals import Totals
 from lpk._path.result import ProbeFigures, RunOrigin, build_run
+from lpk._run.loss_means import LOSS_SUMS, loss_terms
 from lpk._run.run import Run
 
 
@@ -35,7 +36,8 @@ class FlowIntegrals:
         self._parts = {part: zeros(m, n) for part in split.parts}
         self._kernel = None if kernel == "none" else zeros(m, m)
         self._kernels: list[Tensor] | None = [] if kernel == "history" else None
-        self._length = self._energy = 0.0
+        self._loss_sums = zeros(n, LOSS_SUMS)
+        self._time = self._length = self._energy = 0.0
         self._loss_range = [math.inf, -math.inf]
         self._note_losses(field.training.losses())
         self._rows: list[tuple[float, float, float]] = []
@@ -65,7 +67,9 @@ class FlowIntegrals:
         self._self_influence[self._ids] += share * squares
         self._length += node.weight * node.speed * math.sqrt(squares.mean())
         self._energy += node.weight * node.power
-        self._note_losses(node.batch.losses())
+        self._note_losses(losses := node.batch.losses())
+        self._time += node.weight
+        self._loss_sums[self._ids] += node.weight * torch.from_numpy(loss_terms(losses.numpy(), self._time))
 
     def _credit(self, table: Tensor, products: Tensor, share: float) -> None:
         if len(self._ids) == len(self._seen):
@@ -89,10 +93,11 @@ class FlowIntegrals:
     def result(self, method: str, rtol: float, notes: dict[str, int], stopped: str | None, weights: str) -> Run:
         """The Run of the panels booked so far. `weights` is the fingerprint of the initial weights."""
         probes, rows = self._field.probes, len(self._rows)
+        per_sample = self._self_influence, torch.zeros_like(self._seen), self._seen, self._loss_sums
         totals = Totals(
             samples=len(self._seen),
             steps=rows,
-            per_sample=SampleTable(torch.stack([self._self_influence, torch.zeros_like(self._seen), self._seen], 1)),
+            per_sample=SampleTable(torch.column_stack(per_sample)),
             rows=self._seen.new_tensor(self._rows),
             outputs_seen=False,
             loss_range=self._loss_range,

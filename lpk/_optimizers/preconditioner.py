@@ -1,5 +1,6 @@
 """An optimizer's step as a linear map of the gradient: an `Update` for each parameter, in a `Preconditioner`."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -65,6 +66,11 @@ class Preconditioner:
         """Return each parameter's learning rate, over the root of its second moment if it has one, flattened."""
         rates = {name: u.lr * u.gain if isinstance(u.gain, Tensor) else u.lr for name, u in self.updates.items()}
         return {name: rate if type(rate) is float else flat(rate) for name, rate in rates.items()}
+
+    def steps_of_gain(self) -> float:
+        """For how many further steps a `gain` that is a tensor acts through the momentum, until under 2% is left."""
+        carry = max((abs(u.carry) for u in self.updates.values() if isinstance(u.gain, Tensor)), default=0.0)
+        return round(4 * carry / (1 - carry)) if carry < 1 else math.inf
 
     def restarted(self, names: Collection[str]) -> "Preconditioner":
         """Return this step with no momentum carried into it for the parameters `names`, whose momentum was replaced."""

@@ -137,6 +137,15 @@ class OptimizerReader:
         update.time = max(rates.values(), default=0.0)
         return True
 
+    def has_young_moments(self, update: OptimizerUpdate, steps: int) -> bool:
+        """Whether the `update` divided by a second moment, in one of the optimizer's own first so many `steps`."""
+        state, parameters = update.optimizer.state, self._model.parameters
+        return any(
+            state.get(parameters[name], {}).get("step", 0) <= steps
+            for name, own in update.preconditioner.updates.items()
+            if isinstance(own.lr, Tensor) or isinstance(own.gain, Tensor)
+        )
+
     def later_rates(self, update: OptimizerUpdate, weights: Weights) -> Weights:
         """Each parameter's `later_rate`, flattened, where the `update` that was read from `weights` hides it."""
         registration, parameters = self._registrations[update.optimizer], self._model.parameters

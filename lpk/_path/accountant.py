@@ -19,7 +19,7 @@ from lpk._memory import ResourceUse, require_memory
 from lpk._path.given_probes import GivenProbes
 from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.ledger import Ledger
-from lpk._path.ledger.totals import Totals
+from lpk._path.ledger.totals import COLUMNS, Totals
 from lpk._path.momentum.momenta import Momenta, moves_by_other_causes
 from lpk._path.options import LedgerOptions
 from lpk._path.probe_accounts import ProbeAccounts
@@ -27,6 +27,7 @@ from lpk._path.result import ProbeFigures, RunOrigin, build_run
 from lpk._path.step_record import ModelSnapshot, StepRecord
 from lpk._ranks import Ranks
 from lpk._run.bound import confidence_term
+from lpk._run.early_credit import YOUNG_STEPS, EarlyCredit
 from lpk._run.run import Run
 from lpk._storage.plain import from_plain
 from lpk._torch.devices import moved
@@ -51,6 +52,13 @@ class Accounts:
     def disowned(self) -> "Accounts":
         """The accounts with no sample to be credited for the present momentum, as when no step waits for it."""
         return self if self.probes is None else replace(self, momenta=self.momenta.disowned())
+
+    @property
+    def is_early(self) -> bool:
+        """Whether all credit so far is `EarlyCredit`, which is yet to be kept apart."""
+        return (
+            "young_moments" in self.totals.notes and self.probes is not None and self.probes.ledger.early_credit is None
+        )
 
     def confirmed(self, may_have_changed: bool) -> "Accounts":
         """The accounts after `ProbeAccounts.confirmed`."""
@@ -120,9 +128,8 @@ class Accountant:
 
     def reserve(self, samples: int, steps: int = 0) -> None:
         """Make space for so many samples in all and `steps` more steps, or refuse them."""
-        require_memory(
-            48 * samples, f"A table of {samples} samples", "Sample ids must count from 0 without large gaps."
-        )
+        remedy = "Sample ids must count from 0 without large gaps."
+        require_memory(16 * COLUMNS * samples, f"A table of {samples} samples", remedy)
         probes = self._accounts.probes
         self._change(probes=probes and probes.reserving(samples, steps), totals=self.totals.reserving(samples))
 
@@ -177,6 +184,8 @@ class Accountant:
             if replaced:
                 notes.append("momentum")
             if probes is not None:
+                if before.is_early and before.totals.steps >= YOUNG_STEPS + step.preconditioner.steps_of_gain():
+                    probes = probes.with_early_credit(before.totals.samples)
                 restarted = replace(step, preconditioner=step.preconditioner.restarted(replaced)) if replaced else step
                 probes = probes.after(restarted, delta, moves, self._options.steps)
                 sandbox = probes.probes.engine.sandbox
@@ -224,9 +233,11 @@ class Accountant:
         totals, figures = accounts.totals.noting(*notes).joined(self._ranks), None
         if (probes := accounts.probes) is not None:
             credits, self._swept = self._credits_so_far(probes, totals.samples), None  # the Run takes them over
+            early = credits.as_early(totals.steps) if accounts.is_early else probes.ledger.early_credit
+            early = early and EarlyCredit.joined(self._ranks.gather(early))
             contributions, kernel = credits.summed(self._ranks), probes.kernel
-            kernels = (None, None) if kernel is None else (kernel.total.clone(), kernel.history)
-            figures = ProbeFigures(probes.fingerprint, probes.ledger, contributions, *kernels)
+            total, history = (None, None) if kernel is None else (kernel.total.clone(), kernel.history)
+            figures = ProbeFigures(probes.fingerprint, probes.ledger, contributions, total, history, early)
         return build_run(accounts.origin, options.quadrature, options.rtol, totals, figures)
 
     def _credits_so_far(self, probes: ProbeAccounts, samples: int) -> Credits:

@@ -179,6 +179,11 @@ class ProbeAccounts:
             sweep(self.window.latest_first, self.probes, credits)
         return credits
 
+    def with_early_credit(self, samples: int) -> "ProbeAccounts":
+        """The accounts with the credits so far kept apart too, as the run's `EarlyCredit`."""
+        early = self.credits_so_far(samples).as_early(self.ledger.steps)
+        return replace(self, ledger=replace(self.ledger, early_credit=early))
+
     def without_window(self, credits: Credits, options: LedgerOptions) -> "ProbeAccounts":
         """The accounts with the `credits` from `credits_so_far`. The window's steps will get no more."""
         return replace(self._with_credits(credits), window=MomentumWindow.empty(self.probes, options))

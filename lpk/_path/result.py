@@ -11,7 +11,9 @@ from lpk._path.ledger.credits import Contributions
 from lpk._path.ledger.ledger import Ledger
 from lpk._path.ledger.table import zeros
 from lpk._path.ledger.totals import Totals
+from lpk._run.early_credit import EarlyCredit
 from lpk._run.figures import Details, History
+from lpk._run.loss_means import LOSS_SUMS
 from lpk._run.run import Run
 
 
@@ -33,6 +35,7 @@ class ProbeFigures:
     contributions: Contributions
     kernel: Tensor | None
     kernels: Sequence[Tensor] | None  # the kernel at each row of the history
+    early_credit: EarlyCredit | None = None
 
 
 def build_run(origin: RunOrigin, quadrature: str, rtol: float, totals: Totals, probes: ProbeFigures | None) -> Run:
@@ -43,7 +46,8 @@ def build_run(origin: RunOrigin, quadrature: str, rtol: float, totals: Totals, p
     ledger, kernels = probes.ledger, None
     if probes.kernel is not None and probes.kernels is not None:
         kernels = torch.stack(list(probes.kernels)) if probes.kernels else probes.kernel[None][:0]
-    self_influence, output_influence, times_seen = _columns(totals.per_sample.values[: totals.samples])
+    per_sample = totals.per_sample.values[: totals.samples]
+    self_influence, output_influence, times_seen = _columns(per_sample[:, :-LOSS_SUMS])
     time, length, energy = _columns(totals.rows[: totals.steps])
     loss, predicted_loss = _columns(ledger.rows[: totals.steps])
     other = {name: term.clone() for name, term in ledger.terms.items()}
@@ -75,6 +79,8 @@ def build_run(origin: RunOrigin, quadrature: str, rtol: float, totals: Totals, p
             parts=probes.contributions.parts,
             part_of=probes.contributions.part_of,
             tokens=probes.contributions.tokens,
+            loss_sums=per_sample[:, -LOSS_SUMS:].clone() if totals.losses_seen else None,
+            early_credit=probes.early_credit,
         ),
     )
 

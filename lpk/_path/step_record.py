@@ -41,6 +41,7 @@ class StepSummary:
     loss_range: list[float]
     notes: list[str]
     audit: list[str] | None  # the parameters that failed the step's audit, or None if it had no audit
+    losses: Tensor | None  # NaN for a sample with no loss; None in a recording from before format version 5
 
 
 @stored_as("Changes")

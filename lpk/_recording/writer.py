@@ -183,6 +183,7 @@ class RecordingWriter:
             ids=torch.cat([summary.ids for summary in summaries]),
             self_influence=torch.cat([summary.self_influence for summary in summaries]),
             output_influence=torch.cat(outputs) if len(outputs) == len(summaries) else None,
+            losses=torch.cat([summary.losses for summary in summaries if summary.losses is not None]),
             loss_range=[min(s.loss_range[0] for s in summaries), max(s.loss_range[1] for s in summaries)],
             notes=sorted({note for summary in summaries for note in summary.notes}),
             audit=[name for failed in audits for name in failed] if audits else None,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lpk._run.early_credit import EarlyCredit
 from lpk._run.label_check import LabelCheck
 from lpk._run.tokens import Tokens
 from lpk._storage.plain import stored_as
@@ -89,7 +90,8 @@ class Details:
     `stopped` says why tracking ended early, and `recording_stopped` why only the recording did.
 
     `parts` are those of the contributions but the rest, and `part_of` names each parameter's. `whole_change` is set
-    for a stretch of a run: the norm of the whole run's change in loss.
+    for a stretch of a run: the norm of the whole run's change in loss. `loss_sums` give each sample's `LossMeans`, and
+    are None if some of the steps were tracked before format version 5.
     """
 
     method: str
@@ -108,6 +110,8 @@ class Details:
     tokens: Tokens | None = None
     whole_change: float | None = None
     source: Source | None = None
+    loss_sums: Tensor | None = None
+    early_credit: EarlyCredit | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -139,6 +143,12 @@ def parts_of(run: Figures, probes: slice = slice(None)) -> dict[str, Tensor]:
     if parts and details.part_of and REST not in details.part_of.values():
         return parts | {REST: torch.zeros_like(run.contributions[probes])}
     return parts | {REST: run.contributions[probes] - sum(parts.values())}
+
+
+def steps_left_out(run: Figures) -> int:
+    """The number of steps whose `EarlyCredit` a ranking should leave out: 0 if there is none, or nothing else."""
+    early = details_of(run).early_credit
+    return early.steps if early is not None and early.steps < len(run.history.time) else 0
 
 
 def ledger_terms(run: Figures) -> dict[str, Tensor]:

@@ -103,6 +103,13 @@ NOTICES = {
 }
 
 
+def no_warm_up(steps: int) -> str:
+    return (
+        f"The optimizer divides by a second moment and had no warm-up, so the credit of the first {steps} steps adds "
+        "up, but its split among the samples is mostly noise. explain leaves it out; a warm-up from zero avoids it."
+    )
+
+
 def unplaced_shares(parameters: list[str]) -> str:
     return (
         f"Shares of {some_of(parameters, 3)} have no positions, as after pooling or in a convolution, a "

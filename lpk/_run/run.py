@@ -10,14 +10,18 @@ from torch import Tensor
 
 from lpk._errors import LPKError, checked_place
 from lpk._run.bound import Bound, one_run_bound
-from lpk._run.figures import Details, Figures, History, details_of, ledger_terms, parts_of
-from lpk._run.notes import NOTICES, failed_audit, unplaced_shares
+from lpk._run.figures import Details, Figures, History, details_of, ledger_terms, parts_of, steps_left_out
+from lpk._run.loss_means import LOSS_SUMS
+from lpk._run.notes import NOTICES, failed_audit, no_warm_up, unplaced_shares
 from lpk._run.stretch import since
 from lpk._run.verification import Verification, reason_for_verdict, verify
 from lpk._storage import files
 from lpk._storage.plain import stored_as
 
 __all__ = ["Details", "History", "Run", "read_run"]  # a pickled run names its parts by this module
+
+# A run warms up if its first learning rate is at most this share of its largest.
+_WARM_START = 1 / 20
 
 
 @stored_as("Run")
@@ -46,7 +50,8 @@ class Run(Figures):
         failed = [] if self._details.audits.failed_step is None else [failed_audit(self._details.audits)]
         tokens = self._details.tokens
         unplaced = [unplaced_shares(tokens.parameters)] if tokens is not None and tokens.parameters else []
-        return failed + [NOTICES[key].format(step=step) for key, step in noticed if key in NOTICES] + unplaced
+        young = [no_warm_up(steps)] if (steps := steps_left_out(self)) and not _warms_up(self.history) else []
+        return failed + [NOTICES[key].format(step=step) for key, step in noticed if key in NOTICES] + unplaced + young
 
     @property
     def parts(self) -> dict[str, Tensor]:
@@ -97,6 +102,11 @@ class Run(Figures):
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
+def _warms_up(history: History) -> bool:
+    rates = history.time.diff(prepend=history.time.new_zeros(1))
+    return bool(rates[0] <= _WARM_START * rates.max())
+
+
 def read_run(path: files.PathLike) -> Run:
     """Read what `Run.save` wrote. Nothing in the file is unpickled or run."""
     run = files.read(path, "run")
@@ -108,7 +118,8 @@ def read_run(path: files.PathLike) -> Run:
 
 def _has_right_types_and_shapes(run: Run) -> bool:
     (m, n), rows, history, details = run.contributions.shape, len(run.history.time), run.history, details_of(run)
-    optional = ((run.kernel, (m, m)), (history.kernel, (rows, m, m)), (details.output_influence, (n,)))
+    optional = [(run.kernel, (m, m)), (history.kernel, (rows, m, m))]
+    optional += [(details.output_influence, (n,)), (details.loss_sums, (n, LOSS_SUMS))]
     shapes = [
         *((t, (m,)) for t in (run.initial_loss, run.final_loss, run.unattributed, *run.other.values())),
         *((t, (n,)) for t in (run.self_influence, run.times_seen)),
@@ -127,6 +138,5 @@ def _has_right_types_and_shapes(run: Run) -> bool:
         all(tensor.shape == shape and tensor.dtype == torch.float64 for tensor, shape in shapes)
         and all(isinstance(number, int | float) for number in numbers)
         and all(isinstance(text, str) for text in (*texts, *(details.part_of or {}).values()))
-        and (details.tokens is None or details.tokens.fits(m, n))
-        and (details.source is None or details.source.fits(m, n))
+        and all(own is None or own.fits(m, n) for own in (details.tokens, details.source, details.early_credit))
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lpk._errors import LPKError, checked_place, require_choice
-from lpk._run.figures import details_of, ledger_terms, parts_of
+from lpk._run.figures import REST, details_of, ledger_terms, parts_of
 from lpk._run.run import Run
 
 _MOST_CHARACTERS = 2**20
@@ -41,6 +41,18 @@ def probe_row(run: Run, probe: Any, part: str | None = None) -> tuple[Tensor, st
         return of_probe(run.contributions, probe), subject_of(run.contributions, probe)
     require_choice("part", part, parts := parts_of(run, _probe_slice(len(run.contributions), probe)))
     return parts[part].mean(0), f"{subject_of(run.contributions, probe)}, in the part {part!r}"
+
+
+def early_row(run: Run, probe: Any, part: str | None = None) -> Tensor:
+    """How much of a `probe_row` is the run's `EarlyCredit`, shape (n,)."""
+    row, details = torch.zeros_like(run.times_seen), details_of(run)
+    if (early := details.early_credit) is None:
+        return row
+    if part is None or part == REST:
+        table = early.total - sum(early.part(name) for name in (details.parts or ()) if part == REST)
+    else:
+        table = early.part(part)
+    return row.index_add_(0, early.samples, of_probe(table, probe))
 
 
 def causes(run: Run, probe: Any) -> dict[str, float]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lpk._errors import LPKError
+from lpk._run.early_credit import EarlyCredit
 from lpk._run.figures import Figures, History, details_of
 from lpk._run.tokens import joined
 
@@ -23,6 +24,8 @@ def since(run: _Run, earlier: Any) -> _Run:
     details = replace(
         details,
         notes=details.notes | {"stretch": details.notes.get("stretch", 0) + steps},
+        early_credit=_early_credit_after(details.early_credit, earlier),
+        loss_sums=_loss_sums_after(details.loss_sums, before.loss_sums),
         quadrature_error=details.quadrature_error - before.quadrature_error,
         output_influence=_difference_if_known(details.output_influence, before.output_influence),
         audits=replace(details.audits, steps=details.audits.steps - before.audits.steps),
@@ -70,6 +73,18 @@ def _difference(now: Tensor, before: Tensor | None) -> Tensor:
 
 def _difference_if_known(now: Tensor | None, before: Tensor | None) -> Tensor | None:
     return None if now is None or before is None else _difference(now, before)
+
+
+def _loss_sums_after(now: Tensor | None, before: Tensor | None) -> Tensor | None:
+    return None if now is None or before is None else _difference(now.T, before.T).T.contiguous()
+
+
+def _early_credit_after(early: EarlyCredit | None, earlier: Figures) -> EarlyCredit | None:
+    """What of the `early` credit came after the `earlier` result, if that was taken within those first steps."""
+    if early is None or (steps := early.steps - len(earlier.history.time)) <= 0:
+        return None
+    before = EarlyCredit.of(0, earlier.contributions, details_of(earlier).parts or {})
+    return replace(EarlyCredit.joined([early, before.negated()]), steps=steps)
 
 
 def _history_after(run: Figures, steps: int) -> History:

@@ -25,17 +25,18 @@ RECORDS = {
     "History": "time loss predicted_loss complexity rkhs_norm kernel",
     "Details": (
         "method quadrature rtol epsilon notes stopped loss_range quadrature_error output_influence recording_stopped "
-        "audits parts part_of tokens whole_change source"
+        "audits parts part_of tokens whole_change source loss_sums early_credit"
     ),
     "Source": "rows total probes names labels label_check",
     "LabelCheck": "rows scores labels suggestions names method",
+    "EarlyCredit": "steps samples total parts",
     "Audits": "steps failed_step failed_parameter",
     "Tokens": "credit marks unplaced lengths parameters",
     "Score": "loss complexity parameters diverged baseline",
     # A recording.
     "Witness": "module args kwargs outputs",
     "Step": "summary changes shares factors gradients preconditioner momentum_found samples",
-    "Summary": "ids self_influence output_influence time length energy loss_range notes audit",
+    "Summary": "ids self_influence output_influence time length energy loss_range notes audit losses",
     "Changes": "weights buffers joined edited",
     "Shares": "ids gradients positions marks",
     "Gradients": "size terms",
@@ -58,8 +59,10 @@ RECORDS = {
     "Addition": "parts switches weights buffers",
     # A tracker's state.
     "Snapshot": "weights buffers joined",
-    "Totals": "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped audits",
-    "Ledger": "initial current predicted credits terms rows steps nodes_left",
+    "Totals": (
+        "samples steps per_sample rows outputs_seen loss_range notes stopped recording_stopped audits losses_seen"
+    ),
+    "Ledger": "initial current predicted credits terms rows steps nodes_left early_credit",
     "Credits": "split total parts tokens",
     "Split": "patterns part_of parts",
     "Table": "values",
@@ -186,8 +189,12 @@ def _rank_2(rank: Any) -> Any:
 
 
 def _run_4(run: Any) -> Any:
-    source = run["_details"]["source"]
-    return _with_details({"source": source and source | {"label_check": None}}, run)
+    source = run["_details"]["source"] and run["_details"]["source"] | {"label_check": None}
+    return _with_details({"source": source, "loss_sums": None, "early_credit": None}, run)
+
+
+def _step_4(step: Any) -> Any:
+    return step | {"summary": step["summary"] | {"losses": None}}
 
 
 def _batch_step_4(step: Any) -> Any:
@@ -196,8 +203,14 @@ def _batch_step_4(step: Any) -> Any:
 
 
 def _rank_4(rank: Any) -> Any:
-    accounts, recording = rank["accounts"] | {"widened": False}, rank["recording"] and [rank["recording"], None]
-    return {"accounts": accounts, "recording": recording, "beside": None}
+    totals, probes = rank["accounts"]["totals"], rank["accounts"]["probes"]
+    per_sample = {TYPE: "Table", "values": torch.nn.functional.pad(totals["per_sample"]["values"], (0, 6))}
+    accounts = rank["accounts"] | {
+        "totals": totals | {"per_sample": per_sample, "losses_seen": False},
+        "probes": probes and probes | {"ledger": probes["ledger"] | {"early_credit": None}},
+        "widened": False,
+    }
+    return {"accounts": accounts, "recording": rank["recording"] and [rank["recording"], None], "beside": None}
 
 
 # From each version to the next, by the kind of content. A kind that is left out did not change.
@@ -214,6 +227,7 @@ _MIGRATIONS: dict[int, dict[str, Callable[[Any], Any]]] = {
     4: {
         "run": _run_4,
         "recording": lambda start: start | {"file_per_step": True, "floats": []},
+        "step": _step_4,
         "batch step": _batch_step_4,
         "rank state": _rank_4,
     },

@@ -26,6 +26,7 @@ from lpk._optimizers.reader import OptimizerReader, OptimizerUpdate, skips_the_s
 from lpk._path.accountant import Accountant
 from lpk._path.step_record import StepRecord
 from lpk._ranks import AnotherRankFailed, Ranks
+from lpk._run.early_credit import YOUNG_STEPS
 from lpk._tracking import faults
 from lpk._tracking.capture.accumulation import Accumulation
 from lpk._tracking.capture.backward_pass import BackwardPass
@@ -240,6 +241,8 @@ class TrackedLoop:
             snapshot, batches = self.accountant.snapshot, self._batches
             changes, edited = self.watcher.changes(snapshot, self._weights, updates[0].moved_before)
             batches = batches.noting(*["update"] * edited, *["after_mean"] * self.capture.scales_the_mean)
+            if not self.accountant.totals.steps and any(self.reader.has_young_moments(u, YOUNG_STEPS) for u in updates):
+                batches = batches.noting("young_moments")
             samples = self.accountant.totals.samples
             self._record, outcome = self._builder.build(batches, updates, changes, snapshot.weights, samples)
             if self.recorder is not None:

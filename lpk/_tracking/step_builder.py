@@ -106,6 +106,7 @@ class StepBuilder:
             loss_range=[float(weights.losses.min()), float(weights.losses.max())],
             notes=self._notes(preconditioner, outcome, weights.same_loss(batches.epsilon), batches.notes),
             audit=batches.audit_result(),
+            losses=torch.from_numpy(weights.own_losses()),
         )
         found = {name: m for own in updates for name, m in own.momentum_found.items() if name in preconditioner.carries}
         shares = batches.shares if batches.by_token is None else batches.by_token

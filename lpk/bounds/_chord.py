@@ -47,9 +47,10 @@ class ChordBound(Bound):
 
     def _parts(self) -> list[str]:
         errors = f"standard error {self.sampling_error:.2g}, and {self._loss_error:.2g} for the training loss"
+        at_most = f"at most {self.loss_bound:.4g}{'' if self.loss_bound < 1 else ' (vacuous for a loss in [0, 1])'}"
         return [
             *super()._parts(),
-            f"loss on new data: at most {self.loss_bound:.4g}, the training loss {self.training_loss:.4g} + this bound",
+            f"loss on new data: {at_most}, the training loss {self.training_loss:.4g} + this bound",
             f"from all {self._size} samples"
             if self.samples >= self._size
             else f"from {self.samples} of {self._size} samples: {errors}",

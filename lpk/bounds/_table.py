@@ -21,7 +21,8 @@ def _row(result: object) -> tuple[str, str, str]:
     if isinstance(result, Bound):
         remarks = [f"estimate; 2 x {result.complexity:.3g} + {result.confidence:.3g}"]
         if isinstance(result, ChordBound):
-            remarks.append(f"with the training loss {result.loss_bound:.3g}")
+            verdict = "" if result.vacuous or result.loss_bound < 1 else ", which is vacuous"
+            remarks.append(f"with the training loss {result.loss_bound:.3g}{verdict}")
         if result.assumptions_not_met:
             remarks.append(f"assumptions not met: {len(result.assumptions_not_met)}")
     elif isinstance(result, Baseline):

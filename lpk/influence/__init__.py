@@ -6,7 +6,8 @@ took; they are not what would happen without the sample.
 
 from lpk.influence._alignment import alignment
 from lpk.influence._difficulty import core_set, label_errors
-from lpk.influence._explanation import Explanation, explain
+from lpk.influence._explain import explain
+from lpk.influence._explanation import Explanation
 from lpk.influence._rankings import harmful, helpful, totals
 from lpk.influence._table import Table
 

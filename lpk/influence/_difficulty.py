@@ -1,25 +1,67 @@
 """Ranking training samples by how long the model resisted them, which needs no probes."""
 
+import warnings
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from lpk._errors import LPKError, require_fraction
+from lpk._errors import LPKError, require_fraction, some_of
 from lpk._gradients.rows.layouts import places_within
 from lpk._index.index import Index, statistics_of
 from lpk._run.figures import details_of
+from lpk._run.loss_means import LossMeans
 from lpk._run.run import Run
 from lpk._run.selection import grouped
+
+# Labels count as memorized once the high losses stand out by less than this share of what they did.
+_MEMORIZED = 0.5
 
 
 def label_errors(run: Run | Index) -> Tensor:
     """A score for each sample, shape (n,), that is higher if its label is more likely wrong. It needs no probes.
 
-    Only the order has meaning. The score is a sample's squared gradient at the model's output, summed along the path,
-    so it remembers that a label was resisted even once it has been memorized. Where that was not recorded, as in a
-    flow, it is `self_influence`. Wrong labels that agree with one another are resisted less; find those with `explain`.
-    For an `Index` it is the sample's mean loss at the checkpoints, with half of the weight on the last.
+    The score is a sample's mean loss over its visits, with nearly all weight on the last quarter of the run. Once
+    the model has memorized its labels, late losses show nothing, and all visits weigh alike. Samples that were never
+    seen come last, and a warning names them. For an `Index` it is the mean loss at the checkpoints, with half of the
+    weight on the last. A run from before format version 5 has no losses, and gives the score of `core_set`.
     """
+    if not isinstance(run, Run):
+        return _resistance(run)
+    sums = details_of(run).loss_sums
+    _warn_of_too_few_visits(run)
+    if sums is None or not sums.any():
+        return _resistance(run)
+    means = LossMeans.of(sums)
+    scores = means.plain if _excess(means.recent) < _MEMORIZED * _excess(means.later) else means.recent
+    return scores.nan_to_num(min(0.0, 2 * float(np.nanmin(scores.numpy()))))  # last, also among negative losses
+
+
+def _excess(losses: Tensor) -> float:
+    """How far the high losses stand above the usual one."""
+    usual, high = np.nanquantile(losses.numpy(), [0.5, 0.95])
+    return float(high - usual)
+
+
+def _warn_of_too_few_visits(run: Run) -> None:
+    visits = run.times_seen
+    if unseen := torch.nonzero(visits == 0)[:, 0].tolist():
+        warnings.warn(
+            f"{len(unseen)} of the {len(visits)} samples were never seen in training, so their labels are unchecked "
+            f"and they come last: {some_of(unseen, 10)}. They are those with run.times_seen == 0.",
+            stacklevel=3,
+        )
+    if "steps" in details_of(run).notes and 2 * (visits == 1).sum() > (visits > 0).sum():
+        warnings.warn(
+            "Most samples were seen only once, and those that came early score high whatever their label. "
+            "Rank by the trained model's loss on each sample instead, as label_errors(lpk.build_index(...)) does.",
+            stacklevel=3,
+        )
+
+
+def _resistance(run: Run | Index) -> Tensor:
+    """The score that `core_set` ranks by."""
     if isinstance(run, Index):
         return statistics_of(run).difficulty.clone()
     if not isinstance(run, Run):
@@ -33,15 +75,16 @@ def label_errors(run: Run | Index) -> Tensor:
 def core_set(run: Run | Index, fraction: float, *, labels: Any = None, skip: float = 0.0) -> Tensor:
     """The ids, in increasing order, of the `fraction` of the training samples that the model had most to learn from.
 
-    Those are the highest by `label_errors`, and so are wrong labels: `skip` is the fraction of all samples to pass
-    over at the very top. With `labels`, one for each sample, every class keeps its share. It needs no probes.
+    Those have the largest squared gradient at the model's output, summed along the path; in a flow, the largest
+    `self_influence`; and in an `Index`, the highest `label_errors`. Wrong labels do too: `skip` is the fraction of all
+    samples to pass over at the very top. With `labels`, one for each sample, every class keeps its share.
     """
     require_fraction("fraction", fraction)
     if skip != 0:
         require_fraction("skip", skip)
     if fraction + skip > 1:
         raise LPKError(f"fraction={fraction} and skip={skip} add up to more than all samples; lower one of them.")
-    scores = label_errors(run)
+    scores = _resistance(run)
     if isinstance(run, Run) and not run.times_seen.any():
         raise LPKError("This run has trained on no sample, so it cannot rank them. Train first.")
     order = scores.argsort(descending=True, stable=True)

@@ -1,13 +1,16 @@
 """Sorting and summing a probe's contributions, its scores, or the effects of removing its samples."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lpk._errors import require_count
+from lpk._errors import require_count, some_of
 from lpk._index.scores import Scores, require_all_samples
-from lpk._run.selection import chosen, grouped
+from lpk._run.figures import details_of
+from lpk._run.run import Run
+from lpk._run.selection import chosen, early_row, grouped
 from lpk.influence._figures import Result, figures_for
 from lpk.influence._table import Table
 from lpk.removal._effects import SIGN, Effects
@@ -20,7 +23,8 @@ def helpful(
 
     `part` names one of `run.parts` to rank by. `among` limits the samples to some ids, or to a mask of booleans.
     For the result of `removal.effects`, these are the samples without which the measure would be highest. For
-    an index's `Scores`, they are those that score highest.
+    an index's `Scores`, they are those that score highest. A warning names any that owe their place to the first steps
+    of an optimizer such as Adam, whose credit `explain` leaves out.
     """
     return _strongest(run, probe, count, part, among, -1)
 
@@ -62,5 +66,17 @@ def _strongest(run: Result, probe: int | None, count: int, part: str | None, amo
     require_count("count", count)
     row, subject, harm, wording = figures_for(run, probe, part)
     ids = ranked(sign * harm * row, chosen(among, len(row)))[:count]
+    if isinstance(run, Run):
+        _warn_of_early_credit(run, ids, early_row(run, probe, part)[ids] / row[ids])
     title = f"Most {'harmful' if sign > 0 else 'helpful'} samples for {subject}"
     return Table(ids.numpy(), row[ids], title, "sample", **wording)
+
+
+def _warn_of_early_credit(run: Run, ids: Tensor, early_shares: Tensor) -> None:
+    if (early := details_of(run).early_credit) is not None and (swayed := ids[early_shares > 0.5].tolist()):
+        warnings.warn(
+            f"{len(swayed)} of these {len(ids)} samples ({some_of(swayed)}) have most of their credit from the first "
+            f"{early.steps} steps, in which the optimizer's second moment was so young that the split among the "
+            "samples is mostly noise. explain ranks without it in a longer run, and a warm-up from zero avoids it.",
+            stacklevel=4,
+        )

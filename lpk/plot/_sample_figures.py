@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lpk._errors import LPKError, require_count
 from lpk._index.scores import Scores, query_of
-from lpk._run.figures import details_of
+from lpk._run.figures import details_of, steps_left_out
 from lpk._run.run import Run
 from lpk._run.selection import UNIT, listed, of_probe, rows_drawn, shortened, subject_of
 from lpk.influence import explain
@@ -66,6 +66,8 @@ def samples(
         ax.text(1.52, 1.6 * row + 0.5, name, color=color, rotation=90, ha="center", va="center", size="small")
     ax.set(xlim=(-0.1, 1.65 + 1.15 * count), ylim=(3.1, -0.1))
     basis = f": estimates {query_of(run).basis}" if isinstance(run, Scores) else ""
+    if isinstance(run, Run) and alignment is None and (steps := steps_left_out(run)):
+        basis = f", without the first {steps} steps"
     ax.set_title(f"Ranked by {explanation.ranked_by}{basis}", size="medium")
     ax.set_axis_off()
     return ax

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import math
 
 import numpy as np
@@ -75,6 +76,9 @@ def test_the_result_and_a_loss_that_was_not_trained_on(problem):
     assert found.loss_bound == pytest.approx(miss_probability(model, train).mean().item() + found.value)
     assert all(words in repr(found) for words in (f"at most {found.loss_bound:.4g}", "an estimate", "all 300"))
     assert f"with the training loss {found.loss_bound:.3g}" in bounds.table(found)
+    for training_loss, is_vacuous in ((0.2, False), (0.8, True)):  # beside a gap of 0.3, which is not
+        changed = dataclasses.replace(found, complexity=0.1, confidence=0.1, training_loss=training_loss)
+        assert ("vacuous" in repr(changed)) == ("vacuous" in bounds.table(changed)) == is_vacuous
     assert "must lie in [0, 1]" in bounds.chord(model, start, cross_entropy, train).assumptions_not_met[0]
 
 

@@ -9,13 +9,15 @@ import lpk
 from lpk import influence
 from tests.influence.blobs import blobs, train
 from tests.models import mlp
-from tests.training import Experiment, adam
+from tests.training import Experiment, momentum
 
 
 @pytest.fixture(scope="module")
 def run():
     torch.manual_seed(0)
-    return Experiment(optimizer=lambda p: torch.optim.AdamW(p, 0.01), sampler=range(9)).tracked()
+    return Experiment(
+        optimizer=lambda p: torch.optim.SGD(p, 0.05, momentum=0.9, weight_decay=0.01), sampler=range(9)
+    ).tracked()
 
 
 def assert_ranked_by(explanation, harm, scores):
@@ -48,7 +50,7 @@ def test_samples_are_ranked_by_alignment_or_else_by_the_output_part(run, probe):
 def test_a_frozen_output_layer_leaves_normalized_contributions():
     model = mlp().double()
     model[2].requires_grad_(False)
-    run = Experiment(model=model, optimizer=adam, sampler=range(9)).tracked()
+    run = Experiment(model=model, optimizer=momentum, sampler=range(9)).tracked()
     explanation, scores = influence.explain(run, 2), (run.contributions[2] / run.self_influence.sqrt()).nan_to_num()
     assert explanation.ranked_by == "normalized contributions"
     assert_ranked_by(explanation, scores, scores)

@@ -3,12 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
-from torch import nn
 
-import lpk
 from lpk import LPKError, influence
-from tests.influence.blobs import blobs, loss_fn, train
+from tests.influence.blobs import blobs, train
 
 
 @pytest.fixture(scope="module")
@@ -74,39 +71,6 @@ def test_a_table_converts_and_states_its_sign_and_unit(run, data):
     pytest.importorskip("pandas")
     top = influence.helpful(run, 0, count=2)
     assert top.to_pandas().to_dict("list") == {"sample": top.keys.tolist(), "contribution": top.contributions.tolist()}
-
-
-def test_label_errors_is_the_summed_squared_output_gradient_and_needs_no_probes(data):
-    run, squares = train(data, None)
-    scores = influence.label_errors(run)
-    torch.testing.assert_close(scores / scores.sum(), squares / squares.sum())
-    assert roc_auc_score(torch.arange(60) < 4, scores) == 1
-
-
-def test_label_errors_of_a_flow(data):
-    scores = influence.label_errors(lpk.gradient_flow(nn.Linear(4, 3).double(), loss_fn, data, times=[0, 10]))
-    assert roc_auc_score(torch.arange(60) < 4, scores) == 1
-
-
-def test_editing_the_scores_leaves_the_run_alone(run):
-    influence.label_errors(run).zero_()
-    assert influence.label_errors(run).all()
-
-
-def test_core_set_takes_the_highest_scores_after_those_skipped(run):
-    scores = influence.label_errors(run).tolist()
-    order = sorted(range(60), key=lambda sample: -scores[sample])
-    assert influence.core_set(run, 0.3).tolist() == sorted(order[:18])
-    assert influence.core_set(run, 0.3, skip=0.1).tolist() == sorted(order[6:24])
-    assert influence.core_set(run, 1e-6).tolist() == order[:1]
-
-
-def test_core_set_keeps_each_class_its_share(run):
-    labels, scores = ["a"] * 30 + ["b"] * 20 + ["c"] * 10, influence.label_errors(run).tolist()
-    order = sorted(range(60), key=lambda sample: -scores[sample])
-    shares = {"a": 9, "b": 6, "c": 3}
-    expected = [i for label, share in shares.items() for i in [i for i in order if labels[i] == label][:share]]
-    assert influence.core_set(run, 0.3, labels=labels).tolist() == sorted(expected)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import lpk
+from lpk import influence
+from lpk._run.selection import early_row
+from tests.comparing import mishaps
 from tests.integrations import classifier, ranks
 from tests.integrations.lightning_program import schedule
 from tests.models import cross_entropy
@@ -13,7 +16,9 @@ def assert_same(run, expected):
     for name in ("contributions", "parts", "other", "unattributed", "kernel", "self_influence", "times_seen"):
         torch.testing.assert_close(getattr(run, name), getattr(expected, name), rtol=1e-8, atol=1e-11)
     torch.testing.assert_close(vars(run.history), vars(expected.history), rtol=1e-8, atol=1e-11)
-    if run.notes:  # about the head's shares, which have no positions
+    for own in (influence.label_errors, lambda each: early_row(each, 0, "output")):
+        torch.testing.assert_close(own(run), own(expected), rtol=1e-8, atol=1e-11)
+    if mishaps(run):  # about the head's shares, which have no positions
         torch.testing.assert_close(*([each.tokens(i) for i in range(11)] for each in (run, expected)))
 
 

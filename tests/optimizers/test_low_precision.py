@@ -6,6 +6,7 @@ from torch import nn, optim
 
 import lpk
 from tests import reference
+from tests.comparing import mishaps
 from tests.models import cross_entropy
 
 OPTIMIZERS = {
@@ -72,7 +73,7 @@ def test_no_sample_is_credited_with_a_coordinate_that_is_mostly_rounding(options
     run, account, _ = trained(**options)
     assert reference.worst_entry(run.contributions, account.contributions) < 1e-4
     assert reference.worst_entry(run.self_influence, account.self_influence) < 1e-4
-    assert run.verify(rtol=1e-3) and not run.notes
+    assert run.verify(rtol=1e-3) and not mishaps(run)
     change = run.final_loss - run.initial_loss - run.other["weight_decay"]
     assert reference.worst_entry(run.other["rounding"], change - account.contributions.sum(1)) < 0.05
 

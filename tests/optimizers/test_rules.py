@@ -8,6 +8,7 @@ from torch.optim import SGD, Adadelta, Adafactor, Adagrad, Adam, Adamax, AdamW, 
 
 import lpk
 from tests import reference
+from tests.comparing import mishaps
 from tests.models import cross_entropy, floats, mlp
 from tests.training import Experiment, adam, assert_matches, digits_cnn, plain_loop
 
@@ -74,7 +75,9 @@ def coasting(loop):
 def assert_adds_up(run):
     """With no quadrature error left in it, the ledger adds up only if the rule's moves are the optimizer's own."""
     assert not run.stopped, run.stopped
-    assert not run.notes and not run.unattributed.any(), f"the rule's coefficients or momentum_key are off: {run.notes}"
+    assert not mishaps(run) and not run.unattributed.any(), (
+        f"the rule's coefficients or momentum_key are off: {run.notes}"
+    )
     assert (run.verify().residual - run._details.quadrature_error).norm() < 1e-12
 
 
@@ -221,7 +224,7 @@ def test_an_inexact_state_credits_what_has_happened_and_books_the_rest_as_earlie
     torch.testing.assert_close(run.parts, {part: first.parts[part] + second.parts[part] for part in run.parts})
     lost = (live.result().contributions - run.contributions).sum(1)
     torch.testing.assert_close(run.other["earlier_momentum"], lost)
-    assert lost.norm() > 1e-3 and not run.notes and not run.unattributed.any()
+    assert lost.norm() > 1e-3 and not mishaps(run) and not run.unattributed.any()
 
 
 def test_a_large_exact_state_warns_once(monkeypatch):

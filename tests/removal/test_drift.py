@@ -14,7 +14,7 @@ from torch import nn
 import lpk
 from lpk.removal import effects, retrain
 from tests import reference
-from tests.comparing import assert_same
+from tests.comparing import assert_same, mishaps
 from tests.models import Net, floats, mlp
 from tests.removal.loops import everything_in
 from tests.removal.scripts import GONE, Script, usual_step
@@ -70,7 +70,7 @@ def test_slight_drift_is_booked_and_takes_nothing_from_the_samples(optimizer, tm
     script = script_of(1, optimizer)
     live = script.record(tmp_path, probes=script.probes).run
     replayed = lpk.replay(*script.arguments(), script.probes)
-    assert replayed.verify().passed and not replayed.notes and not replayed.unattributed.any()
+    assert replayed.verify().passed and not mishaps(replayed) and not replayed.unattributed.any()
     assert 0 < replayed.other["drift"].abs().max() < 1e-4 and "drift" not in live.other
     assert torch.equal(replayed.final_loss, live.final_loss)
     assert reference.worst_entry(replayed.contributions, live.contributions) < 1e-3

@@ -15,6 +15,7 @@ from torch.optim import SGD, AdamW, RMSprop
 import lpk
 from lpk.removal import retrain
 from tests import reference
+from tests.comparing import mishaps
 from tests.models import Net, cross_entropy, floats, mlp
 from tests.removal.loops import Training, by_norm, by_value, everything_in, ridge, two_optimizers, uneven
 from tests.training import adam, sgd
@@ -62,7 +63,7 @@ def test_a_replay_is_the_live_run(name, tmp_path):
     replayed = lpk.replay(*training.arguments(tmp_path), training.probes, penalty=training.penalty)
     for field in ("contributions", "kernel", "self_influence", "final_loss"):
         assert reference.worst_entry(getattr(replayed, field), getattr(live, field)) < 1e-8, field
-    assert replayed.verify().passed and replayed.fingerprints == live.fingerprints and not replayed.notes
+    assert replayed.verify().passed and replayed.fingerprints == live.fingerprints and not mishaps(replayed)
 
 
 def observed(folder, loss_fn, batches, model=None, step=None, make_optimizer=sgd, **options):

@@ -7,6 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import lpk
+from lpk._run.figures import details_of
+from lpk._run.loss_means import LossMeans
 from tests.comparing import assert_same
 from tests.models import CASES, cross_entropy, mlp
 from tests.training import Experiment, adam, plain_loop, sgd
@@ -59,7 +61,8 @@ def test_a_stretch_of_sgd_is_what_a_tracker_of_those_steps_alone_gives(tmp_path)
         torch.testing.assert_close(getattr(stretch, name), getattr(expected, name))
     torch.testing.assert_close(vars(stretch.history), vars(expected.history))
     torch.testing.assert_close(stretch.tokens(3), expected.tokens(3))
-    torch.testing.assert_close(*map(lpk.influence.label_errors, (stretch, expected)))
+    torch.testing.assert_close(*(details_of(run).output_influence for run in (stretch, expected)))
+    torch.testing.assert_close(*(LossMeans.of(details_of(run).loss_sums).plain for run in (stretch, expected)))
     assert "stretch after step 2" in repr(stretch) and "already depend on the training set" in str(stretch.bound())
     stretch.save(tmp_path / "run")
     assert_same(lpk.load(tmp_path / "run"), stretch)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import lpk
 from tests import reference
-from tests.comparing import assert_same
+from tests.comparing import assert_same, mishaps
 from tests.models import CASES, Net, bert, gpt2, next_token_loss, text_class_loss
 from tests.texts import LENGTHS, collator, texts, tracked, train
 from tests.training import Experiment, adam, sgd
@@ -93,7 +93,7 @@ def test_each_position_gets_what_autograd_gives_it(build, loss_fn, optimizer, si
         padding = LONGEST - found.shape[1]
         found = F.pad(found, (padding, 0) if side == "left" else (0, padding))
         assert reference.worst_entry(found, placed + unplaced * used / used.sum()) < 1e-7
-    assert bool(run.notes) == (build is bert)
+    assert bool(mishaps(run)) == (build is bert)
     assert (
         build is not bert
         or "bert.pooler.dense.bias, bert.pooler.dense.weight, classifier.bias and 1 more" in run.notes[0]

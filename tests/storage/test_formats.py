@@ -125,6 +125,8 @@ def test_a_recording_of_batches_with_a_file_for_each_step_is_resumed(steps, tmp_
             Outcome.of(recording.rerun, step, tracker.observe)
     (own,) = (state := tracker.state_dict())["ranks"]
     own["recording"] = recording.reader.start["token"]
+    table = own["accounts"]["totals"]["per_sample"]
+    table["values"] = table["values"][:, :3]
     state |= {"version": 4, "checksum": checksum(state["ranks"])}
     with lpk.Tracker(model, optimizer, loss_fn, record=folder, record_as="batches", if_recorded="resume") as tracker:
         tracker.load_state_dict(state)

@@ -24,6 +24,7 @@ import lpk
 from lpk._interrupts import uninterrupted
 from lpk._path.quadrature.integrator import Integrator
 from lpk._tracking.checks import audit
+from tests.comparing import mishaps
 from tests.models import Net, cross_entropy, floats
 from tests.training import has_global_hooks
 
@@ -197,7 +198,7 @@ def test_ctrl_c_at_any_call_leaves_the_model_alone_and_tracking_goes_on(name):
             if number % 5 == 0:  # an error stays in the ledger; and in between, the next batch finishes the step
                 assert_same_ledger(training.tracker.result(), calm.tracker.result())
     assert_same_ledger(run := training.tracker.result(), calm.tracker.result())
-    assert run.stopped is None and not run.notes
+    assert run.stopped is None and not mishaps(run)
     assert not has_global_hooks() and not torch.overrides._get_current_function_mode_stack()
 
 

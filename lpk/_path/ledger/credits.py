@@ -12,6 +12,7 @@ from lpk._path.ledger.table import SampleTable, zeros
 from lpk._path.ledger.token_table import TokenTable
 from lpk._path.step_record import Shares
 from lpk._ranks import Ranks
+from lpk._run.early_credit import EarlyCredit
 from lpk._run.figures import REST
 from lpk._run.tokens import Tokens, joined
 from lpk._storage.plain import stored_as
@@ -72,6 +73,10 @@ class Credits:
         self.total.add(shares.ids, probes, total)
         if self.tokens is not None:
             self.tokens.add(shares, probes, total)
+
+    def as_early(self, steps: int) -> EarlyCredit:
+        """These credits, as those of a run's first so many `steps`."""
+        return EarlyCredit.of(steps, self.total.values.T, {part: table.values.T for part, table in self.parts.items()})
 
     def summed(self, ranks: Ranks) -> Contributions:
         """The sum over all ranks. Call it on a `copy`, whose tables it takes over."""

@@ -10,6 +10,7 @@ from lpk._path.ledger.credits import Credits
 from lpk._path.ledger.split import NO_SPLIT, PartSplit
 from lpk._path.ledger.table import appended, zeros
 from lpk._path.quadrature.rules import NODE_RESERVE
+from lpk._run.early_credit import EarlyCredit
 from lpk._run.figures import OTHER_TERMS
 from lpk._storage.plain import stored_as
 
@@ -27,6 +28,7 @@ class Ledger:
     rows: Tensor  # the measured and the predicted losses after each step
     steps: int
     nodes_left: list[int]  # each block's ration of quadrature nodes
+    early_credit: EarlyCredit | None = None  # of this rank's samples, once those steps are over
 
     @staticmethod
     def opened(initial: Tensor, blocks: int, split: PartSplit = NO_SPLIT, tokens: bool = False) -> "Ledger":

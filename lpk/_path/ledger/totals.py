@@ -12,7 +12,10 @@ from lpk._path.ledger.table import SampleTable, appended, zeros
 from lpk._path.step_record import StepSummary
 from lpk._ranks import Ranks
 from lpk._run.figures import Audits
+from lpk._run.loss_means import LOSS_SUMS, loss_terms
 from lpk._storage.plain import stored_as
+
+COLUMNS = 3 + LOSS_SUMS
 
 
 @stored_as("Totals")
@@ -22,8 +25,8 @@ class Totals:
 
     samples: int = 0
     steps: int = 0
-    # Its columns are self-influence, output influence and times seen.
-    per_sample: SampleTable = field(default_factory=lambda: SampleTable(zeros(0, 3)))
+    # Its columns are self-influence, output influence, times seen, and the sums for the `LossMeans`.
+    per_sample: SampleTable = field(default_factory=lambda: SampleTable(zeros(0, COLUMNS)))
     rows: Tensor = field(default_factory=lambda: zeros(0, 3))  # after each step: time, path length, B squared
     outputs_seen: bool = True
     loss_range: list[float] = field(default_factory=lambda: [math.inf, -math.inf])
@@ -31,6 +34,7 @@ class Totals:
     stopped: str | None = None
     recording_stopped: str | None = None
     audits: Audits = field(default_factory=Audits)
+    losses_seen: bool = True
 
     def reserving(self, samples: int) -> "Totals":
         if samples <= self.samples:
@@ -42,10 +46,14 @@ class Totals:
 
     def after(self, summary: StepSummary, notes: Iterable[str] = ()) -> "Totals":
         """The totals with one more step, which has shown these `notes`."""
-        influence = summary.self_influence.cpu()
-        outputs = torch.zeros_like(influence) if summary.output_influence is None else summary.output_influence.cpu()
+        amounts = np.zeros((len(summary.ids), COLUMNS))
+        amounts[:, 0], amounts[:, 2] = summary.self_influence.numpy(force=True), 1
+        if summary.output_influence is not None:
+            amounts[:, 1] = summary.output_influence.numpy(force=True)
+        if summary.losses is not None:
+            amounts[:, 3:] = loss_terms(summary.losses.numpy(force=True), self.steps + 1)
         per_sample = self.per_sample.draft(summary.ids)
-        per_sample.add(summary.ids, slice(None), torch.stack([influence, outputs, torch.ones_like(influence)], 1))
+        per_sample.add(summary.ids, slice(None), torch.from_numpy(amounts))
         so_far = self.rows.numpy()[self.steps - 1] if self.steps else 0.0
         (low, high), (step_low, step_high) = self.loss_range, summary.loss_range
         return Totals(
@@ -59,6 +67,7 @@ class Totals:
             stopped=self.stopped,
             recording_stopped=self.recording_stopped,
             audits=self.audits.after(self.steps + 1, summary.audit),
+            losses_seen=self.losses_seen and summary.losses is not None,
         )
 
     def joined(self, ranks: Ranks) -> "Totals":

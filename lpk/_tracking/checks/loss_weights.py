@@ -5,7 +5,7 @@ it while the ledger still added up. The gradient that `loss_fn` sends to the mod
 the loop sent, gives s_i.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class LossWeights:
 
     `at_output` says that they were taken at the model's output, and not at its parameters. `is_alike` says that both
     gradients went through the same head under the same autocast, so that a saturated loss is rounded alike in them.
+    `absent` marks the samples that have no loss, if there are any: their entries of `losses` are another sample's.
     """
 
     live: np.ndarray
@@ -35,6 +36,7 @@ class LossWeights:
     losses: np.ndarray
     at_output: bool
     is_alike: bool = False
+    absent: np.ndarray | None = None
 
     @staticmethod
     def joined(batches: list["LossWeights"]) -> "LossWeights":
@@ -42,7 +44,12 @@ class LossWeights:
             return batches[0]
         live, own, product, losses = np.concatenate([[s.live, s.own, s.product, s.losses] for s in batches], 1)
         at_output, is_alike = all(batch.at_output for batch in batches), all(batch.is_alike for batch in batches)
-        return LossWeights(live, own, product, losses, at_output, is_alike)
+        absent = np.isnan(np.concatenate([batch.own_losses() for batch in batches]))
+        return LossWeights(live, own, product, losses, at_output, is_alike, absent)
+
+    def own_losses(self) -> np.ndarray:
+        """The losses, with NaN for a sample that has none."""
+        return self.losses if self.absent is None else np.where(self.absent, np.nan, self.losses)
 
     def inverse(self) -> np.ndarray:
         """1 / |s_i|, or 0 for a sample that was not trained on."""
@@ -88,6 +95,7 @@ def measure_loss_weights(
     if absent.any() and not absent.all():
         measured.own[absent] = measured.product[absent] = 0
         measured.losses[absent] = measured.losses[~absent][0]
+        return replace(measured, absent=absent)
     return measured
 
 

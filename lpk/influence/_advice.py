@@ -1,0 +1,68 @@
+"""What `explain` says beside its tables: why to doubt a run's ranking, and what to try next."""
+
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+
+from lpk._run.figures import details_of
+from lpk._run.run import Run
+from lpk._run.selection import shortened
+from lpk.influence._explanation import SHOWN
+from lpk.influence._table import Table
+from lpk.influence._views import BY_ALIGNMENT, BY_NORMALIZED, View
+
+# Contributions mostly cancel if their sizes add up to this many times their sum.
+_CANCELLING = 10
+
+NONE_AGAINST = "No sample worked against the label. Add training samples like the probe, or train for longer."
+_BUFFERS_DOMINATE = "Buffers, such as BatchNorm's running statistics, dominate"
+_YOUNG = "in which the optimizer's second moment was so young that the split among the samples is mostly noise."
+
+
+def doubts_about(run: Run, view: View, contributions: Tensor, by_cause: dict[str, float]) -> list[str]:
+    found = [] if (verification := run.verify()) else [f"The run does not verify: {verification.cause}"]
+    if view.steps_left_out:
+        found.append(f"The scores leave out what was credited in the first {view.steps_left_out} steps, {_YOUNG}")
+    elif view.name != BY_ALIGNMENT and details_of(run).early_credit is not None:
+        found.append(f"All of this run's credit is from its first steps, {_YOUNG}")
+    sizes, net, change = float(contributions.abs().sum()), by_cause["samples"], sum(by_cause.values())
+    if sizes > _CANCELLING * abs(net):
+        found.append(
+            f"The contributions mostly cancel: their sizes add up to {sizes:.4g}, and together they moved the loss by "
+            f"{net:+.4g}. A large one is then no sign of blame, even in a run that verifies."
+        )
+    for cause, amount in by_cause.items():
+        if cause != "samples" and abs(amount) > max(abs(net), abs(change)) / 2:
+            what = _BUFFERS_DOMINATE if cause == "buffers" else f"The term {cause!r} dominates"
+            found.append(
+                f"{what}: {amount:+.4g}, beside {net:+.4g} for all samples together. No sample is credited with that, "
+                "so no ranking shows it."
+            )
+    return found
+
+
+def where_to_look(against: Table, words: dict[str, list[Any]]) -> str:
+    if not (first := against.keys[:SHOWN].tolist()):
+        return NONE_AGAINST
+    look = "Look at the first samples against the label. If they resemble the probe, check their labels."
+    if "label" in words:
+        [(label, count)] = Counter(shortened(words["label"][sample], 40) for sample in first).most_common(1)
+        look += f" {count} of the first {len(first)} have the label {label}." if count > 1 else ""
+    return look
+
+
+def next_steps(run: Run, against: Table, ranked_by: str, words: dict[str, list[Any]]) -> list[str]:
+    steps = [where_to_look(against, words)]
+    if len(against):
+        steps.append("Correct or drop those that are wrong, and train again: lpk.removal predicts the effect.")
+    if ranked_by == BY_NORMALIZED:
+        steps.append("Without an output part, wrong labels can be missed. Check lpk.influence.label_errors as well.")
+    if ranked_by != BY_ALIGNMENT:
+        steps.append(
+            "To find samples that share a feature with the probe, such as a planted trigger, give the probe the label "
+            "that was predicted, pass alignment=lpk.influence.alignment(...), and look at those towards it."
+        )
+    if details_of(run).tokens is not None:
+        steps.append("lpk.plot.tokens shows which tokens of a sample did it.")
+    return steps
