@@ -10,9 +10,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from lpk._cli import arrays, checks, files, function, labels_to_check, network, page, report, scores, summary, tables
-from lpk._cli.captions import Captions
-from lpk._cli.label_checking import with_label_check
+from lpk._cli import files
+from lpk._cli.reading import arrays, tables
+from lpk._cli.reporting import labels_to_check, page, report, scores
+from lpk._cli.reporting.captions import Captions
+from lpk._cli.verifying import checks, function, network, summary
+from lpk._cli.verifying.label_checking import with_label_check
 from lpk._errors import LPKError, require_count, require_fraction, require_positive
 from lpk._run.run import Run
 

@@ -16,6 +16,15 @@ from lpk.influence._views import BY_ALIGNMENT, BY_NORMALIZED, View
 _CANCELLING = 10
 
 NONE_AGAINST = "No sample worked against the label. Add training samples like the probe, or train for longer."
+WHAT_TAUGHT = "To learn what taught a wrong answer, give the probe that answer as its label, and look towards it."
+_WITH_ALIGNMENT = (
+    "This view often misses samples that share a feature with the probe, such as a trigger word or a background. To "
+    "find those, pass alignment=lpk.influence.alignment(model, loss_fn, probes, loader)."
+)
+_WITHOUT_ALIGNMENT = (
+    "Without alignment=, explain ranks by what the samples did along the path: by the output part, which is best at "
+    "wrong labels in images, or in a run that has none, by normalized contributions."
+)
 _BUFFERS_DOMINATE = "Buffers, such as BatchNorm's running statistics, dominate"
 _YOUNG = "in which the optimizer's second moment was so young that the split among the samples is mostly noise."
 
@@ -58,11 +67,7 @@ def next_steps(run: Run, against: Table, ranked_by: str, words: dict[str, list[A
         steps.append("Correct or drop those that are wrong, and train again: lpk.removal predicts the effect.")
     if ranked_by == BY_NORMALIZED:
         steps.append("Without an output part, wrong labels can be missed. Check lpk.influence.label_errors as well.")
-    if ranked_by != BY_ALIGNMENT:
-        steps.append(
-            "To find samples that share a feature with the probe, such as a planted trigger, give the probe the label "
-            "that was predicted, pass alignment=lpk.influence.alignment(...), and look at those towards it."
-        )
+    steps += [WHAT_TAUGHT, _WITHOUT_ALIGNMENT if ranked_by == BY_ALIGNMENT else _WITH_ALIGNMENT]
     if details_of(run).tokens is not None:
         steps.append("lpk.plot.tokens shows which tokens of a sample did it.")
     return steps

@@ -9,7 +9,7 @@ from lpk._index.scores import Scores, query_of
 from lpk._run.figures import OUTPUT
 from lpk._run.run import Run
 from lpk._run.selection import causes, listed, of_probe, probe_row, rows_drawn
-from lpk.influence._advice import NONE_AGAINST, doubts_about, next_steps, where_to_look
+from lpk.influence._advice import NONE_AGAINST, WHAT_TAUGHT, doubts_about, next_steps, where_to_look
 from lpk.influence._explanation import SHOWN, Explanation
 from lpk.influence._figures import ProbeFigures, Result, figures_for
 from lpk.influence._rankings import ranked
@@ -33,7 +33,6 @@ _ESTIMATES = {
         'To find samples that share a feature with the probe, such as a planted trigger, query with by="alignment".',
     ),
 }
-_WHAT_TAUGHT = "To learn what taught a wrong answer, give the probe that answer as its label, and look towards it."
 
 
 def explain(
@@ -41,10 +40,10 @@ def explain(
 ) -> Explanation:
     """Explain a probe's loss by the samples that moved it. None means the probes' mean loss. Print the result.
 
-    Samples are ranked by `alignment`, the result of the function of that name, where it is given. Otherwise they are
-    ranked by the output part or, if the run has none, by normalized contributions; under an optimizer such as Adam,
-    without the credit of its first steps. `labels` and `names` have an entry for each training sample. Given the result
-    of `removal.effects` or of `index.query`, it ranks by that.
+    Pass `alignment`, the result of the function of that name, to rank by it: that finds the most kinds of culprit.
+    Otherwise samples are ranked by the output part or, if the run has none, by normalized contributions, and without
+    the credit of the first steps of an optimizer such as Adam. `labels` and `names` have an entry for each training
+    sample. Given the result of `removal.effects` or of `index.query`, it ranks by that.
     """
     figures = figures_for(run, probe)
     given, size = {"label": labels, "name": names}, len(figures.values)
@@ -112,6 +111,6 @@ def _explain_scores(
     ranked_by, score, other_view = _ESTIMATES[query.by]
     warnings = [query.caveat, *(_doubts(scores.check) if query.by == "removal" else [])]
     warnings += [] if query.top is None else [f"Only the {query.top} highest and lowest scores were kept."]
-    steps = [where_to_look(against, words), _WHAT_TAUGHT, other_view]
+    steps = [where_to_look(against, words), WHAT_TAUGHT, other_view]
     heading = f"At the last checkpoint, the measure of {figures.subject} is {float(of_probe(query.final, probe)):.4g}"
     return Explanation(against, towards, ranked_by, {}, warnings, steps, heading, score, words)

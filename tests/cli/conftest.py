@@ -17,7 +17,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 @pytest.fixture
 def few_flow_rows(monkeypatch):
     """Each row in the history of the command's flow costs a panel of the solver, however short the time."""
-    monkeypatch.setattr("lpk._cli.checks._FLOW_ROWS", 3)
+    monkeypatch.setattr("lpk._cli.verifying.checks._FLOW_ROWS", 3)
 
 
 @pytest.fixture

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from lpk._cli import arrays, network
 from lpk._cli.files import MOST_DATA_BYTES
+from lpk._cli.reading import arrays
+from lpk._cli.verifying import network
 
 pytestmark = pytest.mark.usefixtures("few_flow_rows")
 

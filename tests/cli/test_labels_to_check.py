@@ -13,8 +13,8 @@ from sklearn.datasets import load_wine
 from sklearn.metrics import roc_auc_score
 
 import lpk
-from lpk._cli import label_checking, network
 from lpk._cli.main import main
+from lpk._cli.verifying import label_checking, network
 from lpk._run.figures import Source, details_of
 from lpk._run.label_check import LabelCheck
 
@@ -23,12 +23,12 @@ QUICK = ("--steps", "1", "--samples", "8")
 
 @pytest.fixture
 def few_trees(monkeypatch):
-    monkeypatch.setattr("lpk._cli.out_of_fold._TREES", 8)
+    monkeypatch.setattr("lpk._cli.verifying.out_of_fold._TREES", 8)
 
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("lpk._cli.report.figure", lambda *_: "")
+    monkeypatch.setattr("lpk._cli.reporting.report.figure", lambda *_: "")
 
 
 def checked(x, y, task="classes", **fields):
@@ -107,7 +107,7 @@ def test_limits_are_stated(few_trees, monkeypatch):
 
 
 def test_a_failure_of_the_check_is_only_mentioned(monkeypatch):
-    monkeypatch.setattr("lpk._cli.out_of_fold.predictions", lambda *_: np.empty(2**60, np.uint8))
+    monkeypatch.setattr("lpk._cli.verifying.out_of_fold.predictions", lambda *_: np.empty(2**60, np.uint8))
     data = network.Data("data", lambda rows: np.eye(6)[rows], np.arange(6) % 2)
     problem = label_checking.with_label_check(network.problem(data, None, None, None), data, None)
     assert problem.source.label_check is None and "could not be checked (MemoryError" in problem.description

@@ -13,8 +13,8 @@ import torch
 from sklearn.datasets import load_diabetes
 
 import lpk
-from lpk._cli import tables
 from lpk._cli.main import main
+from lpk._cli.reading import tables
 
 pytestmark = pytest.mark.usefixtures("few_flow_rows")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lpk
-from lpk._cli import tables
+from lpk._cli.reading import tables
 
 AMOUNTS = [850 + 37 * i for i in range(12)]
 

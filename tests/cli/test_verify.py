@@ -14,7 +14,7 @@ from lpk._cli.main import main
 
 
 def test_the_built_in_check_agrees_with_the_runs_it_saves(verify, monkeypatch):
-    monkeypatch.setattr("lpk._cli.label_checking.MOST_ROWS", 30)
+    monkeypatch.setattr("lpk._cli.verifying.label_checking.MOST_ROWS", 30)
     result = verify("--samples", "60", "--steps", "20", "--out", "new/folder")
     assert result["passed"]
     for name, rtol in (("flow", 1e-5), ("sgd", 1e-2)):

@@ -38,11 +38,12 @@ def test_samples_are_ranked_by_alignment_or_else_by_the_output_part(run, probe):
     assert explanation.ranked_by == "the output part"
     assert_ranked_by(explanation, row(run.parts["output"]), row(run.parts["output"]))
     assert sum(explanation.causes.values()) == pytest.approx(float(row(run.final_loss - run.initial_loss)))
+    assert "alignment=lpk.influence.alignment(" in explanation.next_steps[-1]
     assert explanation.causes["weight_decay"] == row(run.other["weight_decay"])
 
     cosines = torch.rand(3, 10, dtype=torch.float64) - 0.5
     explanation = influence.explain(run, probe, alignment=cosines.numpy())
-    assert explanation.ranked_by == "alignment"
+    assert explanation.ranked_by == "alignment" and "the output part" in explanation.next_steps[-1]
     assert_ranked_by(explanation, -row(cosines) * (torch.arange(10) < 9), row(cosines))  # the last was not trained on
     torch.testing.assert_close(explanation.towards.contributions, row(run.contributions)[explanation.towards.keys])
 

@@ -75,9 +75,7 @@ def coasting(loop):
 def assert_adds_up(run):
     """With no quadrature error left in it, the ledger adds up only if the rule's moves are the optimizer's own."""
     assert not run.stopped, run.stopped
-    assert not mishaps(run) and not run.unattributed.any(), (
-        f"the rule's coefficients or momentum_key are off: {run.notes}"
-    )
+    assert not mishaps(run) and not run.unattributed.any(), f"its coefficients or momentum_key are off: {run.notes}"
     assert (run.verify().residual - run._details.quadrature_error).norm() < 1e-12
 
 

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import lpk
+from lpk._cli.main import main
 from lpk._recording.rerunning.batch_recording import BatchRecording
 from lpk._recording.rerunning.outcome import Outcome
+from lpk._run.figures import details_of
 from lpk._storage import files
-from lpk._storage.formats import VERSION
-from lpk._storage.plain import checksum
+from lpk._storage.formats import VERSION, migrated
+from lpk._storage.plain import checksum, from_plain
 from lpk._tracking.trainer_run import AdaptedTracker
 from lpk._tracking.waiting_files import WaitingFiles
 from tests.models import Net, cross_entropy, head, mlp
@@ -190,3 +192,17 @@ def test_effects_of_every_format_open(folder):
     )
     torch.testing.assert_close(saved.if_removed, effects.if_removed)
     torch.testing.assert_close(saved.check.retrained, effects.verify(subsets=4, fraction=0.2).retrained)
+
+
+@pytest.mark.parametrize("folder", FORMATS[4:], ids=lambda folder: folder.name)
+def test_early_credit_and_the_commands_list_of_labels_open_in_every_format(folder, tmp_path):
+    assert "first 4 steps" in lpk.influence.explain(lpk.load(folder / "beside" / "run.safetensors"), 0).warnings[0]
+    assert main(["report", str(folder / "command.safetensors"), "--out", str(tmp_path)]) == 0
+    assert (tmp_path / "command-labels.csv").read_text("utf-8").splitlines()[1].startswith('9,"n9","low","high",')
+
+
+def test_a_run_of_the_command_from_version_4_has_no_list_of_labels():
+    plain = files.read(FORMATS[4] / "command.safetensors", "run", as_plain=True)
+    del plain["_details"]["source"]["label_check"], plain["_details"]["loss_sums"], plain["_details"]["early_credit"]
+    source = details_of(from_plain(migrated("run", 4, plain))).source
+    assert source.total == 12 and source.label_check is None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lpk._cli.problem import Problem, Subsample
+from lpk._cli.verifying.problem import Problem, Subsample
 from lpk._data.batches import Batch
 from lpk._errors import LPKError
 from lpk._run.figures import Source

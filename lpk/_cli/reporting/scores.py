@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lpk import influence
-from lpk._cli.captions import Captions
+from lpk._cli.reporting.captions import Captions
 from lpk._index.scores import query_of
 from lpk._run.run import Run
 from lpk._storage.files import write_atomically

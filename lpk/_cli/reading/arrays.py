@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lpk._cli.files import MOST_DATA_BYTES, require_file
-from lpk._cli.network import MOST_FEATURES, Data
+from lpk._cli.verifying.network import MOST_FEATURES, Data
 from lpk._errors import LPKError
 from lpk._memory import format_bytes
 

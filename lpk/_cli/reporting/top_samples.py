@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from lpk import influence
-from lpk._cli.captions import Captions
-from lpk._cli.page import row, table, tag
+from lpk._cli.reporting.captions import Captions
+from lpk._cli.reporting.page import row, table, tag
 from lpk._index.scores import Scores, query_of
 from lpk._run.run import Run
 from lpk.influence._figures import Result

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from lpk import plot
-from lpk._cli import labels_to_check, page
-from lpk._cli.captions import Captions
-from lpk._cli.checks import judge
-from lpk._cli.page import figure, header, row, table, tag
-from lpk._cli.top_samples import top_samples
+from lpk._cli.reporting import labels_to_check, page
+from lpk._cli.reporting.captions import Captions
+from lpk._cli.reporting.page import figure, header, row, table, tag
+from lpk._cli.reporting.top_samples import top_samples
+from lpk._cli.verifying.checks import judge
 from lpk._index.scores import Scores, query_of
 from lpk._run.figures import ledger_terms
 from lpk._run.run import Run

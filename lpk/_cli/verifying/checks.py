@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lpk._cli.problem import Problem
+from lpk._cli.verifying.problem import Problem
 from lpk._data.batches import Batch
 from lpk._errors import LPKError, NotFinite
 from lpk._flow.flow import gradient_flow

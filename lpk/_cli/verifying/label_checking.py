@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lpk._cli import network, out_of_fold
-from lpk._cli.problem import Problem
+from lpk._cli.verifying import network, out_of_fold
+from lpk._cli.verifying.problem import Problem
 from lpk._run.label_check import LabelCheck
 
 MOST_ROWS = 100_000

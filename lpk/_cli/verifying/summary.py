@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lpk import plot
-from lpk._cli.checks import Check
+from lpk._cli.verifying.checks import Check
 from lpk._run.bound import Bound
 from lpk._run.figures import details_of
 from lpk._run.verification import reason_for_verdict

@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from lpk._cli.summary import png
+from lpk._cli.verifying.summary import png
 from lpk._storage.files import write_atomically
 
 BEGINNING = "<!doctype html>"

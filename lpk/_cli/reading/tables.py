@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lpk._cli import cells, notation, spellings
-from lpk._cli.network import MOST_CLASSES, MOST_FEATURES, Data
+from lpk._cli.reading import cells, notation, spellings
+from lpk._cli.verifying.network import MOST_CLASSES, MOST_FEATURES, Data
 from lpk._errors import LPKError, some_of
 from lpk._run.selection import shortened
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lpk import _torch
 from lpk._cli.files import MOST_TEXT_BYTES, require_file
-from lpk._cli.problem import Problem, Subsample
+from lpk._cli.verifying.problem import Problem, Subsample
 from lpk._data.batches import Batch
 from lpk._data.loaders import FetchedBatch, LoaderListener
 from lpk._errors import LossFailed, LPKError

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from lpk import influence
-from lpk._cli import files, scores
-from lpk._cli.captions import Captions
-from lpk._cli.page import row, table, tag
-from lpk._cli.top_samples import sample_table
+from lpk._cli import files
+from lpk._cli.reporting import scores
+from lpk._cli.reporting.captions import Captions
+from lpk._cli.reporting.page import row, table, tag
+from lpk._cli.reporting.top_samples import sample_table
 from lpk._errors import LPKError
 from lpk._run.figures import details_of
 from lpk._run.label_check import LabelCheck

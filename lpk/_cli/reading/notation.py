@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lpk._cli.cells import Cells
+from lpk._cli.reading.cells import Cells
 from lpk._errors import LPKError
 from lpk._run.selection import shortened
 

@@ -1,0 +1,1 @@
+"""Reading the data for the built-in network. Start at `tables.py`."""

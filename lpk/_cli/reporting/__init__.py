@@ -1,0 +1,1 @@
+"""`lpk report`: the page and the CSV files. Start at `report.py`."""
