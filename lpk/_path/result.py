@@ -13,7 +13,6 @@ from lpk._path.ledger.table import zeros
 from lpk._path.ledger.totals import Totals
 from lpk._run.early_credit import EarlyCredit
 from lpk._run.figures import Details, History
-from lpk._run.loss_means import LOSS_SUMS
 from lpk._run.run import Run
 
 
@@ -47,7 +46,7 @@ def build_run(origin: RunOrigin, quadrature: str, rtol: float, totals: Totals, p
     if probes.kernel is not None and probes.kernels is not None:
         kernels = torch.stack(list(probes.kernels)) if probes.kernels else probes.kernel[None][:0]
     per_sample = totals.per_sample.values[: totals.samples]
-    self_influence, output_influence, times_seen = _columns(per_sample[:, :-LOSS_SUMS])
+    self_influence, output_influence, times_seen = _columns(per_sample[:, :3])
     time, length, energy = _columns(totals.rows[: totals.steps])
     loss, predicted_loss = _columns(ledger.rows[: totals.steps])
     other = {name: term.clone() for name, term in ledger.terms.items()}
@@ -79,7 +78,7 @@ def build_run(origin: RunOrigin, quadrature: str, rtol: float, totals: Totals, p
             parts=probes.contributions.parts,
             part_of=probes.contributions.part_of,
             tokens=probes.contributions.tokens,
-            loss_sums=per_sample[:, -LOSS_SUMS:].clone() if totals.losses_seen else None,
+            loss_sums=per_sample[:, 3:].clone() if totals.losses_seen else None,
             early_credit=probes.early_credit,
         ),
     )

@@ -14,6 +14,8 @@ from lpk._storage.plain import stored_as
 OTHER_TERMS = ("weight_decay", "penalty", "buffers", "earlier_momentum")
 OUTPUT, REST = "output", "rest"
 KERNEL_MODES = ("none", "final", "history")
+# A run has a warm-up if its first learning rate is at most this share of its largest.
+_WARM_START = 1 / 20
 
 
 @stored_as("History")
@@ -143,6 +145,14 @@ def parts_of(run: Figures, probes: slice = slice(None)) -> dict[str, Tensor]:
     if parts and details.part_of and REST not in details.part_of.values():
         return parts | {REST: torch.zeros_like(run.contributions[probes])}
     return parts | {REST: run.contributions[probes] - sum(parts.values())}
+
+
+def noisy_steps(run: Figures) -> int:
+    """The number of steps in the run's `EarlyCredit`: 0 if it has none, or if a warm-up made it harmless."""
+    if (early := details_of(run).early_credit) is None:
+        return 0
+    rates = run.history.time.diff(prepend=run.history.time.new_zeros(1))
+    return 0 if rates[0] <= _WARM_START * rates.max() else early.steps
 
 
 def steps_left_out(run: Figures) -> int:

@@ -97,16 +97,21 @@ NOTICES = {
         "By step {step}, loss_fn had changed through Python state that lpk cannot watch, such as a file's contents. "
         "In up to 8 batches before, self_influence and the bound rest on the earlier loss_fn."
     ),
+    "young_again": (
+        "In step {step}, some parameters began with a new second moment, as after unfreezing or a reset of the "
+        "optimizer. Unless they had a warm-up, that batch's credit is mostly noise, and it may lead a ranking; "
+        "run.since(a result from a few steps later) is free of it."
+    ),
     "new_dataset": "From step {step}, the trainer used a new dataset, and sample ids are indices into that one.",
     "superseded": "After step {step}, a newer tracker followed the model, and this one was closed.",
     "stretch": "This is the stretch after step {step} of a longer run. Other notes count that run's steps.",
 }
 
 
-def no_warm_up(steps: int) -> str:
+def early_noise(steps: int) -> str:
     return (
-        f"The optimizer divides by a second moment and had no warm-up, so the credit of the first {steps} steps adds "
-        "up, but its split among the samples is mostly noise. explain leaves it out; a warm-up from zero avoids it."
+        f"In the first {steps} steps the optimizer divided by a young second moment, so their credit adds up, but its "
+        "split among the samples is mostly noise. A warm-up from zero, over ten steps or more, avoids that."
     )
 
 

@@ -10,18 +10,16 @@ from torch import Tensor
 
 from lpk._errors import LPKError, checked_place
 from lpk._run.bound import Bound, one_run_bound
-from lpk._run.figures import Details, Figures, History, details_of, ledger_terms, parts_of, steps_left_out
+from lpk._run.early_credit import YOUNG_STEPS
+from lpk._run.figures import Details, Figures, History, details_of, ledger_terms, noisy_steps, parts_of
 from lpk._run.loss_means import LOSS_SUMS
-from lpk._run.notes import NOTICES, failed_audit, no_warm_up, unplaced_shares
+from lpk._run.notes import NOTICES, early_noise, failed_audit, unplaced_shares
 from lpk._run.stretch import since
 from lpk._run.verification import Verification, reason_for_verdict, verify
 from lpk._storage import files
 from lpk._storage.plain import stored_as
 
 __all__ = ["Details", "History", "Run", "read_run"]  # a pickled run names its parts by this module
-
-# A run warms up if its first learning rate is at most this share of its largest.
-_WARM_START = 1 / 20
 
 
 @stored_as("Run")
@@ -50,8 +48,9 @@ class Run(Figures):
         failed = [] if self._details.audits.failed_step is None else [failed_audit(self._details.audits)]
         tokens = self._details.tokens
         unplaced = [unplaced_shares(tokens.parameters)] if tokens is not None and tokens.parameters else []
-        young = [no_warm_up(steps)] if (steps := steps_left_out(self)) and not _warms_up(self.history) else []
-        return failed + [NOTICES[key].format(step=step) for key, step in noticed if key in NOTICES] + unplaced + young
+        steps = noisy_steps(self)
+        early = [early_noise(steps)] if steps and len(self.history.time) > YOUNG_STEPS else []
+        return failed + [NOTICES[key].format(step=step) for key, step in noticed if key in NOTICES] + unplaced + early
 
     @property
     def parts(self) -> dict[str, Tensor]:
@@ -100,11 +99,6 @@ class Run(Figures):
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
-
-
-def _warms_up(history: History) -> bool:
-    rates = history.time.diff(prepend=history.time.new_zeros(1))
-    return bool(rates[0] <= _WARM_START * rates.max())
 
 
 def read_run(path: files.PathLike) -> Run:

@@ -48,8 +48,10 @@ def early_row(run: Run, probe: Any, part: str | None = None) -> Tensor:
     row, details = torch.zeros_like(run.times_seen), details_of(run)
     if (early := details.early_credit) is None:
         return row
-    if part is None or part == REST:
-        table = early.total - sum(early.part(name) for name in (details.parts or ()) if part == REST)
+    if part is None:
+        table = early.total
+    elif part == REST:
+        table = early.total - sum(map(early.part, details.parts or ()))
     else:
         table = early.part(part)
     return row.index_add_(0, early.samples, of_probe(table, probe))

@@ -241,13 +241,20 @@ class TrackedLoop:
             snapshot, batches = self.accountant.snapshot, self._batches
             changes, edited = self.watcher.changes(snapshot, self._weights, updates[0].moved_before)
             batches = batches.noting(*["update"] * edited, *["after_mean"] * self.capture.scales_the_mean)
-            if not self.accountant.totals.steps and any(self.reader.has_young_moments(u, YOUNG_STEPS) for u in updates):
-                batches = batches.noting("young_moments")
+            batches = batches.noting(*self._notes_on_young_moments(updates, bool(changes.joined)))
             samples = self.accountant.totals.samples
             self._record, outcome = self._builder.build(batches, updates, changes, snapshot.weights, samples)
             if self.recorder is not None:
                 self.recorder.prepare(self._record, self._builder.delta, batches, self.capture.clips, updates, outcome)
             self._advance(Event.RECORD_BUILT)
+
+    def _notes_on_young_moments(self, updates: list[OptimizerUpdate], have_joined: bool) -> list[str]:
+        """The note for a step that divided by a new second moment: the run's first, or one with new state."""
+        if not self.accountant.totals.steps:
+            return ["young_moments"] * any(self.reader.has_young_moments(own, YOUNG_STEPS) for own in updates)
+        has_credit = self.accountant.has_probes or self.recorder is not None
+        new = [own for own in updates if has_credit and (have_joined or own.momentum_found)]
+        return ["young_again"] * any(self.reader.has_young_moments(own, 1) for own in new)
 
     def _book(self) -> None:
         before, is_booked = self.accountant.totals, False

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lpk._run.figures import details_of
+from lpk._run.figures import details_of, noisy_steps
+from lpk._run.notes import NOTICES, early_noise
 from lpk._run.run import Run
 from lpk._run.selection import shortened
 from lpk.influence._explanation import SHOWN
@@ -26,15 +27,19 @@ _WITHOUT_ALIGNMENT = (
     "wrong labels in images, or in a run that has none, by normalized contributions."
 )
 _BUFFERS_DOMINATE = "Buffers, such as BatchNorm's running statistics, dominate"
-_YOUNG = "in which the optimizer's second moment was so young that the split among the samples is mostly noise."
 
 
 def doubts_about(run: Run, view: View, contributions: Tensor, by_cause: dict[str, float]) -> list[str]:
+    """The warnings for a probe's `view`, given its `contributions` and the change in its loss `by_cause`."""
     found = [] if (verification := run.verify()) else [f"The run does not verify: {verification.cause}"]
-    if view.steps_left_out:
-        found.append(f"The scores leave out what was credited in the first {view.steps_left_out} steps, {_YOUNG}")
-    elif view.name != BY_ALIGNMENT and details_of(run).early_credit is not None:
-        found.append(f"All of this run's credit is from its first steps, {_YOUNG}")
+    if view.name != BY_ALIGNMENT:
+        if steps := noisy_steps(run):
+            outcome = (
+                "The scores leave those steps out." if view.steps_left_out else "All of this run is in those steps."
+            )
+            found.append(f"{early_noise(steps)} {outcome}")
+        if step := details_of(run).notes.get("young_again"):
+            found.append(NOTICES["young_again"].format(step=step))
     sizes, net, change = float(contributions.abs().sum()), by_cause["samples"], sum(by_cause.values())
     if sizes > _CANCELLING * abs(net):
         found.append(

@@ -15,7 +15,8 @@ from lpk._run.loss_means import LossMeans
 from lpk._run.run import Run
 from lpk._run.selection import grouped
 
-# Labels count as memorized once the high losses stand out by less than this share of what they did.
+_HIGH, _HIGHEST = 0.95, 0.98  # quantiles of the samples' losses
+# Labels count as memorized once the highest losses stand out by less than this share of what they did.
 _MEMORIZED = 0.5
 
 
@@ -27,21 +28,40 @@ def label_errors(run: Run | Index) -> Tensor:
     seen come last, and a warning names them. For an `Index` it is the mean loss at the checkpoints, with half of the
     weight on the last. A run from before format version 5 has no losses, and gives the score of `core_set`.
     """
+    if isinstance(run, Index):
+        return statistics_of(run).difficulty.clone()
     if not isinstance(run, Run):
-        return _resistance(run)
+        raise LPKError(
+            f"A result of the type {type(run).__name__} has no losses of training samples; pass a Run or an Index."
+        )
     sums = details_of(run).loss_sums
     _warn_of_too_few_visits(run)
     if sums is None or not sums.any():
-        return _resistance(run)
+        return _summed_squared_gradients(run)
     means = LossMeans.of(sums)
-    scores = means.plain if _excess(means.recent) < _MEMORIZED * _excess(means.later) else means.recent
-    return scores.nan_to_num(min(0.0, 2 * float(np.nanmin(scores.numpy()))))  # last, also among negative losses
+    is_memorized = _excess(means.recent, _HIGHEST) < _MEMORIZED * _excess(means.later, _HIGHEST)
+    scores = _with_the_stubborn(means) if is_memorized else means.recent
+    return scores.nan_to_num(min(0.0, 2 * _quantile(scores, 0)))  # last, also among negative losses
 
 
-def _excess(losses: Tensor) -> float:
-    """How far the high losses stand above the usual one."""
-    usual, high = np.nanquantile(losses.numpy(), [0.5, 0.95])
-    return float(high - usual)
+def _with_the_stubborn(means: LossMeans) -> Tensor:
+    """The plain mean losses, raised for the few samples whose recent loss stands out more than their plain one.
+
+    If wrong labels are too rare to reach the `_HIGHEST` quantile, the fall of the others only looks like memorizing.
+    """
+    scale = _excess(means.plain, _HIGH) / (_excess(means.recent, _HIGH) or torch.inf)
+    rescaled = _quantile(means.plain, 0.5) + scale * (means.recent - _quantile(means.recent, 0.5))
+    is_stubborn = means.recent > _quantile(means.recent, _HIGHEST)
+    return torch.where(is_stubborn, rescaled.maximum(means.plain), means.plain)
+
+
+def _excess(losses: Tensor, quantile: float) -> float:
+    """How far this `quantile` of the losses stands above their median."""
+    return _quantile(losses, quantile) - _quantile(losses, 0.5)
+
+
+def _quantile(losses: Tensor, share: float) -> float:
+    return float(np.nanquantile(losses.numpy(), share))  # torch's own refuses large tensors
 
 
 def _warn_of_too_few_visits(run: Run) -> None:
@@ -52,7 +72,7 @@ def _warn_of_too_few_visits(run: Run) -> None:
             f"and they come last: {some_of(unseen, 10)}. They are those with run.times_seen == 0.",
             stacklevel=3,
         )
-    if "steps" in details_of(run).notes and 2 * (visits == 1).sum() > (visits > 0).sum():
+    if details_of(run).method != "flow" and 2 * (visits == 1).sum() > (visits > 0).sum():
         warnings.warn(
             "Most samples were seen only once, and those that came early score high whatever their label. "
             "Rank by the trained model's loss on each sample instead, as label_errors(lpk.build_index(...)) does.",
@@ -60,14 +80,8 @@ def _warn_of_too_few_visits(run: Run) -> None:
         )
 
 
-def _resistance(run: Run | Index) -> Tensor:
-    """The score that `core_set` ranks by."""
-    if isinstance(run, Index):
-        return statistics_of(run).difficulty.clone()
-    if not isinstance(run, Run):
-        raise LPKError(
-            f"A result of the type {type(run).__name__} has no losses of training samples; pass a Run or an Index."
-        )
+def _summed_squared_gradients(run: Run) -> Tensor:
+    """Each sample's, along the path: at the model's output or, where those were not recorded, at the weights."""
     scores = details_of(run).output_influence
     return (run.self_influence if scores is None else scores).clone()
 
@@ -84,7 +98,7 @@ def core_set(run: Run | Index, fraction: float, *, labels: Any = None, skip: flo
         require_fraction("skip", skip)
     if fraction + skip > 1:
         raise LPKError(f"fraction={fraction} and skip={skip} add up to more than all samples; lower one of them.")
-    scores = _resistance(run)
+    scores = _summed_squared_gradients(run) if isinstance(run, Run) else label_errors(run)
     if isinstance(run, Run) and not run.times_seen.any():
         raise LPKError("This run has trained on no sample, so it cannot rank them. Train first.")
     order = scores.argsort(descending=True, stable=True)

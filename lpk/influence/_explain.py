@@ -75,7 +75,9 @@ def _explain_run(
     initial, final = (float(of_probe(losses, probe)) for losses in (run.initial_loss, run.final_loss))
     heading, by_cause = f"The loss of {figures.subject} went from {initial:.4g} to {final:.4g}", causes(run, probe)
     warnings, steps = doubts_about(run, view, contributions, by_cause), next_steps(run, against, view.name, words)
-    return Explanation(against, towards, view.name, by_cause, warnings, steps, heading, MEANINGS[view.name], words)
+    left_out = f". The first {view.steps_left_out} steps do not count" if view.steps_left_out else ""
+    score = MEANINGS[view.name] + left_out
+    return Explanation(against, towards, view.name, by_cause, warnings, steps, heading, score, words)
 
 
 def _both_sides(figures: ProbeFigures) -> list[Table]:
@@ -88,7 +90,7 @@ def _both_sides(figures: ProbeFigures) -> list[Table]:
     ]
 
 
-def _doubts(check: EffectsCheck | None) -> list[str]:
+def _doubts_from_check(check: EffectsCheck | None) -> list[str]:
     return [UNVERIFIED] if check is None else [] if check else [f"The prediction does not verify: {check.cause}"]
 
 
@@ -100,7 +102,7 @@ def _explain_removals(
     change = f"Without the first {len(first)} against the label, it should change by {figures.values[first].sum():+.4g}"
     steps = [f"{change}. Check that with lpk.removal.retrain(..., without={first})."] if first else [NONE_AGAINST]
     heading = f"The measure of {figures.subject} ended at {float(of_probe(effects.final, probe)):.4g}"
-    warnings = _doubts(effects.check)
+    warnings = _doubts_from_check(effects.check)
     return Explanation(against, towards, _BY_REMOVAL, {}, warnings, steps, heading, _REMOVAL_SCORE, words)
 
 
@@ -109,7 +111,7 @@ def _explain_scores(
 ) -> Explanation:
     (against, towards), query = _both_sides(figures), query_of(scores)
     ranked_by, score, other_view = _ESTIMATES[query.by]
-    warnings = [query.caveat, *(_doubts(scores.check) if query.by == "removal" else [])]
+    warnings = [query.caveat, *(_doubts_from_check(scores.check) if query.by == "removal" else [])]
     warnings += [] if query.top is None else [f"Only the {query.top} highest and lowest scores were kept."]
     steps = [where_to_look(against, words), WHAT_TAUGHT, other_view]
     heading = f"At the last checkpoint, the measure of {figures.subject} is {float(of_probe(query.final, probe)):.4g}"

@@ -9,6 +9,7 @@ from torch import Tensor
 from lpk._errors import require_count, some_of
 from lpk._index.scores import Scores, require_all_samples
 from lpk._run.figures import details_of
+from lpk._run.notes import early_noise
 from lpk._run.run import Run
 from lpk._run.selection import chosen, early_row, grouped
 from lpk.influence._figures import Result, figures_for
@@ -76,7 +77,6 @@ def _warn_of_early_credit(run: Run, ids: Tensor, early_shares: Tensor) -> None:
     if (early := details_of(run).early_credit) is not None and (swayed := ids[early_shares > 0.5].tolist()):
         warnings.warn(
             f"{len(swayed)} of these {len(ids)} samples ({some_of(swayed)}) have most of their credit from the first "
-            f"{early.steps} steps, in which the optimizer's second moment was so young that the split among the "
-            "samples is mostly noise. explain ranks without it in a longer run, and a warm-up from zero avoids it.",
+            f"steps, which explain leaves out where there are later ones. {early_noise(early.steps)}",
             stacklevel=4,
         )

@@ -85,6 +85,14 @@ def test_regression_suggests_the_value_despite_a_wild_one(few_trees):
     assert np.abs(np.array(check.suggestions, float) - true)[[7, 9]].max() < 3
 
 
+def test_a_small_group_of_large_values_is_not_suspect(few_trees):
+    is_truck, noise = np.arange(200) >= 188, np.random.default_rng(0).normal(size=200)
+    y = np.where(is_truck, 9000, 500) + 20 * noise
+    y[:4] *= 2
+    check = checked(np.c_[is_truck, np.arange(200) % 7], y, "regression")
+    assert sorted(check.scores.topk(4).indices.tolist()) == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("task", ["classes", "regression"])
 @pytest.mark.parametrize(
     ("x", "y"),

@@ -49,7 +49,7 @@ def test_swallowed_and_long_rows_are_refused_by_their_line(cells, message):
         read(changed(cells))
 
 
-@pytest.mark.parametrize("note", ['"one\n\ntwo"', '"bought:\neggs, milk, tea, jam\n5"" nails"'])
+@pytest.mark.parametrize("note", ['"one\n\ntwo"', '"at\n\n1, 2, 3, x"', '"bought:\neggs, milk, tea, jam\n5"" nails"'])
 def test_a_note_of_several_lines_is_read_and_remarked_on(note):
     *figures, remarks = read([["Title"], [], *changed({(3, 3): note})], skip_rows=1)
     assert (*figures, "") == read(tidy()) and "line breaks, such as lines 6 to 8" in remarks
@@ -68,7 +68,7 @@ def test_a_short_row_is_named_and_a_blank_one_is_not():
 
 
 @pytest.mark.parametrize("place", [2, 3])
-@pytest.mark.parametrize("other", ["Dark red", "dark  red", "dark\xa0red", "dark red.", "dark red\u200b"])
+@pytest.mark.parametrize("other", ["Dark red", "dark  red", "dark\xa0red", "dark-red", "dark red.", "dark red\u200b"])
 def test_texts_that_are_nearly_equal_are_named(place, other):
     remarks = read(with_column(place, ["blue", "dark red", other]), ignore=())[2]
     assert f"kept apart: 'dark red' (row 1) beside {other!r} (row 2)." in remarks
@@ -110,7 +110,7 @@ def test_the_first_remedy_for_thousands_works(rows, separator, ignore, mark):
         read(rows, separator, ignore)
     offered = re.findall("--decimal '(.)'", str(refusal.value))
     assert mark in offered and (ignore or offered == [mark])
-    assert read(rows, separator, ignore, decimal=mark) == read(tidy(), ignore=ignore)
+    assert read(rows, separator, ignore, decimal=mark)[:2] == read(tidy(), ignore=ignore)[:2]
 
 
 def test_a_point_before_three_digits():
@@ -127,3 +127,9 @@ def test_no_flag_is_offered_for_two_decimal_marks(decimal):
     with pytest.raises(lpk.LPKError, match="'a' has decimal points and column 'b' decimal commas") as refusal:
         read(with_column(1, ["2,5", "1.050"]), ";", decimal=decimal)
     assert "--decimal" not in str(refusal.value)
+
+
+def test_points_that_may_separate_thousands_beside_dates_are_named():
+    rows = changed({(i + 1, j): text for i in range(12) for j, text in enumerate([f"05.{i + 10}", f"1.{i + 100}"])})
+    assert "if the point separates thousands" in read(rows, ";")[2]
+    assert "'1.100' in row 0, read as one number" in read(rows, ";", ("note", "a"), decimal=",")[2]

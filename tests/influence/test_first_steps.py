@@ -125,3 +125,19 @@ def test_the_first_batch_leads_harmful_with_a_warning_and_does_not_lead_explain(
 def test_a_warm_up_from_zero_avoids_it():
     run = one_epoch(optim.AdamW, warm_up=10)
     assert places_of_the_first_batch(partial(influence.harmful, run)) <= 4 and not run.notes
+    assert "noise" not in repr(influence.explain(run, 0))
+
+
+@pytest.mark.parametrize(
+    "restart",
+    [lambda loop: loop.optimizer.state.clear(), lambda loop: loop.model.requires_grad_()],
+    ids=["reset", "thaw"],
+)
+def test_a_second_moment_that_begins_in_mid_run_is_named(restart):
+    model = mlp().double()
+    model[0].requires_grad_(False)
+    run = Experiment(
+        loop=for_steps(8, lambda loop, step: step == 6 and restart(loop)), optimizer=adam, model=model
+    ).tracked()
+    for sentences in (run.notes, influence.explain(run, 0).warnings):
+        assert any("In step 7, some parameters began with a new second moment" in text for text in sentences)

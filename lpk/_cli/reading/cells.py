@@ -97,7 +97,7 @@ def _check_quotes(path: Path, rows: list[_Row], lines: list[str], separator: str
     """Refuse a quoted cell that has swallowed rows. Return a remark if there are other cells of several lines.
 
     A row of several lines has swallowed others if two of its lines would be rows without their quotes: they have the
-    usual number of cells, and in the target's place a number or another row's target.
+    usual number of cells, and in the target's place another row's target or, if those are numbers, a number.
     """
     if not (tall := [row for row in rows if row.last_line > row.first_line]):
         return []
@@ -105,11 +105,12 @@ def _check_quotes(path: Path, rows: list[_Row], lines: list[str], separator: str
     names = [cell.strip(' "\n') for cell in lines[rows[0].first_line - 1].split(separator)]
     place = next((header.index(target) for header in (rows[0].cells, names) if target in header), width)
     targets = {target, *(row.cells[place] for row in rows if place < len(row.cells))} - {""}
+    are_numbers = any(map(_is_number, targets))
 
     def is_row(line: str) -> bool:
         cells = [cell.strip(' "\n') for cell in line.split(separator)]
         is_whole = place < len(cells) == width
-        return is_whole and (cells[place] in targets or re.fullmatch(r"[-+]?\d[\d.,eE+-]*", cells[place]) is not None)
+        return is_whole and (cells[place] in targets or are_numbers and _is_number(cells[place]))
 
     for row in tall:
         if sum(map(is_row, lines[row.first_line - 1 : row.last_line])) > 1:
@@ -123,6 +124,10 @@ def _check_quotes(path: Path, rows: list[_Row], lines: list[str], separator: str
         f"{len(tall)} rows have a quoted cell with line breaks, such as lines {longest.first_line} to "
         f"{longest.last_line}, which are read as one row; if they are several, remove the stray quote."
     ]
+
+
+def _is_number(text: str) -> bool:
+    return re.fullmatch(r"[-+]?\d[\d.,eE+-]*", text) is not None
 
 
 def _check_lengths(path: Path, rows: list[_Row]) -> list[str]:

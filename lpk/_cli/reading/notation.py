@@ -58,9 +58,18 @@ def check_points(columns: dict[int, Any], table: Cells) -> list[str]:
             f"{example}, and column {table.header[commas[0]]!r} has decimal commas. Pass --decimal ',' if that point "
             "separates thousands, or --decimal '.' if it is a decimal mark."
         )
-    if commas or among_hundreds or may_be_european and table.separator != ",":
+    if commas or among_hundreds or table.separator == ";" or may_be_european and table.separator != ",":
         remedy = "pass --decimal ','" if may_be_european else "remove it"
         return [f"{example}, read with a decimal point; if the point separates thousands, {remedy}."]
+    return []
+
+
+def remark_on_thousands(columns: dict[int, Any], table: Cells, decimal: str | None) -> list[str]:
+    """Return a remark with an example, if any of these `columns` of numbers were read with thousands separators."""
+    marks = {None: r"['’\s]", ".": r"[,'’\s]", ",": r"[.'’\s]"}[decimal]
+    for place, cells in columns.items():
+        if (rows := cells.str.contains(marks).to_numpy(bool)).any():
+            return [f"{_cell(table, place, rows)}, read as one number with thousands separators."]
     return []
 
 

@@ -1,5 +1,6 @@
 """Remarks on classes and categories that a table may spell in two ways. A column is a pandas Series of text."""
 
+import re
 import unicodedata
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -43,6 +44,7 @@ def _alike(values: Any, keys: Iterable[Hashable]) -> str:
 
 
 def _bare(text: str) -> str:
-    """`text` in lower case, without spaces, invisible characters, and quotes or full stops at its ends."""
+    """`text` in lower case, without spaces, invisible characters, hyphens in words, and quotes or stops at its ends."""
     letters = "".join(unicodedata.normalize("NFKC", text).casefold().split())
+    letters = re.sub(r"(?<=[^\W\d])[-_](?=[^\W\d])", "", letters)
     return "".join(filter(str.isprintable, letters)).strip("\"'").rstrip(".,;")

@@ -59,7 +59,9 @@ def _data(path: Path, table: cells.Cells, layout: Layout) -> Data:
     others = [place for place in body if place not in skipped and _has_value(body[place]).any()]
     features = [place for place in others if header[place]]  # not the index that pandas writes
     numbers = notation.read_numbers({place: body[place] for place in (target, *features)}, table, layout.decimal)
-    doubts = [] if layout.decimal else notation.check_points({place: body[place] for place in numbers}, table)
+    numeric = {place: body[place] for place in numbers}
+    doubts = [] if layout.decimal else notation.check_points(numeric, table)
+    doubts += notation.remark_on_thousands(numeric, table, layout.decimal)
 
     targets, has_target, on_targets = _targets(body[target], numbers.get(target), layout.target)
     if has_target.sum() < 3:

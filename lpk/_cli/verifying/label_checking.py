@@ -13,6 +13,7 @@ from lpk._run.label_check import LabelCheck
 MOST_ROWS = 100_000
 # The most for rows x features, rows x classes, and rows x features x classes. Each takes up to 80 s on one core.
 _MOST_VALUES, _MOST_PROBABILITIES, _MOST_PRODUCTS = 20_000_000, 2_000_000, 200_000_000
+_FARTHEST = 1e12  # in spreads of the usual targets; the square of more could overflow in a fit
 # The texts go into a safetensors header, which may not pass 100 MB. The last length always fits.
 _MOST_TEXT_BYTES, _TEXT_LENGTHS = 40_000_000, (1000, 200, 50, 8)
 
@@ -68,7 +69,11 @@ def _judge_numbers(x: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, list
     y = targets.astype(np.float64) / unit
     usual = out_of_fold.without_outliers(y)
     centre, spread = usual.mean(), np.ptp(usual) or 1.0
-    predicted = centre + spread * out_of_fold.predictions(x, (usual - centre) / spread)[:, 0].astype(np.float64)
+    # Far targets may be typos, which spoil a fit, or a true group. So a fit with them counts where it is much nearer.
+    fitted = [usual] if np.array_equal(usual, y) else [usual, y]
+    scaled = [(own - centre).clip(-_FARTHEST * spread, _FARTHEST * spread) / spread for own in fitted]
+    fits = [centre + spread * out_of_fold.predictions(x, own)[:, 0].astype(np.float64) for own in scaled]
+    predicted = np.where(2 * np.abs(y - fits[-1]) < np.abs(y - fits[0]), fits[-1], fits[0])
     errors = np.abs(y - predicted)
     digits = 4 + max(0, round(np.log10(abs(centre) / spread or 1)))  # enough to tell years or timestamps apart
     suggestions = np.array([float(f"{value * unit:.{digits}g}") for value in predicted.tolist()])

@@ -74,7 +74,7 @@ class Totals:
         """The totals with the samples of all ranks."""
         if ranks.size == 1:
             return self
-        everyone = ranks.gather(replace(self, per_sample=SampleTable(zeros(0, 3)), rows=zeros(0, 3)))
+        everyone = ranks.gather(replace(self, per_sample=SampleTable(zeros(0, COLUMNS)), rows=zeros(0, 3)))
         samples = max(totals.samples for totals in everyone)
         notes = [note for totals in everyone for note in totals.notes.items()]
         return replace(
