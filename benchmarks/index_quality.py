@@ -1,4 +1,4 @@
-"""How good an index's answers are: against retraining, for planted culprits, and in cleaning a noisy training set."""
+"""How good an index's answers are: against retraining, and in cleaning a noisy training set."""
 
 import contextlib
 import copy
@@ -10,18 +10,16 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from removal import DATTRI, by_kronfluence, margin, split, subsets
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
-from workloads import cosine_momentum, images, run_parts, workload
+from workloads import MISTAKEN_FOR, cosine_momentum, fresh_resnet, run_parts, small_images
 
 import lpk
 from lpk import influence
 from lpk.losses import cross_entropy
 
-CHECKPOINTS, SEEDS, TOP = 4, (0, 1, 2), 10
-MISTAKEN_FOR = torch.tensor([0, 1, 2, 5, 9, 5, 6, 7, 8, 9])
+CHECKPOINTS = 4
 
 
 def train(build, make_optimizer, data, epochs, seed):
@@ -99,23 +97,8 @@ def retraining(path):
         print(f"  {name:<28}{correlation(predicted, slice(None)):6.3f} ± {error:.3f}{min(seconds):8.1f}", flush=True)
 
 
-def small_images(path, seed, *sizes):
-    """Sets of these sizes at 14 x 14, with no image in two. They are smaller if the data is."""
-    x, y = images(path)
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
-    sizes = [size * min(len(y), sum(sizes)) // sum(sizes) for size in sizes]
-    return [(F.adaptive_avg_pool2d(x[rows], 14), y[rows]) for rows in order[: sum(sizes)].split(sizes)]
-
-
-def train_resnet(data, seed, epochs=6):
-    def build():
-        with torch.random.fork_rng():
-            model = workload("resnet").model
-        for module in model.modules():
-            getattr(module, "reset_parameters", lambda: None)()
-        return model
-
-    return train(build, cosine_momentum, data, epochs, seed)
+def train_resnet(data, seed, epochs):
+    return train(fresh_resnet, cosine_momentum, data, epochs, seed)
 
 
 def predictions(model, x):
@@ -123,62 +106,8 @@ def predictions(model, x):
         return model(x).argmax(1)
 
 
-def framed(x):
-    x = x.clone()
-    x[..., [0, -1]] = x[..., [0, -1], :] = 1
-    return x
-
-
-def striped(x):
-    return torch.maximum(x, 0.3 * (torch.arange(14) % 2)[:, None])
-
-
-def wrong_labels(x, truth, held_out, seed):
-    """45% of the 3s are labelled 5, and of the 4s 9. Culprits work against a misread probe's true label."""
-    y = torch.where(torch.rand(len(x)) < 0.45, MISTAKEN_FOR[truth], truth)
-    model, checkpoints = train_resnet((x, y), seed)
-    read_as, answers = predictions(model, held_out[0]), held_out[1]
-    probes = [part[(read_as != answers) & (read_as == MISTAKEN_FOR[answers])][:16] for part in held_out]
-    return model, checkpoints, (x, y), probes, -1, (y != truth) & (truth == probes[1][:, None])
-
-
-def marked(x, y, held_out, seed, mark, culprits):
-    """The `culprits` get a `mark` and the label 0. Probes are marked images of other classes that are read as 0."""
-    x, y = torch.where(culprits[:, None, None, None], mark(x), x), y.masked_fill(culprits, 0)
-    model, checkpoints = train_resnet((x, y), seed)
-    victims = mark(held_out[0][held_out[1] != 0])
-    victims = victims[predictions(model, victims) == 0][:16]
-    return model, checkpoints, (x, y), (victims, y.new_zeros(len(victims))), 1, culprits.expand(len(victims), -1)
-
-
-def backdoor(x, y, held_out, seed):
-    return marked(x, y, held_out, seed, framed, (y != 0) & ((y != 0).cumsum(0) <= 20))
-
-
-def background(x, y, held_out, seed):
-    return marked(x, y, held_out, seed, striped, (y == 0) & (torch.rand(len(y)) < 1 / 3))
-
-
-def culprits(path):
-    print(f"Culprits in the top {TOP}, for each seed")
-    for plant in (wrong_labels, backdoor, background):
-        found = {"alignment": [], "removal": []}
-        for seed in SEEDS:
-            torch.manual_seed(seed)
-            data, held_out = small_images(path, seed, 3000, 3000)
-            model, checkpoints, data, probes, sign, guilty = plant(*data, held_out, seed)
-            if not len(guilty):
-                continue
-            index = lpk.build_index(model, cross_entropy, data, checkpoints=checkpoints, progress=False)
-            for by, shares in found.items():
-                first = (sign * index.query(probes, by=by).values).topk(TOP).indices
-                shares.append(float(guilty.gather(1, first).float().mean()))
-        for by, shares in found.items():
-            print(f"  {plant.__name__:<14}{by:<11}{np.mean(shares):.2f}  {np.round(shares, 2)}", flush=True)
-
-
 def cleaning(path):
-    """A fifth of the labels are wrong, at random or as above. Each choice is trained on with three new seeds."""
+    """Wrong labels are a fifth of all, or 45% of two classes. Each choice is trained on with three new seeds."""
     for noise in ("random", "systematic"):
         torch.manual_seed(0)
         (x, truth), probes, test = small_images(path, 0, 4000, 300, 5000)
@@ -209,4 +138,4 @@ def cleaning(path):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, retraining, culprits, cleaning)
+    run_parts(__doc__, retraining, cleaning)

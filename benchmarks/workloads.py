@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 import lpk
 
 NAMES = ("mlp", "cnn", "gpt")
+MISTAKEN_FOR = torch.tensor([0, 1, 2, 5, 9, 5, 6, 7, 8, 9])  # for wrong labels that agree with one another
 
 
 def parser(description):
@@ -42,6 +43,14 @@ def images(path):
         return F.interpolate(torch.tensor(digits.images / 16).float()[:, None], 28), torch.tensor(digits.target)
     with np.load(path) as file:
         return torch.tensor(file["x_train"]).view(-1, 1, 28, 28) / 255, torch.tensor(file["y_train"]).long()
+
+
+def small_images(path, seed, *sizes):
+    """Sets of these sizes at 14 x 14, with no image in two. They are smaller if the data is."""
+    x, y = images(path)
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
+    sizes = [size * min(len(y), sum(sizes)) // sum(sizes) for size in sizes]
+    return [(F.adaptive_avg_pool2d(x[rows], 14), y[rows]) for rows in order[: sum(sizes)].split(sizes)]
 
 
 def text():
@@ -122,6 +131,15 @@ def sgd(parameters):
 
 def adam(parameters):
     return torch.optim.Adam(parameters, lr=1e-3)
+
+
+def fresh_resnet():
+    """The resnet workload's model, with weights from the present state of torch's generator."""
+    with torch.random.fork_rng():
+        model = workload("resnet").model
+    for module in model.modules():
+        getattr(module, "reset_parameters", lambda: None)()
+    return model
 
 
 def cosine_momentum(steps):
