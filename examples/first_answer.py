@@ -1,6 +1,6 @@
 """The README's figure: a mistake beside the training images behind it, and the loss that the kernel reproduces.
 
-Half of the 4s in the training set are labelled 9, so that the network misreads some 4s that it has not seen.
+Two thirds of the 4s in the training set are labelled 9, so that the network misreads some 4s that it has not seen.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def main():
     images, truth = study_data.images(args.data)
     size, epochs = (300, 2) if args.small else (min(3000, len(images) - 300), 6)
     x, y = torch.tensor(images[: size + 300] / images.max()).float(), torch.tensor(truth[: size + 300]).long()
-    labels = y[:size].masked_fill((y[:size] == 4) & (torch.rand(size) < 0.5), 9)
+    labels = y[:size].masked_fill((y[:size] == 4) & (torch.rand(size) < 2 / 3), 9)
     probes = x[size:][y[size:] == 4][:8], torch.full((8,), 4)
     loader = DataLoader(TensorDataset(x[:size], labels), 64, shuffle=True)
     model = nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), 64), nn.ReLU(), nn.Linear(64, 10))
@@ -48,7 +48,7 @@ def main():
     read_as = int(model(probes[0]).argmax(1)[worst])
     left.set_title(f"A 4 that is read as {read_as}, and the training images behind that (#id: label)", size="medium")
     lpk.plot.equivalence(run, count=2, ax=right)
-    right.set_title(f"The kernel reproduces the loss to {run.verify().relative_error:.0e}", size="medium")
+    right.set_title("The kernel reproduces two probes' losses", size="medium")
     if args.out:
         figure.savefig(args.out, dpi=110)
     plt.close(figure)

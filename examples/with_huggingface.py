@@ -1,6 +1,7 @@
 """Fine-tune DistilBERT with LoRA under the Hugging Face Trainer (AdamW, clipping), and account for it.
 
 --data is a file of lines "sentence<tab>label", such as SST-2. --small uses a tiny random model and made-up tokens.
+It needs peft beside the huggingface extra.
 """
 
 import argparse

@@ -105,7 +105,7 @@ def footprint_warning(uses: Sequence[ResourceUse]) -> str | None:
     if memory < LARGE_MEMORY and disk < LARGE_DISK:
         return None
     named = [use for use in uses if use.memory > _WORTH_NAMING * memory or use.disk > _WORTH_NAMING * disk]
-    causes = [f"{format_bytes(use.memory + use.disk)} is for {use.what}: {use.remedy}." for use in named]
+    causes = [f"Of that sum, {format_bytes(use.memory + use.disk)} is for {use.what}: {use.remedy}." for use in named]
     on_disk = f"{format_bytes(disk)} of disk" if disk else "no disk"
-    expected = f"lpk expects to take up to {format_bytes(memory)} of memory and {on_disk}."
+    expected = f"lpk expects to take up to {format_bytes(memory)} of memory and {on_disk}, checkpoints aside."
     return " ".join([expected, *causes, FROM_CHECKPOINTS])

@@ -28,7 +28,9 @@ def require_file(path: Path, expected: str, limit: int, remedy: str) -> None:
 
 
 def read_result(path: Path) -> Result:
-    if not path.is_dir():  # of a folder, `load` knows what it may be
+    if (saved := path / "sgd.safetensors").is_file():
+        raise LPKError(f"{path} is a folder; name one of its runs, such as {saved}.")
+    if not path.is_dir():  # of another folder, `load` knows what it may be
         require_file(path, "a file that run.save() wrote", MOST_RUN_BYTES, "Open it in Python with lpk.load.")
     return load(path)
 

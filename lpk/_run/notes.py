@@ -110,8 +110,9 @@ NOTICES = {
 
 def early_noise(steps: int) -> str:
     return (
-        f"In the first {steps} steps the optimizer divided by a young second moment, so their credit adds up, but its "
-        "split among the samples is mostly noise. A warm-up from zero, over ten steps or more, avoids that."
+        f"In its first {steps} steps the optimizer divided by a second moment that had seen too few gradients. Their "
+        "credit adds up, but its split among the samples is mostly noise. A warm-up from zero avoids that, such as a "
+        "trainer's warmup_steps=10."
     )
 
 

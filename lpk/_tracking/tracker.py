@@ -48,8 +48,9 @@ from lpk._tracking.waiting_files import WaitingFiles, with_waiting_steps
 _SPARE_COPIES = 16
 _LARGE_STATE_BYTES = 64 * 2**20
 _LARGE_STATE = (
-    "lpk's state has about {} of steps that wait for the momentum sweep. To leave those out, use "
-    "state_dict(exact=False), or exact_checkpoints=False with a trainer."
+    "lpk's state has about {} of steps that wait for the momentum sweep. Every checkpoint holds its own copy, "
+    "and later ones can be larger. To leave those steps out, use state_dict(exact=False), or "
+    "exact_checkpoints=False with a trainer."
 )
 
 

@@ -17,7 +17,7 @@ from lpk.influence._views import BY_ALIGNMENT, BY_NORMALIZED, View
 _CANCELLING = 10
 
 NONE_AGAINST = "No sample worked against the label. Add training samples like the probe, or train for longer."
-WHAT_TAUGHT = "To learn what taught a wrong answer, give the probe that answer as its label, and look towards it."
+WHAT_TAUGHT = "To learn what taught a wrong answer, use a probe with that answer as its label, and look towards it."
 _WITH_ALIGNMENT = (
     "This view often misses samples that share a feature with the probe, such as a trigger word or a background. To "
     "find those, pass alignment=lpk.influence.alignment(model, loss_fn, probes, loader)."
@@ -59,7 +59,7 @@ def doubts_about(run: Run, view: View, contributions: Tensor, by_cause: dict[str
 def where_to_look(against: Table, words: dict[str, list[Any]]) -> str:
     if not (first := against.keys[:SHOWN].tolist()):
         return NONE_AGAINST
-    look = "Look at the first samples against the label. If they resemble the probe, check their labels."
+    look = "If the probe has its true label, look at the first samples against it, and check their labels."
     if "label" in words:
         [(label, count)] = Counter(shortened(words["label"][sample], 40) for sample in first).most_common(1)
         look += f" {count} of the first {len(first)} have the label {label}." if count > 1 else ""
@@ -69,7 +69,7 @@ def where_to_look(against: Table, words: dict[str, list[Any]]) -> str:
 def next_steps(run: Run, against: Table, ranked_by: str, words: dict[str, list[Any]]) -> list[str]:
     steps = [where_to_look(against, words)]
     if len(against):
-        steps.append("Correct or drop those that are wrong, and train again: lpk.removal predicts the effect.")
+        steps.append("Correct or drop any that are wrong, and train again: lpk.removal predicts the effect.")
     if ranked_by == BY_NORMALIZED:
         steps.append("Without an output part, wrong labels can be missed. Check lpk.influence.label_errors as well.")
     steps += [WHAT_TAUGHT, _WITHOUT_ALIGNMENT if ranked_by == BY_ALIGNMENT else _WITH_ALIGNMENT]

@@ -112,3 +112,8 @@ def test_refusals(refusal, tracked):
     assert "UTF-8" in refusal("report", "run", "--labels", "binary")
     Path("run").rename("run.html")
     assert "would replace" in refusal("report", "run.html")
+
+
+def test_the_folder_of_lpk_verify_names_a_run(tmp_path, capfd):
+    (tmp_path / "sgd.safetensors").touch()
+    assert main(["report", str(tmp_path)]) == 2 and "such as" in capfd.readouterr().err

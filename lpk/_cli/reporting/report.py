@@ -17,6 +17,10 @@ from lpk.removal._effects import UNVERIFIED, Effects
 
 _UNIT = "Amounts are in loss units. Negative means that the loss was lowered."
 _CAVEAT = "They describe the path that training took, not what would happen without a sample."
+_OTHER_VIEW = (
+    "These rankings find wrong labels, and often miss a shared feature such as a trigger word. For those, call "
+    "lpk.influence.explain with alignment=, or report an index's scores."
+)
 
 
 def write(result: Result, name: str, captions: Captions, path: Path) -> None:
@@ -45,16 +49,17 @@ def _of_estimates(result: Scores | Effects, name: str, captions: Captions) -> li
 
 
 def _of_run(run: Run, name: str, captions: Captions) -> list[str]:
-    parts = [_verdict(run, name)]
+    parts = []
     if len(run.initial_loss):
         figures = [figure(plot.equivalence, run), figure(plot.residual, run)]
         if run.kernel is not None and len(run.kernel) > 1:
             figures.append(figure(plot.kernel, run, captions.probe_labels))
         parts += [*_ledger(run), *_bound(run), tag("h2", "Figures"), row(*figures)]
-        parts += top_samples(run, run.final_loss, f"{_UNIT} {_CAVEAT}", captions)
+        parts += top_samples(run, run.final_loss, f"{_UNIT} {_CAVEAT} {_OTHER_VIEW}", captions)
     else:
         parts += _bound(run)
-    return [*parts, *labels_to_check.section(run, captions)]
+    labels, are_first = labels_to_check.section(run, captions), labels_to_check.stored_check(run) is not None
+    return [_verdict(run, name), *(labels + parts if are_first else parts + labels)]
 
 
 def _verdict(run: Run, name: str) -> str:

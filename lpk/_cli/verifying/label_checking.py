@@ -24,7 +24,7 @@ def with_label_check(problem: Problem, data: network.Data, asked_task: str | Non
         check = check_labels(data, network.task_of(data, asked_task)[0])
     except Exception as error:  # such as a lack of memory; the checks of the identity do not depend on this one
         return replace(problem, description=f"{problem.description} The labels could not be checked ({error!r}).")
-    description = f"{problem.description}\n{check.method} `lpk report` on either run lists them."
+    description = f"{problem.description}\n{check.method}"
     return replace(problem, description=description, source=replace(problem.source, label_check=check))
 
 

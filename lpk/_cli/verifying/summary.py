@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import shlex
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,8 @@ def as_text(subject: str, checks: list[Check], written: list[Path]) -> str:
             parts.append(f"Measured gap (held-out less training loss): {check.gap[-1]:.4g}")
         lines += ["", check.title, textwrap.indent("\n".join(parts), "  ")]
     lines += ["", *(f"Wrote {path}" for path in written)]
+    if written and (source := details_of(checks[-1].run).source) and source.label_check and checks[-1].name != "saved":
+        lines.append(f"For the labels to check, run: lpk report {shlex.quote(str(written[-1]))}")
     return "\n".join([*lines, "Passed." if all(check.verification for check in checks) else "FAILED."])
 
 
