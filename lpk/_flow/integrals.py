@@ -68,8 +68,8 @@ class FlowIntegrals:
         self._length += node.weight * node.speed * math.sqrt(squares.mean())
         self._energy += node.weight * node.power
         self._note_losses(losses := node.batch.losses())
-        self._time += node.weight
-        self._loss_sums[self._ids] += node.weight * torch.from_numpy(loss_terms(losses.numpy(), self._time))
+        middle, self._time = self._time + node.weight / 2, self._time + node.weight
+        self._loss_sums[self._ids] += node.weight * torch.from_numpy(loss_terms(losses.numpy(), middle))
 
     def _credit(self, table: Tensor, products: Tensor, share: float) -> None:
         if len(self._ids) == len(self._seen):

@@ -3,7 +3,6 @@
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,17 +13,14 @@ from lpk._run.figures import details_of
 from lpk._run.loss_means import LossMeans
 from lpk._run.run import Run
 from lpk._run.selection import grouped
-
-_HIGH, _HIGHEST = 0.95, 0.98  # quantiles of the samples' losses
-# Labels count as memorized once the highest losses stand out by less than this share of what they did.
-_MEMORIZED = 0.5
+from lpk.influence._memorizing import most_telling
 
 
 def label_errors(run: Run | Index) -> Tensor:
     """A score for each sample, shape (n,), that is higher if its label is more likely wrong. It needs no probes.
 
-    The score is a sample's mean loss over its visits, with nearly all weight on the last quarter of the run. Once
-    the model has memorized its labels, late losses show nothing, and all visits weigh alike. Samples that were never
+    The score is a sample's mean loss over its visits, with nearly all weight on the last quarter of the run. As
+    the model memorizes its labels, late losses show less, and earlier visits get more weight. Samples that were never
     seen come last, and a warning names them. For an `Index` it is the mean loss at the checkpoints, with half of the
     weight on the last. A run from before format version 5 has no losses, and gives the score of `core_set`.
     """
@@ -38,30 +34,8 @@ def label_errors(run: Run | Index) -> Tensor:
     _warn_of_too_few_visits(run)
     if sums is None or not sums.any():
         return _summed_squared_gradients(run)
-    means = LossMeans.of(sums)
-    is_memorized = _excess(means.recent, _HIGHEST) < _MEMORIZED * _excess(means.later, _HIGHEST)
-    scores = _with_the_stubborn(means) if is_memorized else means.recent
-    return scores.nan_to_num(min(0.0, 2 * _quantile(scores, 0)))  # last, also among negative losses
-
-
-def _with_the_stubborn(means: LossMeans) -> Tensor:
-    """The plain mean losses, raised for the few samples whose recent loss stands out more than their plain one.
-
-    If wrong labels are too rare to reach the `_HIGHEST` quantile, the fall of the others only looks like memorizing.
-    """
-    scale = _excess(means.plain, _HIGH) / (_excess(means.recent, _HIGH) or torch.inf)
-    rescaled = _quantile(means.plain, 0.5) + scale * (means.recent - _quantile(means.recent, 0.5))
-    is_stubborn = means.recent > _quantile(means.recent, _HIGHEST)
-    return torch.where(is_stubborn, rescaled.maximum(means.plain), means.plain)
-
-
-def _excess(losses: Tensor, quantile: float) -> float:
-    """How far this `quantile` of the losses stands above their median."""
-    return _quantile(losses, quantile) - _quantile(losses, 0.5)
-
-
-def _quantile(losses: Tensor, share: float) -> float:
-    return float(np.nanquantile(losses.numpy(), share))  # torch's own refuses large tensors
+    scores = most_telling(LossMeans.of(sums))
+    return scores.nan_to_num(min(0.0, 2 * float(scores.nan_to_num().min())))  # last, also among negative losses
 
 
 def _warn_of_too_few_visits(run: Run) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 import lpk
 from lpk import influence
 from lpk._run.figures import details_of
+from lpk._run.loss_means import LossMeans
 from tests.influence.blobs import blobs, loss_fn, train
 
 
@@ -67,6 +68,26 @@ def test_memorized_labels_are_found_by_the_plain_mean_loss():
     torch.testing.assert_close(scores[settled], mean_losses(visits, 0)[settled], rtol=1e-4, atol=1e-6)
     by_gradients = precision(details_of(run).output_influence, wrong)
     assert precision(scores, wrong) >= by_gradients - 0.051 > precision(loss_fn(model, data), wrong) + 0.1
+
+
+def test_the_lead_is_kept_while_labels_are_being_memorized():
+    (x, y), wrong = digits(400), torch.randperm(400) < 120
+    data = x, torch.where(wrong, (y + torch.randint(1, 10, y.shape)) % 10, y)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    run, visits = tracked(model, loss_fn, data, epochs(400, 80))
+    by_gradients = precision(details_of(run).output_influence, wrong)
+    assert precision(influence.label_errors(run), wrong) >= by_gradients - 0.05
+    assert by_gradients > precision(mean_losses(visits, 6), wrong) + 0.1
+
+
+def test_large_first_losses_that_fall_fast_are_not_taken_for_memorized_labels():
+    x, wrong = torch.randn(300, 20), planted(300)
+    data = x, 2 * x @ torch.randn(20) + 2 * wrong * torch.randn(300).sign()
+    model = nn.Sequential(nn.Linear(20, 256), nn.ReLU(), nn.Linear(256, 1))
+    run, visits = tracked(model, lpk.losses.squared_error, data, epochs(300, 20, 50), rate=0.003)
+    by_final_loss = precision(lpk.losses.squared_error(model, data), wrong)
+    assert precision(influence.label_errors(run), wrong) >= by_final_loss - 0.05
+    assert by_final_loss > precision(mean_losses(visits, 0), wrong) + 0.3
 
 
 def absolute_error(wrong):
@@ -130,8 +151,9 @@ def test_a_sample_without_a_labelled_token_does_not_take_anothers_loss():
     model, _, (x, y) = tags_of_varied_lengths(torch.tensor([True, False, False, False]))
     y[2] = -100
     run, visits = tracked(model, tagging_loss, (x, y), [torch.arange(4)] * 3)
-    expected = mean_losses(visits, 6).nan_to_num(0)
-    torch.testing.assert_close(influence.label_errors(run), expected, rtol=1e-5, atol=0)
+    for found, power in zip(LossMeans.of(details_of(run).loss_sums), (0, 1, 6), strict=True):
+        torch.testing.assert_close(found, mean_losses(visits, power), rtol=1e-5, atol=0, equal_nan=True)
+    assert (influence.label_errors(run) > 0).tolist() == [True, True, False, True]
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -144,14 +166,16 @@ def test_a_single_epoch_is_warned_of(count):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_flow_has_the_same_score_over_its_time():
+def test_a_flow_has_the_same_means_over_its_time():
     """The loss (w - y)^2 / 2 flows to w = mean(y) (1 - e^-t)."""
     model, y = nn.Linear(1, 1, bias=False).double(), torch.tensor([0.0, 1, 2, 9], dtype=torch.float64)
     nn.init.zeros_(model.weight)
     data, times = (torch.ones(4, 1, dtype=torch.float64), y), torch.linspace(0, 2, 2001, dtype=torch.float64)
     run = lpk.gradient_flow(model, lambda m, b: (m(b[0])[:, 0] - b[1]).square() / 2, data, times=[0, 1, 2])
     losses = (3 * (1 - (-times).exp()) - y[:, None]).square() / 2
-    torch.testing.assert_close(influence.label_errors(run), losses @ times**6 / (times**6).sum(), rtol=0.02, atol=0.01)
+    for found, power in zip(LossMeans.of(details_of(run).loss_sums), (0, 1, 6), strict=True):
+        torch.testing.assert_close(found, losses @ times**power / (times**power).sum(), rtol=0.02, atol=0.01)
+    assert influence.label_errors(run).argmax() == 3
 
 
 def test_a_run_of_an_earlier_format_keeps_its_scores():
