@@ -87,7 +87,7 @@ class Details:
     """What verification, bounds and reports need besides the ledger.
 
     `method` is "flow", "stochastic flow" or the optimizer's name. `notes` maps keys of `lpk._run.notes` to the step
-    that first showed them. `quadrature_error`, shape (probes,), is the measured change less the integral along the
+    that showed them. `quadrature_error`, shape (probes,), is the measured change less the integral along the
     path. `output_influence`, shape (samples,), sums each sample's squared gradient at the model's output.
     `stopped` says why tracking ended early, and `recording_stopped` why only the recording did.
 

@@ -1,6 +1,7 @@
 """What can be noticed during a run, by the short keys under which it is stored."""
 
 from lpk._errors import some_of
+from lpk._run.early_credit import YOUNG_STEPS
 from lpk._run.figures import Audits
 
 # Why a ledger may not add up, each with its remedy.
@@ -98,14 +99,17 @@ NOTICES = {
         "In up to 8 batches before, self_influence and the bound rest on the earlier loss_fn."
     ),
     "young_again": (
-        "In step {step}, some parameters began with a new second moment, as after unfreezing or a reset of the "
-        "optimizer. Unless they had a warm-up, that batch's credit is mostly noise, and it may lead a ranking; "
-        "run.since(a result from a few steps later) is free of it."
+        "Most recently in step {step}, some parameters began with a new second moment, as after unfreezing or a reset "
+        "of the optimizer. Unless they had a warm-up, that batch's credit is mostly noise, and it may lead a ranking; "
+        f"run.since(a result from {YOUNG_STEPS} steps later) is free of it."
     ),
     "new_dataset": "From step {step}, the trainer used a new dataset, and sample ids are indices into that one.",
     "superseded": "After step {step}, a newer tracker followed the model, and this one was closed.",
     "stretch": "This is the stretch after step {step} of a longer run. Other notes count that run's steps.",
 }
+
+# These notes keep the last step that showed them, and all others the first.
+KEPT_AT_LAST_STEP = ("young_again",)
 
 
 def early_noise(steps: int) -> str:

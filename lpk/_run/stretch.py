@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lpk._errors import LPKError
-from lpk._run.early_credit import EarlyCredit
-from lpk._run.figures import Figures, History, details_of
+from lpk._run.early_credit import YOUNG_STEPS, EarlyCredit
+from lpk._run.figures import Figures, History, details_of, noisy_steps
 from lpk._run.tokens import joined
 
 _Run = TypeVar("_Run", bound=Figures)
@@ -23,8 +23,8 @@ def since(run: _Run, earlier: Any) -> _Run:
     tokens = details.tokens and before.tokens and joined([details.tokens, before.tokens.negated()], len(run.times_seen))
     details = replace(
         details,
-        notes=details.notes | {"stretch": details.notes.get("stretch", 0) + steps},
-        early_credit=_early_credit_after(details.early_credit, earlier),
+        notes=_notes_after(details.notes, steps),
+        early_credit=_early_credit_after(details.early_credit if noisy_steps(run) else None, earlier),
         loss_sums=_loss_sums_after(details.loss_sums, before.loss_sums),
         quadrature_error=details.quadrature_error - before.quadrature_error,
         output_influence=_difference_if_known(details.output_influence, before.output_influence),
@@ -73,6 +73,14 @@ def _difference(now: Tensor, before: Tensor | None) -> Tensor:
 
 def _difference_if_known(now: Tensor | None, before: Tensor | None) -> Tensor | None:
     return None if now is None or before is None else _difference(now, before)
+
+
+def _notes_after(notes: dict[str, int], steps: int) -> dict[str, int]:
+    """The `notes` of a run without its first so many `steps`. A second moment that grew up in those is left out."""
+    notes = notes | {"stretch": notes.get("stretch", 0) + steps}
+    return {
+        key: step for key, step in notes.items() if key != "young_again" or step + YOUNG_STEPS > notes["stretch"] + 1
+    }
 
 
 def _loss_sums_after(now: Tensor | None, before: Tensor | None) -> Tensor | None:

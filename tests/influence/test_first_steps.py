@@ -140,4 +140,32 @@ def test_a_second_moment_that_begins_in_mid_run_is_named(restart):
         loop=for_steps(8, lambda loop, step: step == 6 and restart(loop)), optimizer=adam, model=model
     ).tracked()
     for sentences in (run.notes, influence.explain(run, 0).warnings):
-        assert any("In step 7, some parameters began with a new second moment" in text for text in sentences)
+        assert any("in step 7, some parameters began with a new second moment" in text for text in sentences)
+
+
+def test_a_stretch_names_a_new_second_moment_only_if_it_has_some_of_its_first_steps():
+    results = {}
+
+    def after_step(loop, step):
+        if loop.tracker is not None:
+            results[step] = loop.tracker.result()
+        if step in (2, 8):
+            loop.optimizer.state.clear()
+
+    run = Experiment(loop=for_steps(14, after_step), optimizer=adam).tracked()
+    for start, named in {7: True, 11: True, 12: False}.items():
+        stretch = run.since(results[start])
+        for sentences in (stretch.notes, influence.explain(stretch, 0).warnings):
+            assert ["in step 9," in text for text in sentences if "new second moment" in text] == [True] * named
+
+
+def test_a_stretch_of_a_run_with_a_warm_up_is_not_told_to_have_one():
+    results = {}
+
+    def after_step(loop, step):
+        if loop.tracker is not None:
+            results[step] = loop.tracker.result()
+        loop.optimizer.param_groups[0]["lr"] = step / 1000
+
+    run = Experiment(loop=for_steps(9, after_step), optimizer=partial(optim.Adam, lr=0.0)).tracked()
+    assert not speaks_of_warm_up(run) and not speaks_of_warm_up(run.since(results[2]))

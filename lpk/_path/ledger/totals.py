@@ -13,6 +13,7 @@ from lpk._path.step_record import StepSummary
 from lpk._ranks import Ranks
 from lpk._run.figures import Audits
 from lpk._run.loss_means import LOSS_SUMS, loss_terms
+from lpk._run.notes import KEPT_AT_LAST_STEP
 from lpk._storage.plain import stored_as
 
 COLUMNS = 3 + LOSS_SUMS
@@ -63,7 +64,8 @@ class Totals:
             rows=appended(self.rows, self.steps, so_far + np.array([summary.time, summary.length, summary.energy])),
             outputs_seen=self.outputs_seen and summary.output_influence is not None,
             loss_range=[min(low, step_low), max(high, step_high)],
-            notes=self.notes | {key: self.steps + 1 for key in notes if key not in self.notes},
+            notes=self.notes
+            | {key: self.steps + 1 for key in notes if key not in self.notes or key in KEPT_AT_LAST_STEP},
             stopped=self.stopped,
             recording_stopped=self.recording_stopped,
             audits=self.audits.after(self.steps + 1, summary.audit),
