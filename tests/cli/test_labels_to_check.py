@@ -93,6 +93,14 @@ def test_a_small_group_of_large_values_is_not_suspect(few_trees):
     assert sorted(check.scores.topk(4).indices.tolist()) == [0, 1, 2, 3]
 
 
+def test_a_lost_digit_in_a_group_of_large_values_leads(few_trees):
+    is_premium, noise = np.arange(300) < 20, np.random.default_rng(0).normal(size=300)
+    y = np.where(is_premium, 5000, 200) + 30 * noise
+    y[0] = 500
+    check = checked(np.c_[is_premium, np.arange(300) % 7], y, "regression")
+    assert check.scores.argmax() == 0 and abs(float(check.suggestions[0]) - 5000) < 500
+
+
 @pytest.mark.parametrize("task", ["classes", "regression"])
 @pytest.mark.parametrize(
     ("x", "y"),

@@ -133,3 +133,21 @@ def test_points_that_may_separate_thousands_beside_dates_are_named():
     rows = changed({(i + 1, j): text for i in range(12) for j, text in enumerate([f"05.{i + 10}", f"1.{i + 100}"])})
     assert "if the point separates thousands" in read(rows, ";")[2]
     assert "'1.100' in row 0, read as one number" in read(rows, ";", ("note", "a"), decimal=",")[2]
+
+
+def test_a_line_of_a_note_is_no_row_if_it_has_text_where_rows_have_numbers():
+    *figures, remarks = read(changed({(3, 3): '"asked\ntwice, thrice, no, never"'}))
+    assert (*figures, "") == read(tidy()) and "line breaks" in remarks
+
+
+def test_a_target_that_was_rounded_to_minus_zero_gets_no_remark():
+    assert not read(with_column(2, ["-0.0", "0.1", "0.0"]))[2]
+
+
+@pytest.mark.parametrize("classes", [["1", "2", '"1,2"'], ["1", "2", "3", "4", "5", "6+"]])
+def test_the_remedy_for_classes_that_look_like_numbers_works(classes):
+    with pytest.raises(lpk.LPKError, match="if the values are classes, put a letter before every one") as refusal:
+        read(with_column(2, classes))
+    assert "--ignore" not in str(refusal.value)
+    lettered = [re.sub(r"\d", r"c\g<0>", text, count=1) for text in classes]
+    assert set(read(with_column(2, lettered))[1]) == {text.strip('"') for text in lettered}

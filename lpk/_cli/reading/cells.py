@@ -97,7 +97,8 @@ def _check_quotes(path: Path, rows: list[_Row], lines: list[str], separator: str
     """Refuse a quoted cell that has swallowed rows. Return a remark if there are other cells of several lines.
 
     A row of several lines has swallowed others if two of its lines would be rows without their quotes: they have the
-    usual number of cells, and in the target's place another row's target or, if those are numbers, a number.
+    usual number of cells, no text where all other rows have numbers, and in the target's place another row's target
+    or, if those are numbers, a number.
     """
     if not (tall := [row for row in rows if row.last_line > row.first_line]):
         return []
@@ -106,10 +107,12 @@ def _check_quotes(path: Path, rows: list[_Row], lines: list[str], separator: str
     place = next((header.index(target) for header in (rows[0].cells, names) if target in header), width)
     targets = {target, *(row.cells[place] for row in rows if place < len(row.cells))} - {""}
     are_numbers = any(map(_is_number, targets))
+    flat = [row.cells for row in rows[1:] if row.last_line == row.first_line and len(row.cells) == width]
+    numeric = [place for place, column in enumerate(zip(*flat, strict=True)) if all(map(_is_number, column))]
 
     def is_row(line: str) -> bool:
         cells = [cell.strip(' "\n') for cell in line.split(separator)]
-        is_whole = place < len(cells) == width
+        is_whole = place < len(cells) == width and all(_is_number(cells[own] or "0") for own in numeric)
         return is_whole and (cells[place] in targets or are_numbers and _is_number(cells[place]))
 
     for row in tall:

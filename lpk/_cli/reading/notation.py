@@ -19,21 +19,27 @@ _NO_NUMBER = (*NO_TARGET, "none")
 _MOSTLY = 0.8
 _WRITTEN_NUMBER = r"[-+−(]?[$€£]?\s?\d+([.,'\s]\d{3})*([.,]\d+)?\s?[%$€£)]?"
 _POINT_OR_THOUSANDS = r"[-+]?[1-9]\d{0,2}\.\d{3}"
+_AS_CLASSES = "if the values are classes, put a letter before every one"
 _MEANINGS = {
     ",": "--decimal ',' if commas are decimal marks and points separate thousands",
     ".": "--decimal '.' if points are decimal marks and commas separate thousands",
 }
 
 
-def read_numbers(columns: dict[int, Any], table: Cells, decimal: str | None) -> dict[int, np.ndarray]:
+def read_numbers(columns: dict[int, Any], table: Cells, decimal: str | None, target: int) -> dict[int, np.ndarray]:
     """The numbers of those `columns` that hold numbers, NaN where missing. Refuses a mixture of numbers and text."""
     found = {}
     for place, cells in columns.items():
         numbers, present = _parsed(cells, decimal), _present(cells)
         if (odd := present & ~np.isfinite(numbers)).any():
+            way_out = _AS_CLASSES if place == target else f"pass --ignore {table.header[place]!r}"
             if _fitting_marks(cells):
-                raise LPKError(f"{_cell(table, place, odd)}. {_remedy_for_marks(columns, table, place)}")
-            _require_mostly_text(table, place, cells, present, odd)
+                raise LPKError(f"{_cell(table, place, odd)}. {_remedy_for_marks(columns, table, way_out)}")
+            if (strays := _strays_among_numbers(cells, present, odd)) is not None:
+                raise LPKError(
+                    f"{_cell(table, place, strays)}, among numbers. Write plain numbers with one decimal mark, or "
+                    f"pass --missing with a text that stands for a missing one, or {way_out}."
+                )
         elif present.any():
             found[place] = numbers
     return found
@@ -96,27 +102,24 @@ def _fitting_marks(cells: Any) -> set[str]:
     return {mark for mark in _MEANINGS if np.isfinite(_parsed(values, mark)).all()}
 
 
-def _remedy_for_marks(columns: dict[int, Any], table: Cells, place: int) -> str:
-    """What to do about the column at `place`, which needs a `--decimal`. Only a flag that suits all others is named."""
+def _remedy_for_marks(columns: dict[int, Any], table: Cells, way_out: str) -> str:
+    """What to do about a column that needs a `--decimal`: a flag that suits all others, or else the `way_out`."""
     fitting = {other: marks for other, cells in columns.items() if (marks := _fitting_marks(cells))}
     if common := set.intersection(*fitting.values()):
         return f"Pass {', or '.join(meaning for mark, meaning in _MEANINGS.items() if mark in common)}."
     point, comma = (next(other for other, marks in fitting.items() if marks == {mark}) for mark in ".,")
     return (
         f"Column {table.header[point]!r} has decimal points and column {table.header[comma]!r} decimal commas. Write "
-        f"all numbers with one decimal mark, or pass --ignore {table.header[place]!r}."
+        f"all numbers with one decimal mark, or {way_out}."
     )
 
 
-def _require_mostly_text(table: Cells, place: int, cells: Any, present: np.ndarray, odd: np.ndarray) -> None:
-    """Refuse a column that seems meant as numbers, although its `odd` cells are not."""
+def _strays_among_numbers(cells: Any, present: np.ndarray, odd: np.ndarray) -> np.ndarray | None:
+    """If a column seems meant as numbers although its `odd` cells are not, a mask of the oddest. Otherwise None."""
     is_word = odd & ~cells.str.fullmatch(_WRITTEN_NUMBER).to_numpy(bool)
     if min(is_word.sum() / present.sum(), cells[is_word].nunique() / cells[present].nunique()) <= 1 - _MOSTLY:
-        raise LPKError(
-            f"{_cell(table, place, is_word if is_word.any() else odd)}, among numbers. Write plain numbers with one "
-            f"decimal mark, or pass --missing with a text that stands for a missing one, or --ignore "
-            f"{table.header[place]!r}."
-        )
+        return is_word if is_word.any() else odd
+    return None
 
 
 def _cell(table: Cells, place: int, rows: np.ndarray) -> str:

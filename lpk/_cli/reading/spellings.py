@@ -23,7 +23,8 @@ def texts_kept_apart(cells: Any, name: str) -> str | None:
 
 def numbers_taken_as_one(cells: Any, numbers: np.ndarray, name: str) -> str | None:
     """A remark on values of the target `name` that are equal only as `numbers`, such as 1.1 and 1.10, if any are."""
-    is_new = ~cells.str.replace(r"[.,]0{1,2}$", "", regex=True).duplicated().to_numpy()  # 1.0 is surely 1
+    plain = cells.str.replace(r"[.,]0{1,2}$", "", regex=True).replace("-0", "0")  # 1.0 is surely 1, and -0.0 is 0
+    is_new = ~plain.duplicated().to_numpy()
     rows = is_new & ~np.isnan(numbers)
     if not (alike := _alike(cells[rows], numbers[rows].tolist())):
         return None

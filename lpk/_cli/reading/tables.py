@@ -58,7 +58,8 @@ def _data(path: Path, table: cells.Cells, layout: Layout) -> Data:
     skipped = {target, named, *(_column_number(header, name, path) for name in layout.ignore)}
     others = [place for place in body if place not in skipped and _has_value(body[place]).any()]
     features = [place for place in others if header[place]]  # not the index that pandas writes
-    numbers = notation.read_numbers({place: body[place] for place in (target, *features)}, table, layout.decimal)
+    used = {place: body[place] for place in (target, *features)}
+    numbers = notation.read_numbers(used, table, layout.decimal, target)
     numeric = {place: body[place] for place in numbers}
     doubts = [] if layout.decimal else notation.check_points(numeric, table)
     doubts += notation.remark_on_thousands(numeric, table, layout.decimal)

@@ -69,11 +69,13 @@ def _judge_numbers(x: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, list
     y = targets.astype(np.float64) / unit
     usual = out_of_fold.without_outliers(y)
     centre, spread = usual.mean(), np.ptp(usual) or 1.0
-    # Far targets may be typos, which spoil a fit, or a true group. So a fit with them counts where it is much nearer.
+    # Far targets may be typos, which spoil a fit, or a true group. So a fit with them counts where it is much nearer,
+    # and where even the fit without them puts the row more than half way to such a group.
     fitted = [usual] if np.array_equal(usual, y) else [usual, y]
     scaled = [(own - centre).clip(-_FARTHEST * spread, _FARTHEST * spread) / spread for own in fitted]
     fits = [centre + spread * out_of_fold.predictions(x, own)[:, 0].astype(np.float64) for own in scaled]
-    predicted = np.where(2 * np.abs(y - fits[-1]) < np.abs(y - fits[0]), fits[-1], fits[0])
+    is_far = 2 * np.abs(fits[0] - centre) > np.abs(usual[usual != y] - centre).min(initial=np.inf)
+    predicted = np.where(is_far | (2 * np.abs(y - fits[-1]) < np.abs(y - fits[0])), fits[-1], fits[0])
     errors = np.abs(y - predicted)
     digits = 4 + max(0, round(np.log10(abs(centre) / spread or 1)))  # enough to tell years or timestamps apart
     suggestions = np.array([float(f"{value * unit:.{digits}g}") for value in predicted.tolist()])
