@@ -134,6 +134,7 @@ def default_device():
     torch.set_default_device("cpu")
     yield
     torch.set_default_device(None)
+    del torch._GLOBAL_DEVICE_CONTEXT.device_context  # torch 2.6's get_default_device fails on the None left there
 
 
 @pytest.mark.parametrize("mode", [Counting, lambda: torch.device("cpu"), default_device])
