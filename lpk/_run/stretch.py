@@ -78,9 +78,9 @@ def _difference_if_known(now: Tensor | None, before: Tensor | None) -> Tensor | 
 def _notes_after(notes: dict[str, int], steps: int) -> dict[str, int]:
     """The `notes` of a run without its first so many `steps`. A second moment that grew up in those is left out."""
     notes = notes | {"stretch": notes.get("stretch", 0) + steps}
-    return {
-        key: step for key, step in notes.items() if key != "young_again" or step + YOUNG_STEPS > notes["stretch"] + 1
-    }
+    if "young_again" in notes and notes["young_again"] + YOUNG_STEPS - 1 <= notes["stretch"]:
+        del notes["young_again"]
+    return notes
 
 
 def _loss_sums_after(now: Tensor | None, before: Tensor | None) -> Tensor | None:

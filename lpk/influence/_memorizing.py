@@ -19,11 +19,11 @@ _AGREEING = 0.9  # the quantile of the plain means that the highest recent losse
 
 def most_telling(means: LossMeans) -> Tensor:
     """A score for each sample, which reaches further back the more is memorized. NaN where the means are."""
+    if not _plain_means_agree(means):
+        return means.recent
     plain, later, recent = (_excess(own, _HIGHEST) for own in means)
     # The highest losses of a model that converges fall ever more slowly, and of one that memorizes ever faster.
     falls_faster = recent < _FALLING * later and recent * plain < later * later
-    if not _plain_means_agree(means):
-        return means.recent
     if recent < (_MEMORIZED_IF_FASTER if falls_faster else _MEMORIZED) * later:
         return _with_the_stubborn(means)
     return means.later if falls_faster else means.recent

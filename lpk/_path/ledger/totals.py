@@ -43,7 +43,10 @@ class Totals:
         return replace(self, samples=samples, per_sample=self.per_sample.grown(samples))
 
     def noting(self, *keys: str) -> "Totals":
-        return replace(self, notes=self.notes | {key: self.steps for key in keys if key not in self.notes})
+        return replace(self, notes=self._notes_with(keys, self.steps))
+
+    def _notes_with(self, keys: Iterable[str], step: int) -> dict[str, int]:
+        return self.notes | {key: step for key in keys if key not in self.notes or key in KEPT_AT_LAST_STEP}
 
     def after(self, summary: StepSummary, notes: Iterable[str] = ()) -> "Totals":
         """The totals with one more step, which has shown these `notes`."""
@@ -64,8 +67,7 @@ class Totals:
             rows=appended(self.rows, self.steps, so_far + np.array([summary.time, summary.length, summary.energy])),
             outputs_seen=self.outputs_seen and summary.output_influence is not None,
             loss_range=[min(low, step_low), max(high, step_high)],
-            notes=self.notes
-            | {key: self.steps + 1 for key in notes if key not in self.notes or key in KEPT_AT_LAST_STEP},
+            notes=self._notes_with(notes, self.steps + 1),
             stopped=self.stopped,
             recording_stopped=self.recording_stopped,
             audits=self.audits.after(self.steps + 1, summary.audit),
